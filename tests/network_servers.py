@@ -4,17 +4,29 @@ import base64
 import gzip
 import json
 import os
+import random
 import socket
 import socketserver
 import ssl
 import threading
+import zlib
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler
+
+import brotli
+import zstandard
 
 from fumehood.firewall.authority import Authority
 
 NAMES = ("api.example.test", "cdn.example.test", "other.example.test")
 PINS = dict.fromkeys(NAMES, "127.0.0.1")
+CODINGS = {
+    "gzip": lambda data: gzip.compress(data, 1, mtime=0),
+    "deflate": lambda data: zlib.compress(data, 1),
+    "br": lambda data: brotli.compress(data, quality=2),
+    "zstd": zstandard.compress,
+}
+STORED = random.Random(0).randbytes(1 << 20).hex().encode()
 
 
 def host_network_variables():
@@ -78,8 +90,12 @@ class Web(BaseHTTPRequestHandler):
         name, _, query = self.path.partition("?")
         if name == "/echo":
             self._reply(json.dumps({"key": key.decode()}).encode(), {"X-Echo": key.decode()})
-        elif name == "/gzip":
-            self._reply(gzip.compress(key), {"Content-Encoding": "gzip"})
+        elif name == "/coded":
+            self._reply(CODINGS[query](key), {"Content-Encoding": query})
+        elif name == "/stored":
+            self._reply(CODINGS[query](STORED), {"Content-Encoding": query})
+        elif name == "/late":
+            self._reply(CODINGS[query](STORED + key), {"Content-Encoding": query})
         elif name == "/split":
             self._stream([key[:5], key[5:]], lambda: threading.Event().wait(0.1))
         elif name == "/events":

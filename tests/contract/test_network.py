@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import hashlib
 import os
 import socket
 import subprocess
@@ -11,7 +12,9 @@ from pathlib import Path
 
 import pytest
 from network_servers import (
+    CODINGS,
     PINS,
+    STORED,
     ForwardingProxy,
     Greeter,
     LoginProxy,
@@ -69,8 +72,9 @@ def web(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def shared(rich_options, looked_up):
-    with fumehood.Sandbox(**rich_options) as box:
+def shared(rich_options, web, looked_up):
+    index = {"PIP_INDEX_URL": f"https://{CDN}:{web.port}/simple"}
+    with fumehood.Sandbox(**rich_options, env=index) as box:
         yield box
 
 
@@ -325,7 +329,7 @@ print(socket.create_connection((CDN, %d)).recv(8).decode(), end="")
 def test_a_secret_never_enters_even_when_echoed(box, web):
     code = """
 reply = urllib.request.urlopen(urllib.request.Request(api + "/echo", None, {"x-api-key": "mine"}))
-print(reply.headers["x-echo"], reply.read(), get(api + "/split"), get(api + "/gzip"))
+print(reply.headers["x-echo"], reply.read(), get(api + "/split"), get(api + "/coded?gzip"))
 print(os.environ["API_KEY"], os.environ, open(os.environ["SSL_CERT_FILE"]).read())
 """
     result = run(box, web, code)
@@ -333,6 +337,52 @@ print(os.environ["API_KEY"], os.environ, open(os.environ["SSL_CERT_FILE"]).read(
     assert result.stdout.count("*" * len(KEY)) == 4
     assert "PRIVATE KEY" not in result.stdout
     assert KEY not in f"{result.stdout}{result.network}{box.options}"
+
+
+def test_a_compressed_reply_keeps_its_bytes_unless_it_holds_the_secret(box, web):
+    code = f"""
+import hashlib
+for coding in {list(CODINGS)}:
+    reply = urllib.request.urlopen(api + "/stored?" + coding)
+    print(reply.headers["content-encoding"], hashlib.sha256(reply.read()).hexdigest())
+    print(get(api + "/coded?" + coding))
+    try:
+        urllib.request.urlopen(api + "/late?" + coding).read()
+    except (OSError, http.client.IncompleteRead):
+        print("broken off")
+"""
+    result = run(box, web, code)
+    assert result.stdout == "".join(
+        f"{name} {hashlib.sha256(pack(STORED)).hexdigest()}\n{'*' * len(KEY)}\nbroken off\n"
+        for name, pack in CODINGS.items()
+    )
+    assert ["a secret came late" in it.reason for it in refusals(result)] == [True] * len(CODINGS)
+
+
+def test_a_preset_only_downloads_and_only_from_its_own_host(box, web):
+    code = """
+get(cdn + "/fronted", Host=f"{OTHER}:{PORT}")
+sent = [get(cdn + "/sent", method, b"data") for method in ("POST", "GET")]
+get(cdn + "/upgraded", Upgrade="websocket")
+print(get(cdn + "/simple/a/"), get(cdn + "/files/a.whl"))
+"""
+    box.network.update(allow=["@pip"], credentials=[])
+    result = run(box, web, code)
+    assert (result.stdout, len(refusals(result))) == ("hello hello\n", 4)
+    assert [path for _, path, _, _ in web.seen] == ["/simple/a/", "/files/a.whl"]
+    web.seen.clear()
+    box.network.update(allow=["@pip", f"{CDN}:{web.port}"])
+    assert not refusals(run(box, web, code))
+    assert [path for _, path, _, _ in web.seen][:4] == ["/fronted", "/sent", "/sent", "/upgraded"]
+
+
+@native
+def test_what_the_hosts_pip_trusts_counts_only_for_its_index(box, web, monkeypatch):
+    box.network.update(allow=["@pip", f"{API}:{web.port}"], trust=[])
+    assert run(box, web, "print(get(cdn), get(api))").stdout.count("502") == 2
+    monkeypatch.setenv("PIP_CERT", str(web.ca))
+    box.network.update(trust=[])
+    assert run(box, web, "print(get(cdn), get(api))").stdout.startswith("hello HTTP Error 502")
 
 
 @native

@@ -44,15 +44,15 @@ def shared(rich_options, index):
         yield box
 
 
-@pytest.fixture(params=["tunnelled", "intercepted"])
+@pytest.fixture(params=["public", "private"])
 def route(request):
     return request.param
 
 
 @pytest.fixture
 def origin(route, index, monkeypatch):
-    """The host's tools point here. The intercepted one refuses all who lack the credential."""
-    origin = f"https://{PRIVATE if route == 'intercepted' else PUBLIC}:{index.port}"
+    """The host's tools point here. The private one refuses all who lack the credential."""
+    origin = f"https://{PRIVATE if route == 'private' else PUBLIC}:{index.port}"
     use_index(monkeypatch, origin)
     index.seen.clear()
     return origin
@@ -106,14 +106,14 @@ def test_npm_installs_scoped_and_unscoped_packages(box, index, route):
 
 
 @slow
-@pytest.mark.parametrize("route", ["tunnelled"])
+@pytest.mark.parametrize("route", ["public"])
 def test_npm_installs_globally(box, index):
     add_npm(index, "everywhere")
     assert "everywhere@1.0.0" in output(box, "npm install -g everywhere && npm list -g")
 
 
 @slow
-@pytest.mark.parametrize("route", ["tunnelled"])
+@pytest.mark.parametrize("route", ["public"])
 @pytest.mark.parametrize(
     ("name", "command"),
     [
@@ -166,6 +166,7 @@ def test_git_clones(box, index, origin, route, tmp_path):
     commands = f"git init -q && git add file && {git} commit -qm first"
     subprocess.run(commands, shell=True, cwd=tmp_path, check=True)
     clone = f"git clone -q {origin}/repo.git {route} && cat {route}/file"
+    box.network.update(allow=[origin])
     if logins(origin):
         box.network.update(credentials=[])
         assert "403" in box.exec(clone).stderr

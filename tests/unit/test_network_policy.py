@@ -14,7 +14,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fumehood import ConfigError, Credential
-from fumehood.firewall import dial, paths, presets, sniff, trust
+from fumehood.firewall import dial, paths, presets, sniff, tls, trust
+from fumehood.firewall.authority import Authority
+from fumehood.firewall.ceiling import CappedPolicy
 from fumehood.firewall.masking import Masker, Secrets
 from fumehood.firewall.pipes import PacedPipe, SocketPipe
 from fumehood.firewall.policy import Policy
@@ -330,3 +332,41 @@ def test_presets_follow_the_tools_configuration(monkeypatch, tmp_path):
     assert "no.test" not in found.rules
     assert found.variables["PIP_INDEX_URL"] == "https://py.test:8443/simple"
     assert "own.test" in presets.expand(["@pip"], {"PIP_INDEX_URL": "http://own.test/s"}).rules
+
+
+@pytest.mark.parametrize(
+    ("index", "others", "allowed"),
+    [
+        ("py.test", [], "read"),
+        ("py.test", ["py.test"], "read post body"),
+        ("py.test", ["*"], "read post body"),
+        ("py.test", ["py.test:22"], "read ssh"),
+        ("py.test", ["POST py.test/a"], "read post"),
+        ("py.test", ["GET py.test/b"], ""),
+        ("10.0.0.5", ["*"], "read"),
+    ],
+)
+def test_a_preset_narrows_no_other_rule_and_widens_none(index, others, allowed, monkeypatch):
+    monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
+    rules = presets.expand(["@pip", *others], {"PIP_INDEX_URL": f"https://{index}/"}).allow
+    for it in (Policy(rules), CappedPolicy(rules, [index, f"{index}:22"])):
+        verdicts = {
+            "read": it.request(index, 443, "GET", "/a"),
+            "post": it.request(index, 443, "POST", "/a", sends=True),
+            "body": it.request(index, 443, "GET", "/a", sends=True),
+            "ssh": it.connection(index, 22),
+        }
+        expected = {*allowed.split(), *(["ssh"] if (index, others) == ("py.test", ["*"]) else [])}
+        assert {name for name, verdict in verdicts.items() if verdict.allowed} == expected
+        assert it.checks_requests(index, 443) == ("body" not in allowed)
+
+
+async def test_there_are_roots_where_python_finds_none(monkeypatch, tmp_path):
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "missing.pem"))
+    monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path))
+    monkeypatch.setattr(trust, "_USUAL_BUNDLES", [os.devnull])
+    assert ssl.get_default_verify_paths().cafile is None
+    assert trust.system_roots().count(b"BEGIN CERTIFICATE") > 50
+    assert (await tls.verifying_context(b"")).cert_store_stats()["x509_ca"] > 50
+    (tmp_path / "0123abcd.0").write_bytes(own := Authority().certificate)
+    assert trust.system_roots() == own

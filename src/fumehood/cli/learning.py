@@ -18,7 +18,8 @@ class Learner:
         self._options = options
         self._presets = [rule for rule in options.allow if rule.startswith("@")]
         self._given = [rule for rule in options.allow if rule not in self._presets]
-        self._by_presets = Policy(presets.expand(self._presets, options.env).rules)
+        self._by_presets = Policy(presets.expand(self._presets, options.env).allow)
+        self._by_name = Policy(rule for rule in self._given if rule != network_rules.ANY)
         self._request_rules = {
             rule: Policy([rule])
             for rule in self._given
@@ -53,7 +54,12 @@ class Learner:
 
     def rules(self) -> list[str]:
         """A preset that was given stays, since it sets variables too."""
-        places = {it for it in self._places if not self._by_presets.connection(*it).allowed}
+        places = {
+            it
+            for it in self._places
+            # A preset only downloads, so a rule for one of its hosts may have been needed too.
+            if self._by_name.connection(*it).allowed or not self._by_presets.connection(*it).allowed
+        }
         found = set(self._requests)
         for host, port in places:
             both = port in WEB_PORTS and all((host, web) in places for web in WEB_PORTS)

@@ -6,13 +6,14 @@ from collections.abc import Iterable, Mapping
 from fumehood.firewall.policy import Policy, Verdict
 from fumehood.options.network_credentials import Credential
 from fumehood.options.network_hosts import Address
+from fumehood.options.network_rules import Rule
 
 
 class CappedPolicy(Policy):
     def __init__(
         self,
-        ceiling: Iterable[str],
-        allow: Iterable[str] = (),
+        ceiling: Iterable[str | Rule],
+        allow: Iterable[str | Rule] = (),
         deny: Iterable[str] = (),
         hosts: Mapping[str, str] | None = None,
         credentials: Iterable[Credential] = (),
@@ -28,9 +29,9 @@ class CappedPolicy(Policy):
     def connection(self, host: str, port: int) -> Verdict:
         return _refusal(self._ceiling.connection(host, port)) or super().connection(host, port)
 
-    def request(self, host: str, port: int, method: str, path: str) -> Verdict:
-        above = self._ceiling.request(host, port, method, path)
-        return _refusal(above) or super().request(host, port, method, path)
+    def request(self, host: str, port: int, method: str, path: str, sends: bool = False) -> Verdict:
+        above = self._ceiling.request(host, port, method, path, sends)
+        return _refusal(above) or super().request(host, port, method, path, sends)
 
     def address(self, host: str, port: int, address: Address) -> Verdict:
         above = self._ceiling.address(host, port, address)
@@ -43,13 +44,13 @@ class CappedPolicy(Policy):
         return super().names(host, asked=asked) and self._ceiling.names(host)
 
 
-async def expanded(ceiling: tuple[str, ...]) -> Iterable[str]:
+async def expanded(ceiling: tuple[str, ...]) -> Iterable[str | Rule]:
     """With presets as the host knows them. The sandbox's `env` has no say here."""
     if not any(rule.startswith("@") for rule in ceiling):
         return ceiling
     from fumehood.firewall import presets
 
-    return (await asyncio.to_thread(presets.expand, ceiling, {})).rules
+    return (await asyncio.to_thread(presets.expand, ceiling, {})).allow
 
 
 def _refusal(verdict: Verdict) -> Verdict | None:

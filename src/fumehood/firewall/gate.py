@@ -6,7 +6,7 @@ What only a connection needs (h11, cryptography) loads at the first one, not as 
 import asyncio
 import inspect
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +18,7 @@ from fumehood.firewall.turns import Turns, seen_through
 from fumehood.options import Options
 from fumehood.options.network_credentials import Credential
 from fumehood.options.network_hosts import address_of, canonical_host
+from fumehood.options.network_rules import Rule
 from fumehood.wire.channels import Channel
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ Ask = Callable[[Entry], Awaitable[bool]]
 
 PLACEHOLDER = "fumehood-placeholder"
 _SECRET_SECONDS = 30.0
+_LARGE_DECODERS = 4
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
 
 
@@ -38,8 +40,6 @@ class Gate:
         self.log = log
         self.policy = Policy()
         self.ask: Ask | None = None
-        self.trusted = b""
-        """The certificates of `trust`."""
         self.certificates = b""
         """All that the sandbox should trust beyond its own roots."""
         self.variables: dict[str, str] = {}
@@ -48,10 +48,13 @@ class Gate:
         self.uploaded = 0
         self.idle = IdleConnections()
         self.turns = Turns()
+        self.decoding = asyncio.Semaphore(_LARGE_DECODERS)
+        """Held for each reply whose decoder takes megabytes."""
         self.proxy_variables = {
             name: os.environ.get(name, os.environ.get(name.upper(), "")).strip()
             for name in _PROXY_VARIABLES
         }
+        self._trusted = self._trusted_for_indexes = b""
         self._max_connections = 0
         self._connections: set[Connection] = set()
         self._fetching: dict[Credential, asyncio.Lock] = {}
@@ -76,13 +79,14 @@ class Gate:
 
     async def apply(self, options: Options) -> None:
         """Put the network options in force all at once, or raise `ConfigError` and change none."""
-        allow, deny, variables, extra_files = options.allow, options.deny, {}, []
-        if any(rule.startswith("@") for rule in allow + deny):
+        allow: Iterable[str | Rule] = options.allow
+        deny, variables, extra_files = options.deny, {}, []
+        if any(rule.startswith("@") for rule in options.allow + deny):
             from fumehood.firewall import presets
 
-            allowed = await asyncio.to_thread(presets.expand, allow, options.env)
+            allowed = await asyncio.to_thread(presets.expand, options.allow, options.env)
             denied = await asyncio.to_thread(presets.expand, deny, options.env)
-            allow, deny = tuple(allowed.rules), tuple(denied.rules)
+            allow, deny = allowed.allow, tuple(denied.rules)
             variables, extra_files = allowed.variables, allowed.certificate_files
         if options.ceiling is None:
             policy = Policy(allow, deny, options.hosts, options.credentials)
@@ -99,16 +103,20 @@ class Gate:
 
             trusted = trust.read(options.trust)
             certificates = trusted + trust.read(extra_files)
-        if policy.opens_tls:
-            certificates += self.authority.certificate
+        own = self.authority.certificate if policy.opens_tls else b""
 
-        self.policy, self.trusted, self.certificates = policy, trusted, certificates
+        self.policy, self.certificates = policy, certificates + own
+        self._trusted, self._trusted_for_indexes = trusted, certificates
         self.variables = variables | {it.env: PLACEHOLDER for it in policy.credentials if it.env}
         self.max_upload, self._max_connections = options.max_upload, options.max_connections
         self._fetching = {it: self._fetching.get(it, asyncio.Lock()) for it in policy.credentials}
         for connection in list(self._connections):
             connection.review()
         self.idle.clear()
+
+    def trusted_for(self, host: str) -> bytes:
+        """The certificates of `trust`, and for an index those that the host's tools trust."""
+        return self._trusted_for_indexes if self.policy.is_index(host) else self._trusted
 
     def look_up(self, name: str) -> list[int]:
         """The ports on which the guest should stand in for `name`. Nothing leaves the machine."""

@@ -45,13 +45,14 @@ class Masker:
     """Masks one stream, however it is cut."""
 
     def __init__(self, secrets: Collection[bytes]) -> None:
+        self.found = False
         self._secrets = secrets
         self._reach = max(map(len, secrets), default=1) - 1
         self._raw = self._masked = b""
 
     @property
-    def holding(self) -> bool:
-        return bool(self._raw)
+    def held(self) -> int:
+        return len(self._raw)
 
     def feed(self, data: bytes) -> bytes:
         """What can be passed on. The end of an unfinished line is held back.
@@ -63,7 +64,7 @@ class Masker:
         self._masked += data
         for secret in self._secrets:
             if (start := self._raw.find(secret)) >= 0:
-                masked = bytearray(self._masked)
+                self.found, masked = True, bytearray(self._masked)
                 while start >= 0:
                     masked[start : start + len(secret)] = b"*" * len(secret)
                     start = self._raw.find(secret, start + 1)

@@ -28,22 +28,23 @@ class Verdict:
 class Policy:
     def __init__(
         self,
-        allow: Iterable[str] = (),
+        allow: Iterable[str | Rule] = (),
         deny: Iterable[str] = (),
         hosts: Mapping[str, str] | None = None,
         credentials: Iterable[Credential] = (),
     ) -> None:
-        self._allow = tuple(map(network_rules.parse, allow))
+        self._allow = tuple(it if isinstance(it, Rule) else network_rules.parse(it) for it in allow)
         self._deny = tuple(map(network_rules.parse, deny))
         self.credentials = tuple(credentials)
         self.pins = dict(hosts or {})
         if any(rule.host == "localhost" for rule in self._allow):
             self.pins.setdefault("localhost", "127.0.0.1")
-        self._request_rules = [rule for rule in self._allow + self._deny if rule.is_request_rule]
+        self._presets = [rule for rule in self._allow if rule.preset]
+        self._request_rules = [rule for rule in self._allow + self._deny if _narrows(rule)]
 
     @property
     def opens_tls(self) -> bool:
-        return bool(self.credentials or self._request_rules)
+        return bool(self.credentials or self._request_rules or self._presets)
 
     def connection(self, host: str, port: int) -> Verdict:
         where = authority(host, port)
@@ -53,12 +54,13 @@ class Policy:
         rules = self._rules_for(host)
         for rule in rules:
             if _covers_port(rule, port):
-                return Verdict(True, f"allowed by the rule {rule}")
-        if rules and rules[0].is_request_rule:
+                return _allowed_by(rule)
+        if any(map(_narrows, rules)):
             return Verdict(False, f"{host} has request rules, and none is for port {port}")
         return Verdict(False, f"no rule allows {where}", _rule_for(host, port))
 
-    def request(self, host: str, port: int, method: str, path: str) -> Verdict:
+    def request(self, host: str, port: int, method: str, path: str, sends: bool = False) -> Verdict:
+        """It `sends` if it has a body, or opens a WebSocket."""
         verdict = self.connection(host, port)
         if not self.checks_requests(host, port):
             return verdict
@@ -70,9 +72,13 @@ class Policy:
                 return Verdict(False, f"{what} is denied by the rule {rule}")
         if not verdict.allowed:
             return verdict
-        for rule in self._rules_for(host):
-            if _covers_port(rule, port) and _must_match(rule, method, readings):
-                return Verdict(True, f"allowed by the rule {rule}")
+        rules = [rule for rule in self._rules_for(host) if _covers_port(rule, port)]
+        matching = [rule for rule in rules if _must_match(rule, method, readings)]
+        for rule in matching:
+            if not (rule.preset and sends):
+                return _allowed_by(rule)
+        if matching:
+            return Verdict(False, f"{what} sends data, and {matching[0].preset} only downloads")
         return Verdict(False, f"no rule allows {what}", _request_rule_for(host, port, method, path))
 
     def address(self, host: str, port: int, address: Address) -> Verdict:
@@ -101,7 +107,14 @@ class Policy:
 
     def checks_requests(self, host: str, port: int) -> bool:
         """Whether only HTTP that we can read may pass."""
-        return any(_covers(rule, host, port, denying=True) for rule in self._request_rules)
+        if any(_covers(rule, host, port, denying=True) for rule in self._request_rules):
+            return True
+        return self.is_index(host) and all(
+            rule.preset for rule in self._rules_for(host) if _covers_port(rule, port)
+        )
+
+    def is_index(self, host: str) -> bool:
+        return any(_covers_host(rule, host) for rule in self._presets)
 
     def has_credential(self, host: str, port: int) -> bool:
         return bool(self.credentials_of(host, port))
@@ -142,7 +155,7 @@ class Policy:
         """The places on the host's own loopback that rules name."""
         hosts = {rule: host for rule in self._allow if (host := _loopback_host(rule))}
         # Not the ports of `*`, which would take the sandbox's own for nothing.
-        named = Policy(map(str, hosts))
+        named = Policy(hosts)
         return [
             (host, port)
             for host in dict.fromkeys(hosts.values())
@@ -169,9 +182,26 @@ class Policy:
         return for_port != {ANY} or all(rule.host == ANY for rule in rules)
 
     def _rules_for(self, host: str) -> list[Rule]:
-        """Once a host has a request rule, only such rules count for it."""
+        """Once a host has a request rule, only such rules count for it.
+
+        One for GET also takes the place of a preset's, which would make it idle.
+        """
         rules = [rule for rule in self._allow if _covers_host(rule, host)]
-        return [rule for rule in rules if rule.is_request_rule] or rules
+        if narrow := list(filter(_narrows, rules)):
+            reads = any(not it.methods or {ANY, "GET"} & set(it.methods) for it in narrow)
+            return narrow if reads else narrow + [rule for rule in rules if rule.preset]
+        address = address_of(self.pins.get(host, host)) if self.is_index(host) else None
+        if address and addresses.closed_block(address):  # `*` is only the public internet.
+            return [rule for rule in rules if rule.host != ANY]
+        return rules
+
+
+def _narrows(rule: Rule) -> bool:
+    return rule.is_request_rule and not rule.preset
+
+
+def _allowed_by(rule: Rule) -> Verdict:
+    return Verdict(True, f"allowed by the rule {rule.preset or rule}")
 
 
 def _loopback_host(rule: Rule) -> str | None:

@@ -17,7 +17,7 @@ import sysconfig
 import zipfile
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from urllib.parse import unquote
 
 from fumehood.errors import ConfigError
@@ -30,12 +30,20 @@ _URL = re.compile(r"(https?://)(?:([^/\s]*)@)?([^/\s\"']+)([^\s\"']*)")
 # A cache would take half of a small disk, and is lost with the sandbox.
 _PIP_VARIABLES = {"PIP_NO_CACHE_DIR": "1", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
 # The prefix is for `npm install -g`, whose own is on the read-only root.
-_NPM_VARIABLES = {"npm_config_prefix": "~/.local", "npm_config_update_notifier": "false"}
+_NPM_VARIABLES = {
+    "npm_config_prefix": "~/.local",
+    "npm_config_update_notifier": "false",
+    "npm_config_audit": "false",  # It posts the project's packages, after each install.
+}
+_READING = ("GET", "HEAD")
 
 
 @dataclass
 class Expansion:
     rules: list[str] = field(default_factory=list)
+    """With whole hosts in the presets' places, as `deny` takes them."""
+    allow: list[network_rules.Rule] = field(default_factory=list)
+    """With request rules there, which only download: an index may share a CDN, or take uploads."""
     variables: dict[str, str] = field(default_factory=dict)
     """These point the sandbox's tools where the host's point. They hold no login."""
     certificate_files: list[str] = field(default_factory=list)
@@ -77,7 +85,10 @@ def expand(rules: Iterable[str], env: Mapping[str, str]) -> Expansion:
             add_to(expansion, env)
             if len(expansion.rules) == before:
                 raise ConfigError(f"{rule} found no host here; {remedy}, or list hosts in `allow`")
+            hosts = map(network_rules.parse, expansion.rules[before:])
+            expansion.allow += [replace(it, methods=_READING, preset=rule) for it in hosts]
         else:
+            expansion.allow.append(network_rules.parse(rule))
             expansion.rules.append(rule)
     return expansion
 

@@ -5,22 +5,23 @@ piece by piece, and both ways at once.
 """
 
 import asyncio
-import zlib
+from contextlib import AsyncExitStack
 
 import h11
 
 from fumehood.firewall import messages, paths
+from fumehood.firewall.codings import PIECE
 from fumehood.firewall.masking import FrameMasker
 from fumehood.firewall.messages import Headers, Target, value_of
 from fumehood.firewall.pipes import PacedPipe, Pipe, splice
 from fumehood.firewall.refusal import Refusal, Unreachable
-from fumehood.firewall.reply import PIECE, Reply
+from fumehood.firewall.reply import Reply
 from fumehood.firewall.route import Route
+from fumehood.firewall.turns import TURN
 from fumehood.options.network_hosts import authority
 
 HEAD_SECONDS = 60.0
 """How long a client may take over a request's head, or stay idle before it."""
-_PAUSE_SECONDS = 0.02
 _BOTH_DONE = {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}
 _EXPECT_A_BODY = (b"POST", b"PUT", b"PATCH")
 
@@ -86,7 +87,12 @@ class Relay:
     async def _exchange(self, request: h11.Request, target: Target) -> None:
         route, gate = self._route, self._route.gate
         method, resolved = request.method.decode(), paths.resolve(target.path)
+        has_body = bool(
+            value_of(request, b"transfer-encoding")
+            or value_of(request, b"content-length").strip(b"0")
+        )
         route.request = (method, resolved)
+        route.sends = has_body or value_of(request, b"upgrade").lower() == b"websocket"
         await self._check_place(request, target)
         await route.admit_request(method, resolved)
 
@@ -104,10 +110,6 @@ class Relay:
                 added.append((b"Proxy-Authorization", proxy.login.encode()))
                 gate.secrets.remember(proxy.login)
                 masked = True
-        has_body = bool(
-            value_of(request, b"transfer-encoding")
-            or value_of(request, b"content-length").strip(b"0")
-        )
         headers = self._request_headers(request, added, guarded, masked, has_body)
         head = self._outer.send(h11.Request(method=request.method, target=line, headers=headers))
         route.spend(head)
@@ -148,7 +150,7 @@ class Relay:
         host = value_of(request, b"host") or authority(route.host, route.port).encode()
         dropped = {b"host", *(messages.OVERRIDES if guarded else ())}
         if masked:
-            # What is compressed cannot be masked.
+            # A secret in what is compressed may cost the reply, and its size would tell of one.
             added = [*added, (b"Accept-Encoding", b"identity")]
             dropped.add(b"sec-websocket-extensions")
         upgrade = value_of(request, b"upgrade")
@@ -173,8 +175,9 @@ class Relay:
             else:
                 await self._from_client()
                 await upstream.write(head + self._outer.send(h11.EndOfMessage()))
-            await self._download(upstream, reply)
-        except (OSError, zlib.error, h11.ProtocolError):
+            async with AsyncExitStack() as places:
+                await self._download(upstream, reply, places)
+        except (OSError, h11.ProtocolError):
             if self._upload_failure:
                 raise self._upload_failure from None
             if self.replying or not is_new:
@@ -204,35 +207,40 @@ class Relay:
                 upstream.abort()
                 return
 
-    async def _download(self, upstream: Pipe, reply: Reply) -> None:
+    async def _download(self, upstream: Pipe, reply: Reply, places: AsyncExitStack) -> None:
+        gate = self._route.gate
         ready: list[bytes] = []
         size = 0
         while True:
             await self._take_turn(self._outer)
             event = self._outer.next_event()
-            for piece in reply.translate(event):
-                ready.append(piece)
+            for count, piece in enumerate(reply.translate(event)):
+                ready += [piece] if piece else []
                 size += len(piece)
                 if size >= PIECE:
                     await self._send(ready)
                     size = 0
+                if count > 1:  # It is being decoded, and may be a thousand times its size.
+                    await gate.turns.take(TURN // 4)
             if event is h11.NEED_DATA:
                 await self._send(ready)
                 size = 0
-                if reply.masker.holding:
-                    await self._release_if_quiet(upstream, reply)
+                await self._release_if_quiet(upstream, reply)
                 self._outer.receive_data(await upstream.read())
             elif event is h11.PAUSED or isinstance(event, h11.EndOfMessage):
                 return await self._send(ready)
             elif isinstance(event, h11.ConnectionClosed):
                 raise ConnectionResetError
+            elif isinstance(event, h11.Response) and reply.takes_much_memory:
+                await places.enter_async_context(gate.decoding)
 
     async def _release_if_quiet(self, upstream: Pipe, reply: Reply) -> None:
-        try:
-            async with asyncio.timeout(_PAUSE_SECONDS):
-                await upstream.peek()
-        except TimeoutError:
-            await self._send([reply.body(reply.masker.pause())])
+        if (patience := reply.patience) is not None:
+            try:
+                async with asyncio.timeout(patience):
+                    await upstream.peek()
+            except TimeoutError:
+                await self._send([reply.pause()])
 
     async def _send(self, pieces: list[bytes]) -> None:
         if data := b"".join(pieces):

@@ -1,35 +1,68 @@
-"""Turns a server's reply into the client's, with secrets masked. It does no I/O."""
+"""Turns a server's reply into the client's, with secrets masked. It does no I/O.
 
-import zlib
+A compressed body keeps its bytes. If its start holds a secret, it goes decoded and masked instead,
+so its head waits until that is known. A secret that comes later breaks the reply off.
+"""
+
+import time
 from collections.abc import Collection, Iterator
 
 import h11
 
-from fumehood.firewall import messages
+from fumehood.firewall import codings, messages
+from fumehood.firewall.codings import PIECE
 from fumehood.firewall.masking import Masker
 from fumehood.firewall.refusal import Refusal
+from fumehood.firewall.screening import Screen
 
-PIECE = 256 << 10
-_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+_PAUSE_SECONDS = 0.02
+_HEAD_WAIT_SECONDS = 1.0  # Only for a body of no stated length, which may be a live stream.
+_MOST_HELD = 4 * PIECE
 
 
 class Reply:
     def __init__(self, client: h11.Connection, host: str, secrets: Collection[bytes]) -> None:
         self.secrets = secrets
-        self.masker = Masker(secrets)
+        self._masker = Masker(secrets)
         self._client = client
         self._host = host
-        self._unpacker: zlib._Decompress | None = None
+        self._coding: type[codings.Decoder] | None = None
+        self._waiting: h11.Response | None = None
+        self._waiting_since = 0.0
+        self._screen: Screen | None = None
+        self._decoder: codings.Decoder | None = None
+
+    @property
+    def takes_much_memory(self) -> bool:
+        return bool(self._coding and self._coding.has_large_window)
+
+    @property
+    def patience(self) -> float | None:
+        """How long the server may be quiet before `pause` is due, if it ever is."""
+        if not self._waiting:
+            return _PAUSE_SECONDS if self._masker.held or self._screen else None
+        if not self._screen or messages.value_of(self._waiting, b"content-length"):
+            return None
+        return self._waiting_since + _HEAD_WAIT_SECONDS - time.monotonic()
 
     def translate(self, event: object) -> Iterator[bytes]:
-        """The bytes to send for one event from the server, in pieces of bounded size."""
+        """The bytes to send for one event from the server, in pieces of bounded size and cost."""
         if isinstance(event, h11.Data):
-            for data in self._unpacked(bytes(event.data)):
-                yield self.body(self.masker.feed(data) if self.secrets else data)
+            try:
+                yield from self._data(bytes(event.data))
+            except codings.ERRORS:
+                raise self._unreadable() from None
         elif isinstance(event, h11.Response):
-            yield self._head(event, self._response_headers(event))
+            encoding = messages.value_of(event, b"content-encoding").lower()
+            if self.secrets and encoding not in (b"", b"identity"):
+                self._waiting, self._coding = event, codings.DECODERS.get(encoding)
+            else:
+                yield self._head(event, messages.passed_on(event.headers.raw_items()))
         elif isinstance(event, h11.EndOfMessage):
-            yield self.body(self.masker.finish()) + self._client.send(h11.EndOfMessage())
+            if self._screen and not self._screen.finish():
+                raise self._unreadable()
+            yield self._cleared() + self._body(self._masker.finish())
+            yield self._client.send(h11.EndOfMessage())
         elif isinstance(event, h11.InformationalResponse):
             headers = messages.passed_on(event.headers.raw_items())
             if event.status_code == 101:
@@ -38,18 +71,43 @@ class Reply:
             if self._client.their_http_version == b"1.1":
                 yield self._head(event, headers)
 
-    def body(self, data: bytes) -> bytes:
-        return self._client.send(h11.Data(data=data)) if data else b""
+    def pause(self) -> bytes:
+        """The server has gone quiet: hold back only what could be the start of a secret."""
+        if not self._screen:
+            return self._body(self._masker.pause())
+        self._screen.pause()
+        return self._cleared()
 
-    def _response_headers(self, response: h11.Response) -> messages.Headers:
-        encoding = messages.value_of(response, b"content-encoding").lower()
-        if not self.secrets or encoding in (b"", b"identity"):
-            return messages.passed_on(response.headers.raw_items())
-        if encoding not in (b"gzip", b"x-gzip", b"deflate"):
-            raise Refusal(f"{self._host} compressed its reply so that it cannot be masked", 502)
-        self._unpacker = zlib.decompressobj(_GZIP_OR_ZLIB)
-        dropped = (b"content-encoding", b"content-length")
-        return messages.passed_on(response.headers.raw_items(), dropped)
+    def _data(self, data: bytes) -> Iterator[bytes]:
+        if self._waiting and not self._screen:
+            self._screen = Screen(self._new_decoder(), self.secrets)
+            self._waiting_since = time.monotonic()
+        if self._screen:
+            yield from (b"" for _ in self._screen.feed(data))
+            if not self._screen.found:
+                if not self._waiting or len(self._screen.held) >= PIECE:
+                    yield self._cleared()
+                if len(self._screen.held) > _MOST_HELD:
+                    raise self._unreadable()
+                return
+            if not self._waiting:
+                raise Refusal(f"a secret came late in a compressed reply of {self._host}", 502)
+            data, self._screen, self._decoder = bytes(self._screen.held), None, self._new_decoder()
+            yield self._waiting_head(b"content-encoding", b"content-length")
+        for piece in self._decoder.feed(data) if self._decoder else [data]:
+            yield self._body(self._masker.feed(piece) if self.secrets else piece)
+
+    def _cleared(self) -> bytes:
+        return self._waiting_head() + self._body(self._screen.release() if self._screen else b"")
+
+    def _waiting_head(self, *without: bytes) -> bytes:
+        head, self._waiting = self._waiting, None
+        if head is None:
+            return b""
+        return self._head(head, messages.passed_on(head.headers.raw_items(), without))
+
+    def _body(self, data: bytes) -> bytes:
+        return self._client.send(h11.Data(data=data)) if data else b""
 
     def _head(
         self, head: h11.Response | h11.InformationalResponse, headers: messages.Headers
@@ -58,15 +116,10 @@ class Reply:
         data = self._client.send(event)
         return Masker(self.secrets).finish(data) if self.secrets else data
 
-    def _unpacked(self, data: bytes) -> Iterator[bytes]:
-        if self._unpacker is None:
-            yield data
-            return
-        while True:
-            if self._unpacker.eof:
-                self._unpacker = zlib.decompressobj(_GZIP_OR_ZLIB)  # gzip may have several parts.
-            piece = self._unpacker.decompress(data, PIECE)
-            yield piece
-            data = self._unpacker.unused_data or self._unpacker.unconsumed_tail
-            if not data and len(piece) < PIECE:
-                return
+    def _new_decoder(self) -> codings.Decoder:
+        if not self._coding:
+            raise self._unreadable()
+        return self._coding()
+
+    def _unreadable(self) -> Refusal:
+        return Refusal(f"{self._host} compressed its reply so that it cannot be masked", 502)

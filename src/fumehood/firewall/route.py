@@ -36,6 +36,8 @@ class Route:
         """Set once bytes pass unread."""
         self.request: tuple[str, str] | None = None
         """The method and path of the request in flight."""
+        self.sends = False
+        """Whether that request has a body, or opens a WebSocket."""
         self.reusable = False
         """Whether `upstream` is between two requests, and so fit for another client."""
         self._verdict = Verdict(False, "")
@@ -82,7 +84,7 @@ class Route:
 
     async def admit_request(self, method: str, path: str) -> None:
         self.request = (method, path)
-        verdict = self.gate.policy.request(self.host, self.port, method, path)
+        verdict = self.gate.policy.request(self.host, self.port, method, path, self.sends)
         self._verdict = _APPROVED if self._asked and verdict.rule else await self._settled(verdict)
 
     async def open(self, carriage: Carriage) -> bool:
@@ -93,7 +95,7 @@ class Route:
         if self._carriage != "bytes":
             self.hang_up()
         if carriage == "https" and not self.upstream:
-            self._trusted = self.gate.trusted
+            self._trusted = self.gate.trusted_for(self.host)
             self.upstream = self.gate.idle.take(self._identity())
             if self.upstream:
                 self._carriage = carriage
@@ -103,7 +105,7 @@ class Route:
             async with asyncio.timeout(CONNECT_SECONDS):
                 upstream = self.upstream or await self._dial(carriage)
                 if carriage == "https":
-                    self._trusted = self.gate.trusted
+                    self._trusted = self.gate.trusted_for(self.host)
                     context = await verifying_context(self._trusted)
                     self.upstream = await TlsPipe.start(upstream, context, self.host)
         except ssl.SSLCertVerificationError as error:
@@ -135,7 +137,7 @@ class Route:
             return None
         verdicts = [policy.connection(host, port)]
         if self.request:
-            verdicts.append(policy.request(host, port, *self.request))
+            verdicts.append(policy.request(host, port, *self.request, self.sends))
         if self.gate.ask:
             verdicts = [verdict for verdict in verdicts if not verdict.rule]
         verdicts += [policy.address(host, port, address) for address in self._addresses]
@@ -148,7 +150,7 @@ class Route:
         if (
             (self.tunnel and must_read)
             or self._pin != policy.pins.get(host)
-            or self._trusted not in (None, self.gate.trusted)
+            or self._trusted not in (None, self.gate.trusted_for(host))
         ):
             return Refusal(f"closed by a change of rules for {host}; connect again")
         return None
@@ -202,7 +204,7 @@ class Route:
         if proxy is None:
             self.upstream = await dial.connect(addresses, port)
             return self.upstream
-        self.upstream = await proxy.connect(self.gate.trusted)
+        self.upstream = await proxy.connect(self.gate.trusted_for(host))
         if by_name and carriage == "http":
             self.forwarding_proxy = proxy
         else:

@@ -5,6 +5,7 @@ import os
 import ssl
 from contextlib import suppress
 
+from fumehood.firewall import trust
 from fumehood.firewall.pipes import Pipe
 
 _RECORD = 16 << 10
@@ -99,6 +100,8 @@ async def verifying_context(trusted: bytes) -> ssl.SSLContext:
 def _load(trusted: bytes) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.load_default_certs()
+    if not context.cert_store_stats()["x509"]:
+        trusted += trust.system_roots()
     if trusted:
         context.load_verify_locations(cadata=trusted.decode())
     context.set_alpn_protocols(["http/1.1"])

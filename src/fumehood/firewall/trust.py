@@ -1,15 +1,24 @@
 """Certificates from the host's files, for verifying servers here and inside the sandbox."""
 
 import functools
+import glob
 import os
 import re
 import ssl
 import stat
 from collections.abc import Iterable
+from contextlib import suppress
+
+import certifi
 
 from fumehood.errors import ConfigError
 
 _LARGEST_FILE = 4 << 20
+_USUAL_BUNDLES = (
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/ssl/cert.pem",
+)
 _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[A-Za-z0-9+/=\s]+-----END CERTIFICATE-----")
 
 
@@ -30,12 +39,19 @@ def read(paths: Iterable[str]) -> bytes:
 
 
 def system_roots() -> bytes:
-    """For an image that has no roots of its own."""
-    path = ssl.get_default_verify_paths().cafile
-    try:
-        return read([path] if path else [])
-    except ConfigError:
-        return b""
+    """The host's, which are never none: a Python built elsewhere may look in the wrong place."""
+    paths = ssl.get_default_verify_paths()
+    hashed = glob.glob(os.path.join(glob.escape(paths.capath), "*.[0-9]")) if paths.capath else []
+    for files in ([paths.cafile or ""], sorted(hashed), *zip(_USUAL_BUNDLES)):
+        if found := b"".join(map(_read_if_sound, files)):
+            return found
+    return read([certifi.where()])
+
+
+def _read_if_sound(path: str) -> bytes:
+    with suppress(ConfigError):
+        return read([path])
+    return b""
 
 
 @functools.lru_cache(maxsize=16)

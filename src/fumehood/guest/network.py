@@ -113,7 +113,7 @@ async def configure(channel: Channel, request: dict[str, Any]) -> dict[str, Any]
     _proxy = _proxy or Listener(f"{_outside()}.0.1", 0, None)
     _listen_on_loopback([(host, port) for host, port in request["loopback"]])
     folder = f"{os.environ['HOME']}/.fumehood"
-    roots = next(filter(os.path.exists, _ROOTS), None)
+    roots = next((it for it in _ROOTS if os.path.isfile(it) and os.path.getsize(it)), None)
     _write_certificates(folder, roots, b"".join(pieces))
     return {"proxy": f"{_outside()}.0.1:{_proxy.port}", "folder": folder, "roots": bool(roots)}
 

@@ -52,6 +52,8 @@ class Rule:
     path: str = ""
     range: Range | None = None
     """Set where `host` is an address or a range."""
+    preset: str = ""
+    """The preset that it is part of. Such a rule lets nothing be sent, and narrows no other."""
 
     @property
     def is_request_rule(self) -> bool:

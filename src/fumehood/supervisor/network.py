@@ -131,7 +131,8 @@ class Network:
         if not reply.get("roots"):
             from fumehood.firewall import trust
 
-            reply = await self._configure(loopback, trust.system_roots() + certificates)
+            roots = await asyncio.to_thread(trust.system_roots)
+            reply = await self._configure(loopback, roots + certificates)
         self._told = news
         # The guest's words go only back to the guest.
         proxy, folder = (str(reply.get(key))[:1024] for key in ("proxy", "folder"))

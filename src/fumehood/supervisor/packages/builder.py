@@ -52,7 +52,6 @@ class Builder:
         allow = tuple(f"@{tool}" for tool in self._wanted)
         indexes = presets.expand(allow, env)
         credentials: tuple[Credential, ...] = tuple(indexes.logins)
-        trust = (*options.trust, *(indexes.certificate_files if credentials else ()))
         if any("://" in name for name in names):  # No preset covers a URL's host.
             allow, credentials = allow + options.allow, credentials + options.credentials
         self._options = replace(
@@ -70,7 +69,7 @@ class Builder:
             granted_images=options.granted_images,
             credentials=credentials,
             hosts=options.hosts,
-            trust=trust,
+            trust=options.trust,
             spares=0,
             isolation=options.isolation,
             engine=options.engine,
