@@ -21,7 +21,7 @@ LEFT_OUT = {
             "test_deadlines_stop_in_a_pause",
             "test_a_kill_in_a_pause_acts_at_the_resume",
             "test_a_lifetime_ends_a_busy_sandbox_and_starts_again_at_a_resume",
-            "test_a_paused_sandbox_stays_paused",
+            "test_a_paused_sandbox_runs_nothing_while_its_files_are_read",
             "test_a_sandbox_from_its_creation_to_its_end",
             "test_a_handle_follows_every_step_that_another_client_takes",
         ),

@@ -204,13 +204,17 @@ async def test_a_failure_leaves_the_sandbox_running_and_the_store_empty(
             pass
 
 
-async def test_a_paused_sandbox_stays_paused(options, start):
+async def test_a_paused_sandbox_runs_nothing_while_its_files_are_read(options, start):
     async with start(options) as (supervisor, box):
         await box.files.write("a", "kept")
+        await sh(
+            box, "(while :; do echo >>ticks; done) >/dev/null 2>&1 & until [ -s ticks ]; do :; done"
+        )
         await supervisor.pause()
-        assert (await take(supervisor)).size == 4
-        assert supervisor.paused
+        (size,) = {(await take(supervisor)).size for _ in range(4)}
+        assert size > 4 and supervisor.paused
         await supervisor.resume()
+        await sh(box, f"until [ $(wc -c <ticks) -gt {size} ]; do sleep 0.01; done")
         assert (await box.exec("sleep 60", timeout=0.2)).status == "timeout"
 
 

@@ -158,7 +158,7 @@ async def _converse(guest, call, kind):
     asyncio.get_running_loop().set_exception_handler(lambda _, context: unhandled.append(context))
     supervisor = Supervisor(guest, _OPTIONS)
     try:
-        _check_answer(await call(supervisor), kind)
+        await _check_answer(await call(supervisor), kind)
     except (FumehoodError, OSError) as error:
         assert_one_line(error)
     finally:
@@ -167,11 +167,12 @@ async def _converse(guest, call, kind):
     return "protocol" not in supervisor.link.ending.reason
 
 
-def _check_answer(answer, kind):
+async def _check_answer(answer, kind):
     """It has its declared type, and can be passed on to a client, or used as a path."""
-    head, *blobs = plain.encode(answer)
-    text = head[plain.HEADER.size :]
-    plain.revive(kind, plain.decode(text, memoryview(b"".join(blobs))))
+    message = b"".join(await plain.encode(answer))
+    middle = plain.HEADER.size + plain.HEADER.unpack_from(message)[0]
+    text = message[plain.HEADER.size : middle]
+    plain.revive(kind, plain.decode(text, memoryview(message)[middle:]))
 
     def bounded(digits):
         assert abs(int(digits)) < 1 << 64

@@ -224,6 +224,39 @@ def test_files_and_their_changes_stay_text(page, server):
     expect(page.locator("img")).to_have_count(1)
 
 
+def test_nothing_is_replaced_or_deleted_unseen(page, server):
+    run = opened(page, server, "unseen", "files", "echo old >notes.txt")
+    expect(page.get_by_role("row", name="notes.txt")).to_be_visible()
+    run("echo newer >notes.txt; echo theirs >report.txt")
+    press(page, "Delete notes.txt")
+    press(page, "Delete")
+    expect(page.get_by_role("dialog")).to_contain_text("It has changed")
+    press(page, "Cancel")
+    run("echo theirs >later.txt")
+    upload = {"name": "later.txt", "mimeType": "text/plain", "buffer": b"mine\n"}
+    page.locator("input[type=file]").set_input_files(upload)
+    expect(page.get_by_role("dialog")).to_contain_text("later.txt")
+    assert run("cat notes.txt later.txt") == "newer\ntheirs\n"
+    press(page, "Replace")
+    expect(page.get_by_role("dialog")).to_have_count(0)
+    assert run("cat later.txt") == "mine\n"
+
+
+def test_a_name_that_passes_on_takes_no_dialog_and_no_records_with_it(page, server):
+    opened(page, server, "reused", "audit", "echo of the first")
+    expect(page.locator("summary", has_text="run.started").last).to_be_attached()
+    press(page, "Destroy")
+    ok(server.client().delete("/v1/sandboxes/reused"))
+    run = opened(page, server, "reused", "audit")
+    page.get_by_role("dialog").get_by_role("button", name="Destroy").click()
+    expect(page.get_by_role("dialog")).to_contain_text("was not found")
+    press(page, "Cancel")
+    run("true")
+    records = page.locator("section:not([hidden]) .records")
+    expect(records.locator("summary", has_text="sandbox.ended")).to_have_count(0)
+    expect(records.locator("summary", has_text="sandbox.started")).to_have_count(1)
+
+
 def test_code_shows_charts_and_its_output_stays_text(page, server):
     run = opened(page, server, "analysis", "code")
     cell = run_cell(page, CHART.strip())

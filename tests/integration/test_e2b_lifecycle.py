@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import signal
+import socket
 import subprocess
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -291,3 +292,25 @@ def test_the_javascript_sdks(server, tmp_path):
     env = {"PATH": os.environ["PATH"], **variables(server)}
     done = subprocess.run(["node", script], env=env, capture_output=True, text=True, timeout=600)
     assert (done.returncode, done.stdout) == (0, "all passed\n"), done.stderr
+
+
+@pytest.mark.backends("native", "docker", "gvisor")
+@pytest.mark.slow("docker", "gvisor")
+def test_an_upload_that_a_kill_cut_short_leaves_nothing(options, tmp_path):
+    flags = [word for name, it in options.items() for word in (f"--{name}", it)]
+    with serving_e2b(tmp_path, *flags) as server:
+        box = Sandbox.create()
+        find = "find ~ /workspace -name '.fumehood-partial-*' -type f"
+        with socket.create_connection(("127.0.0.1", server.port)) as client:
+            client.sendall(
+                "POST /files?path=/workspace/deep/a HTTP/1.1\r\nHost: localhost\r\n"
+                f"E2b-Sandbox-Id: {box.sandbox_id}\r\nX-Access-Token: {box._envd_access_token}\r\n"
+                "Content-Length: 100\r\n\r\nthe start".encode()
+            )
+            eventually(lambda: box.commands.run(find).stdout)
+            server.stop(signal.SIGKILL)
+        server.start()
+        assert (
+            Sandbox.connect(box.sandbox_id).commands.run(find.removesuffix("-type f")).stdout == ""
+        )
+        box.kill()

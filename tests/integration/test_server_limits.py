@@ -2,8 +2,10 @@
 
 import asyncio
 import gc
+import json
 import ssl
 import time
+import tracemalloc
 from contextlib import AsyncExitStack
 from types import SimpleNamespace
 
@@ -12,6 +14,7 @@ import pytest
 from server_process import PATIENCE, ok
 
 from fumehood import AsyncSandbox, RateLimited, SandboxGone, Script, import_snapshot
+from fumehood.backends import connect
 from fumehood.fleet import booting, member
 from fumehood.options import resolve
 from fumehood.server import app, bodies, listener, tenant
@@ -144,15 +147,104 @@ async def test_bodies_in_memory_are_bounded_as_sent_and_as_parsed(here, monkeypa
     assert (await status(a), await status(c)) == (400, 400)
 
 
+async def e2b_box(api):
+    """Its path in our own API. `api` can then make envd's calls."""
+    made = ok(await api.post("/v2/sandboxes"))
+    api.headers["E2b-Sandbox-Id"] = made["sandboxID"]
+    api.headers["X-Access-Token"] = made["envdAccessToken"]
+    return f"/v1/sandboxes/id:{made['sandboxID']}"
+
+
+async def e2b_start(api, *argv):
+    """The first message of a command's stream, which is then hung up on."""
+    body = connect.frame({"process": {"cmd": argv[0], "args": argv[1:]}})
+    async with api.stream("POST", "/process.Process/Start", content=body) as response:
+        deframer = connect.Deframer(1 << 20)
+        async for data in response.aiter_bytes():
+            for _, text in deframer.feed(data):
+                return json.loads(text)
+    raise EOFError
+
+
+async def test_max_processes_holds_on_every_api(here):
+    api = here.client(limits={"max_processes": 2})
+    box = await e2b_box(api)
+    answers = await asyncio.gather(*(e2b_start(api, "sleep", "600") for _ in range(4)))
+    refused = [it["error"]["code"] for it in answers if "error" in it]
+    assert refused == ["resource_exhausted"] * 2
+    assert (await api.post(f"{box}/exec", json={"command": "true"})).status_code == 429
+    assert (await api.post(f"{box}/run", json={"code": "1"})).status_code == 429
+    async with AsyncSandbox(**api.remote, services=[{"command": "sleep 600"}]) as remote:
+        first, _ = [await remote.spawn("sleep 600") for _ in range(2)]
+        with pytest.raises(RateLimited, match="max_processes"):
+            await remote.spawn("true")
+        await first.kill()
+        assert (await remote.exec("true")).ok
+
+
+async def test_output_that_no_one_reads_is_throttled(here, monkeypatch):
+    monkeypatch.setattr(holdings, "UNREAD_RATE", 1)
+    api = here.client(limits={"max_output": 1024})
+    box = await e2b_box(api)
+    await e2b_start(api, "sh", "-c", "read go; head -c 40000000 /dev/zero")
+    (running,) = api.tenant.get(box.rpartition("/")[2]).supervisor.processes._live
+    await until(lambda: not here.gateway.calls)
+    await running.write(b"\n")
+    await until(lambda: api.tenant.owner in holdings._throttled_until)
+    ok(await api.post(f"{box}/exec", json={"command": "head -c 100000000 /dev/zero | wc"}))
+    assert running.output.stdout.total < 2 << 20
+    while await running.output.read("a reader"):
+        pass
+    assert running.output.stdout.total == 40_000_000
+
+
+async def test_unread_answers_are_held_as_they_were_printed(here, monkeypatch):
+    """In JSON a zero byte takes six, so each of these answers has 96 MB."""
+    monkeypatch.setattr(bodies, "MAX_HELD", 100 << 20)
+    api = here.client()
+    ok(await api.post("/v1/sandboxes", json={"name": "box", "options": {"max_output": "16m"}}))
+    body = {"command": "head -c 8000000 /dev/zero; head -c 8000000 /dev/zero >&2"}
+    async with AsyncExitStack() as unread:
+        tracemalloc.start()
+        unread.callback(tracemalloc.stop)
+        answers = [
+            await unread.enter_async_context(api.stream("POST", f"{BOX}/exec", json=body))
+            for _ in range(4)
+        ]
+        assert [it.status_code for it in answers] == [200, 200, 200, 409]
+        assert tracemalloc.get_traced_memory()[1] < 96 << 20
+        tracemalloc.stop()
+        result = json.loads(await answers[0].aread())
+        assert result["stdout"] == result["stderr"] == "\0" * 8_000_000
+
+
+async def test_an_id_means_one_sandbox_and_an_upload_can_spare_a_file(here):
+    api, other = here.client(), here.client("b")
+    old = "id:" + ok(await api.post("/v1/sandboxes", json={"name": "box"}))["id"]
+    assert (await other.get(f"/v1/sandboxes/{old}")).status_code == 404
+    ok(await api.delete(f"/v1/sandboxes/{old}"))
+    new = "id:" + ok(await api.post("/v1/sandboxes", json={"name": "box"}))["id"]
+    assert (await api.delete(f"/v1/sandboxes/{old}")).status_code == 404
+    for named, starts in ((new, 1), ("box", 2)):
+        records = ok(await api.get("/v1/audit", params={"sandbox": named}))["records"]
+        assert [it["type"] for it in records].count("sandbox.started") == starts
+
+    ok(await api.put(f"{BOX}/files?path=a&replace=false", content=b"first"))
+    refusal = await api.put(f"{BOX}/files?path=a&replace=false", content=b"second")
+    assert (refusal.status_code, refusal.json()["error"]) == (409, "EEXIST")
+    assert (
+        ok(await api.post(f"{BOX}/exec", json={"command": "ls -A; cat a"}))["stdout"] == "a\nfirst"
+    )
+    ok(await api.put(f"{BOX}/files?path=a", content=b"third"))
+    assert (await api.get(f"{BOX}/files?path=a")).content == b"third"
+
+
 @pytest.mark.parametrize("front", ["json", "e2b"])
 async def test_a_download_that_is_not_read_counts_against_its_key(here, monkeypatch, front):
     monkeypatch.setattr(bodies, "MAX_HELD", 6 << 20)
     api = here.client()
-    made = ok(await api.post("/v2/sandboxes"))
-    box = f"/v1/sandboxes/{api.tenant.by_id(made['sandboxID']).record.name}"
+    box = await e2b_box(api)
     ok(await api.post(f"{box}/exec", json={"command": "truncate -s 64M /workspace/f"}))
-    api.headers.update({"E2b-Sandbox-Id": made["sandboxID"]})
-    api.headers.update({"X-Access-Token": made["envdAccessToken"]})
     url = f"{box if front == 'json' else ''}/files?path=/workspace/f"
     async with api.stream("GET", url) as unread, api.stream("GET", url) as second:
         assert (unread.status_code, second.status_code) == (200, 429)

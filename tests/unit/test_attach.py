@@ -269,12 +269,12 @@ async def test_nonsense_ends_the_connection_and_keeps_no_session(network, sent):
     transport.close()
 
 
-def test_records_and_errors_come_back_as_they_went():
+async def test_records_and_errors_come_back_as_they_went():
     display = fumehood.Display("image/png", b"\x89", {"image/png": b"\x89", "text/plain": "\udc80"})
     error = fumehood.CellError("E", "m", "t")
     result = fumehood.Result(stdout_bytes=b"\0\xff", displays=[display], error=error)
-    head, *blobs = plain.encode(result)
-    value = plain.decode(head[plain.HEADER.size :], memoryview(b"".join(blobs)))
+    message = b"".join(await plain.encode(result))
+    value = plain.decode(message[plain.HEADER.size : -4], memoryview(message)[-4:])
     assert plain.revive(fumehood.Result, value) == result
 
     for sent in (FileNotFoundError(2, "No", "/a"), fumehood.RateLimited("x", 2.5), TimeoutError()):

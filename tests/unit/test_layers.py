@@ -11,7 +11,7 @@ import fumehood
 
 ROOT = Path(fumehood.__file__).parent
 LAYERS = [
-    {"wire", "notebook", "errors", "locks"},
+    {"wire", "notebook", "errors", "locks", "long_json"},
     {"result", "protections", "home", "guest"},
     {"options", "attempts"},
     {"images"},

@@ -67,9 +67,9 @@ class Exchange:
 
     async def send(self, value: object) -> None:
         """If the peer has closed the call, `receive` says why."""
-        pieces = plain.encode(value)
+        pieces = await plain.encode(value)
         with suppress(ChannelClosed):
-            for piece in [b"".join(pieces)] if sum(map(len, pieces)) < _SMALL else pieces:
+            for piece in pieces:
                 await self.channel.send(piece)
 
     async def receive(self, kind: Any = Any, room: AsyncExitStack | None = None) -> Any:

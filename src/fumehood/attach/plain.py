@@ -3,18 +3,20 @@
 A value is read back only as the type that its receiver names, so nothing else can be made.
 """
 
+import asyncio
 import dataclasses
 import errno
 import json
 import math
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cache
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from fumehood import errors
+from fumehood import errors, long_json
 from fumehood.errors import ApplyConflict, ConfigError, FumehoodError, FunctionError, RateLimited
+from fumehood.result import Display
 
 HEADER = struct.Struct("!IQ")
 """The lengths of a message's JSON, and of the bytes that follow it."""
@@ -28,7 +30,7 @@ class Malformed(ConfigError):
         super().__init__(f"a message was malformed ({what}); use a matching version of fumehood")
 
 
-def encode(value: object) -> list[bytes]:
+async def encode(value: object) -> Iterator[bytes]:
     """The pieces of a message. Bytes are passed on as they are, after the JSON."""
     blobs: list[bytes] = []
 
@@ -36,14 +38,25 @@ def encode(value: object) -> list[bytes]:
         if isinstance(item, bytes):
             blobs.append(item)
             return {_BYTES: len(item)}
+        if isinstance(item, Display):
+            formats = {mime: _long(data) for mime, data in item.formats.items()}
+            return {"mime": item.mime, "data": _long(item.data), "formats": formats}
         if dataclasses.is_dataclass(item):
             return vars(item)
         if isinstance(item, Mapping):
             return dict(item)
         raise TypeError(f"{type(item).__name__} is not plain data")
 
-    text = json.dumps(value, default=plain, separators=(",", ":"), allow_nan=False).encode()
-    return [HEADER.pack(len(text), sum(map(len, blobs))) + text, *blobs]
+    parts, size = long_json.parts(value, plain), 0
+    for piece in long_json.pieces(parts):
+        if size:  # The length goes first, so long texts are written twice, and never kept.
+            await asyncio.sleep(0)
+        size += len(piece)
+    return long_json.pieces([HEADER.pack(size, sum(map(len, blobs))), *parts, *blobs])
+
+
+def _long(data: bytes | str) -> object:
+    return long_json.Text(data) if isinstance(data, str) else data
 
 
 def decode(text: bytes, blobs: memoryview) -> Any:

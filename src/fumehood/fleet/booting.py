@@ -60,6 +60,7 @@ async def boot(
     if snapshot:
         member.left_out = supervisor.left_out
     try:
+        await supervisor.files.sweep()
         await supply_credentials(supervisor, late, member._log)
     except BaseException:
         await supervisor.close()

@@ -35,7 +35,7 @@ async def write(channel: Channel, request: dict[str, Any]) -> None:
                 if usage.room_on_disk() is not None:
                     await usage.reserve(max(len(piece[1]), BLOCK))
                 file.write(piece[1])
-            file.commit()
+            file.commit(request.get("replace", True))
         except BaseException:
             file.abandon()
             raise

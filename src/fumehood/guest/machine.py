@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 
-from . import loop, main, processes, state
+from . import loop, main, processes, standstill, state
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ async def rejoin_when_told(news: int, stream: int, pumps: list[loop.Task]) -> No
         _let_go_of_jobs(told["marker"])
         state.switch.end()
         state.setup["durable"] = told["durable"]
-        loop.hold_clock(False)
+        standstill.end_pause()
         try:
             while os.read(stream, 65536):
                 pass  # The last words of the old supervisor.

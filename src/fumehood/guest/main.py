@@ -137,15 +137,6 @@ async def ping(channel: Channel, request: dict[str, Any]) -> None:
     pass
 
 
-async def hold(channel: Channel, request: dict[str, Any]) -> None:
-    """The sandbox is about to be frozen."""
-    loop.hold_clock(True)
-
-
-async def go(channel: Channel, request: dict[str, Any]) -> None:
-    loop.hold_clock(False)
-
-
 async def _rehearse() -> None:
     from . import rehearsal
 
@@ -198,7 +189,8 @@ def _dispatch(channel: Channel, request: dict[str, Any]) -> None:
 async def _handle(channel: Channel, request: dict[str, Any]) -> None:
     try:
         module, function = request["op"].split(".")
-        while loop.standstill and module != "main":
+        in_pause = request.get("paused")
+        while loop.standstill and module not in ("main", "standstill") and not in_pause:
             await loop.standstill.wait()
         name = f"{__package__}.{module}"
         __import__(name)

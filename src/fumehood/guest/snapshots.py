@@ -16,10 +16,9 @@ from collections import deque
 
 from ..wire import listing
 from ..wire.tree import MAX_DEPTH
-from . import linux, loop, state, trees, usage
+from . import linux, loop, standstill, state, trees, usage
 from .filling import Filler, Places
 from .paths import ENTERING, READING, failure
-from .standstill import Standstill
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -40,10 +39,10 @@ _ZEROS = bytes(listing.PIECE)
 
 async def send(channel: Channel, request: dict[str, Any]) -> dict[str, Any] | None:
     """The supervisor sends the last listing. All stands still until it closes the channel."""
-    standstill = Standstill(request["paused"])
+    still = standstill.of_pause or standstill.Standstill()
     sender = _Sender(channel, Places(request["mounts"]))
     try:
-        await standstill.begin()
+        await still.begin()
         await sender.send()
         channel.end()
         while await channel.receive():
@@ -51,7 +50,8 @@ async def send(channel: Channel, request: dict[str, Any]) -> dict[str, Any] | No
     except OSError as error:
         return _failed(error, sender.path)
     finally:
-        standstill.end()
+        if still is not standstill.of_pause:
+            still.end()
     return None
 
 

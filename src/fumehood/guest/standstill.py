@@ -8,6 +8,12 @@ import time
 from . import linux, loop, state, trees
 from .linux import signal
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from ..wire.channels import Channel
+
 _SECONDS = 30.0
 # A parent in vfork cannot stop before its child has gone on, and the child may be stopped.
 _ASLEEP_SECONDS = 1.0
@@ -17,8 +23,7 @@ _STILL = {b"T", b"t", b"Z", b"X", b""}
 class Standstill:
     """Parents stop before their children and go on after them, so no shell sees a job stop."""
 
-    def __init__(self, paused: bool) -> None:
-        self._paused = paused
+    def __init__(self) -> None:
         self._stopped: dict[int, None] = {}
         self._over = loop.Event()
 
@@ -51,9 +56,31 @@ class Standstill:
         """What the code itself had stopped stays so."""
         for pid in reversed(self._stopped):
             trees.send_signal({pid}, signal.SIGCONT)
-        loop.hold_clock(self._paused)
+        loop.hold_clock(False)
         loop.standstill = None
         self._over.set()
+
+
+of_pause: Standstill | None = None
+"""Lasts from a pause to its resume, so that the guest can be thawed alone for a snapshot."""
+
+
+async def hold(channel: Channel, request: dict[str, Any]) -> None:
+    """The sandbox is about to be frozen."""
+    global of_pause
+    of_pause = of_pause or Standstill()
+    await of_pause.begin()
+
+
+async def go(channel: Channel, request: dict[str, Any]) -> None:
+    end_pause()
+
+
+def end_pause() -> None:
+    global of_pause
+    if of_pause:
+        of_pause.end()
+    of_pause = None
 
 
 def _states(pid: int) -> set[bytes]:

@@ -9,7 +9,7 @@ import stat
 from ..wire import tree
 from . import loop, removal, usage
 from .files import BLOCK
-from .new_file import temporary_name
+from .new_file import drop_note, noted_name
 from .packing import Packer
 from .paths import Place, failure
 from .unpacking import Unpacker
@@ -60,7 +60,7 @@ async def get(channel: Channel, request: dict[str, Any]) -> dict[str, Any]:
 
 async def move_by_copying(source: Place, destination: Place) -> None:
     """Between file systems. The copy takes its name only once it is whole."""
-    folder, copy = destination.folder, temporary_name()
+    folder, copy = destination.folder, noted_name(destination.folder)
     try:
         if stat.S_ISLNK(source.stat().st_mode):
             os.symlink(os.readlink(source.name, dir_fd=source.folder), copy, dir_fd=folder)
@@ -70,6 +70,7 @@ async def move_by_copying(source: Place, destination: Place) -> None:
     except BaseException:
         loop.Task(_discard(os.dup(folder), copy))  # A cancelled task cannot wait.
         raise
+    drop_note(copy)
     await removal.remove(source.folder, source.name, recursive=True)
 
 
@@ -93,6 +94,7 @@ async def _discard(folder: int, name: str) -> None:
     except OSError:
         pass  # It was never made.
     finally:
+        drop_note(name)
         os.close(folder)
 
 

@@ -38,6 +38,8 @@ class Internals:
     """For the holder: the client's keys, by their API's address. They are never stored."""
     ceiling: tuple[str, ...] | None = field(default=None, repr=False)
     """On a server, the key's own rules. The firewall lets out only what these allow too."""
+    process_ceiling: float | None = field(default=None, repr=False)
+    """On a server, the key's `max_processes`. It counts every command, however it was started."""
     granted_images: tuple[str, ...] = field(default=(), repr=False)
     """On a server, the images that the key may get by the host's engine, files and logins."""
     identity: tuple[str, str] | None = field(default=None, repr=False)

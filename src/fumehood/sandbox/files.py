@@ -54,10 +54,7 @@ class AsyncFiles:
 
     async def write(self, path: Path, data: Data) -> None:
         """Make or replace a file, all at once, and make its folders. Text is written as UTF-8."""
-        path = _absolute(path)
-        if path.endswith("/"):
-            raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), path)
-        await self._calls().write({path: as_bytes(data, "the content")})
+        await self._calls().write({file_path(path): as_bytes(data, "the content")})
 
     async def list(self, path: Path = ".", *, limit: int = 100_000) -> Listing[FileEntry]:
         """What is in a folder, by name. Links in it are described, not followed."""
@@ -234,6 +231,12 @@ class Files:
     def watch(self, path: Path = ".", *, recursive: bool = True) -> Watcher:
         """Watch a folder or a file. Every change made after this returns is reported."""
         return Watcher(call(self._async.watch(path, recursive=recursive)))
+
+
+def file_path(given: Path) -> str:
+    if (path := _absolute(given)).endswith("/"):
+        raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+    return path
 
 
 def _absolute(path: Path) -> str:

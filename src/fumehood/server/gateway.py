@@ -21,11 +21,11 @@ SERVICE = web.AppKey("service", Service)
 TENANT = web.RequestKey("tenant", Tenant)
 HOLDER = web.RequestKey("holder", str)
 """The address of the replica that the request was forwarded to."""
+LARGE = 256 << 10
 _BEGUN = web.RequestKey("begun", bool)
 
 _DRAINING = "the server is shutting down; try again shortly"
 _CLIENT_LEFT = 499
-_LARGE = 256 << 10
 _OUR_HEADERS = {
     "Cache-Control": "no-store",
     "X-Content-Type-Options": "nosniff",
@@ -115,7 +115,8 @@ class Gateway:
                     if response is None:
                         self._admit(request, surface, held)
                         response = await handler(request)
-                        _hold(request, response)
+                        if isinstance(response, web.Response):
+                            hold(request, response.content_length or 0)
                 except Exception as error:
                     response = self._answer(request, surface, error)
                 status = response.status
@@ -189,9 +190,9 @@ class Gateway:
             log.info("request", extra={"fields": fields})
 
 
-def _hold(request: web.Request, response: web.StreamResponse) -> None:
+def hold(request: web.Request, size: int) -> None:
     """Count a large answer against the key's memory, until its client has read it."""
-    if isinstance(response, web.Response) and (size := response.content_length or 0) > _LARGE:
+    if size > LARGE:
         try:
             request[bodies.SHARE].take(size)
         except RateLimited:

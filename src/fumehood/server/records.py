@@ -2,6 +2,7 @@
 
 import os
 from collections import deque
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,12 @@ WINDOW = 16 << 20
 
 
 def latest(
-    path: Path, owner: str, name: str | None, before: int, limit: int
+    path: Path, owner: str, name: str | None, since: float, before: int, limit: int
 ) -> list[dict[str, Any]]:
-    """The last `limit` records with a `seq` under `before`, oldest first. It blocks."""
+    """The last `limit` records with a `seq` under `before`, oldest first. It blocks.
+
+    With `name`, they are those of the sandboxes that started under it, no earlier than `since`.
+    """
     found: deque[dict[str, Any]] = deque(maxlen=limit)
     label, starts = f"{NAME_LABEL}={name}", set()
     try:
@@ -28,8 +32,12 @@ def latest(
         record = chain.parse(line, path.name) if owner.encode() in line else None
         if not record or record.get("tenant") != owner:
             continue
-        if label in record.get("labels", ()):
+        if label in record.get("labels", ()) and _time_of(record) >= since:
             starts.add(record.get("sandbox"))
         if record["seq"] < before and (name is None or record.get("sandbox") in starts):
             found.append(record)
     return list(found)
+
+
+def _time_of(record: dict[str, Any]) -> float:
+    return datetime.fromisoformat(record["time"]).timestamp()

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from fumehood.errors import ConfigError, RateLimited, SandboxPaused
+from fumehood.firewall.turns import Turns
 from fumehood.fleet import Member
 from fumehood.options import Options
 from fumehood.options.values import format_size, quoted
@@ -25,12 +26,14 @@ if TYPE_CHECKING:
 
 NAME_LABEL = "fumehood.name"
 """Ties the audit's records to a sandbox."""
+BY_ID = "id:"
 MAX_CALLS = 1024
 """Requests and connections that one key has open."""
 MAX_AUDIT = 4 << 30
 """Bytes in one key's own log."""
 
 _QUOTA_RETRY_SECONDS = 60.0
+_LISTINGS_AT_ONCE = 4
 _SNAPSHOTS_AT_ONCE = 4  # Each may be over the key's space until it has been measured.
 
 Stored = Literal["sandboxes", "snapshots"]
@@ -44,6 +47,9 @@ class Tenant:
         self.audit_path = Path(service.defaults.audit or service.folder / f"audit/{key.id}.jsonl")
         self.snapshots = SnapshotStore(owner=key.id)
         self.reading_audit = asyncio.Lock()
+        self.listing = asyncio.Semaphore(_LISTINGS_AT_ONCE)
+        """Held until a folder's listing has been sent."""
+        self.turns = Turns()
         self._adding_snapshots = asyncio.Semaphore(_SNAPSHOTS_AT_ONCE)
         self._service = service
         self._fleet = service.fleet
@@ -98,7 +104,9 @@ class Tenant:
         return self._fleet.list(self.owner, labels=labels, state=state)
 
     def get(self, name: str) -> Member:
-        """Another key's sandbox and one that never was get the same answer."""
+        """By name, or as id:ID. Another key's and one that never was get the same answer."""
+        if name.startswith(BY_ID):
+            return self.by_id(name.removeprefix(BY_ID))
         with suppress(ConfigError):
             if member := self._fleet.get(self.owner, name):
                 return member

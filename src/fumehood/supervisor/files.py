@@ -56,7 +56,7 @@ class FileCalls:
         self._link = link
         self._options = options
 
-    async def write(self, files: Mapping[str, bytes]) -> None:
+    async def write(self, files: Mapping[str, bytes], replace: bool = True) -> None:
         """Write each file atomically. Several are sent before the first reply is awaited."""
         for path, data in files.items():
             if len(data) > self._options.max_file:
@@ -66,12 +66,19 @@ class FileCalls:
             with ExitStack() as stack:
                 sent = []
                 for path in paths[start : start + _PIPELINED_WRITES]:
-                    channel = stack.enter_context(self._channel("files.write", path))
+                    channel = stack.enter_context(
+                        self._channel("files.write", path, replace=replace)
+                    )
                     await self._send(channel, files[path])
                     channel.end()
                     sent.append((channel, path))
                 for channel, path in sent:
                     await self._reply(channel, path)
+
+    async def sweep(self) -> None:
+        """For a stored sandbox, at its start: remove what a kill left half written."""
+        with suppress(OSError), self._channel("partials.sweep", "") as channel:
+            await self._reply(channel, "", _LONG_JOB_SECONDS)
 
     async def read(self, path: str, offset: int, size: int | None) -> bytes:
         max_file = self._options.max_file

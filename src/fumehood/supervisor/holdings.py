@@ -1,4 +1,4 @@
-"""On a server, the memory that one key's commands hold here: their input and their output.
+"""On a server, what one key's commands cost here: memory for input and output, and time.
 
 A client may keep thousands of commands, each with all that it was given and all that it said.
 """
@@ -12,9 +12,14 @@ from fumehood.options.values import format_size
 
 MOST = 1 << 30
 
+UNREAD_RATE = 8 << 20
+"""Bytes a second that are taken from a key's commands only to be thrown away."""
+
+_SMALLEST_PIECE = 16 << 10  # A smaller one costs as much.
 _COLLECT_SECONDS = 5.0
 
 _held: Counter[str] = Counter()
+_throttled_until: dict[str, float] = {}
 _collected = float("-inf")
 
 
@@ -42,6 +47,13 @@ class Holding:
     def add(self, size: int) -> None:
         self._size += size
         _held[self._owner] += size
+
+    def delay(self, size: int) -> float:
+        """The seconds to wait before taking output that no one reads."""
+        now = time.monotonic()
+        due = max(_throttled_until.get(self._owner, now), now)
+        _throttled_until[self._owner] = due + max(size, _SMALLEST_PIECE) / UNREAD_RATE
+        return due - now
 
     def __del__(self) -> None:
         _held[self._owner] -= self._size

@@ -35,9 +35,9 @@ REPLY_SECONDS = 60.0
 HEARTBEAT_SECONDS = 10.0
 _MISSED_HEARTBEATS = 3
 _FLOOD_FRAMES = 1000
-_HOLD_SECONDS = 1.0
+_HOLD_SECONDS = 5.0
 # In a pause these wait for the resume. Any other request is refused.
-_KEPT_FOR_RESUME = {"main.go", "processes.kill", "interpreters.interrupt", "ports.connect"}
+_KEPT_FOR_RESUME = {"standstill.go", "processes.kill", "interpreters.interrupt", "ports.connect"}
 _NOT_USE = {"main.ping", "watching.watch"}
 
 CLOSED = Ending("it was closed")
@@ -73,7 +73,7 @@ class Link:
         self._in_use: set[Channel] = set()
         self._last_used = self.clock.time()
         self._pausing = asyncio.Lock()
-        self._standing_still = False
+        self._standing_still = self._code_is_stopped = False
         self._greeted = asyncio.Event()
         self._stopping = asyncio.Event()
         self._hurry = False
@@ -100,9 +100,11 @@ class Link:
 
     @asynccontextmanager
     async def standstill(self) -> AsyncIterator[None]:
-        """For a snapshot: the guest runs, even in a pause, but no deadline does. Pauses wait."""
+        """For a snapshot: even in a pause the guest runs, but no code or deadline. Pauses wait."""
         async with self._pausing:
             was_paused = self.paused
+            if was_paused and not self._code_is_stopped:
+                raise SandboxPaused("the paused code would run if its files were read; resume it")
             self._standing_still = not was_paused
             self.clock.stop()
             try:
@@ -245,12 +247,13 @@ class Link:
         async with self._pausing:
             if self.paused:
                 return
-            # The guest has deadlines of its own to stop. It is frozen whether or not it does so.
-            with self.channel("main.hold") as channel:
+            # The guest stops its deadlines and the code. It is frozen whether or not it does so.
+            with self.channel("standstill.hold") as channel:
                 self.clock.stop()
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_HOLD_SECONDS):
                         await channel.receive()
+                self._code_is_stopped = channel.reply == {}
             try:
                 await self.boundary.pause()
             except BaseException:
@@ -268,7 +271,7 @@ class Link:
     def _go_on(self) -> None:
         self.clock.go()
         self._silent_beats = 0
-        self.tell("main.go")
+        self.tell("standstill.go")
 
     def _note_end(self, channel: Channel) -> None:
         if channel in self._in_use:

@@ -1,6 +1,7 @@
 """A process's output, held in bounded memory and read by offset."""
 
 import asyncio
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ class _Log:
 
     def __init__(self, cap: int) -> None:
         self.cap = cap
-        self.head = bytearray()
+        self.head: bytes | bytearray = bytearray()
         self.tail = bytearray()
         self.total = 0
 
@@ -30,6 +31,11 @@ class _Log:
         self.tail += data[room:]
         self.total += len(data)
         del self.tail[: max(0, len(self.tail) - keep)]
+
+    def finish(self) -> bytes:
+        """The head, of which a result then holds the only copy."""
+        self.head = head = bytes(self.head)
+        return head
 
     @property
     def size(self) -> int:
@@ -74,6 +80,11 @@ class Output:
             while self._expecting_reader:
                 await self._change()
             timer.cancel()
+        if self.holding and log.total > log.cap + _TAIL and not (self._readers or self._draining):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self.holding.delay(len(data))):
+                    while not (self._readers or self._draining):
+                        await self._change()
         while not self._draining and any(
             log.total + len(data) - max(offsets[stream], log.cap) > _TAIL
             for offsets in self._readers.values()

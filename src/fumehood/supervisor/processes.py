@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from fumehood.backends.base import WORKSPACE, Ending
+from fumehood.errors import RateLimited
 from fumehood.options import Options
 from fumehood.result import Result
 from fumehood.supervisor import outcome
@@ -22,6 +23,8 @@ from fumehood.wire.channels import ChannelClosed
 
 KILL_SECONDS = 5.0
 """How long the guest has to confirm a kill, before the host destroys the whole sandbox."""
+SERVICE_PREFIX = "service-"
+"""Of the ids of `setup` and `services`."""
 _GUEST_GOES_FIRST_SECONDS = 0.25
 
 _STREAMS = {frames.STDOUT: 0, frames.STDERR: 1}
@@ -206,8 +209,8 @@ class Running:
         hits = self._link.boundary.limit_hits() or {}
         return outcome.build(
             report,
-            stdout=bytes(self.output.stdout.head),
-            stderr=bytes(self.output.stderr.head),
+            stdout=self.output.stdout.finish(),
+            stderr=self.output.stderr.finish(),
             truncated=self.output.truncated,
             elapsed=self._link.clock.time() - self._began,
             hit=[limit for limit in hits if hits[limit] > self._hits_before.get(limit, 0)],
@@ -317,6 +320,11 @@ class ProcessTable:
     def _start(
         self, id: str, launch: Launch, *, followable: bool, kind: Callable[..., Running] = Running
     ) -> Running:
+        most = self._options.process_ceiling
+        if most and sum(map(_is_a_command, self._live)) >= most:
+            raise RateLimited(
+                f"this key may run {most:g} commands at once in a sandbox (max_processes); end one"
+            )
         start = partial(kind, self._link, self._options, id, launch, followable=followable)
         recording = self._link.recording
         process = recording.run(start, launch, followable) if recording else start()
@@ -331,6 +339,10 @@ class ProcessTable:
 
         process.result.add_done_callback(ended)
         return process
+
+
+def _is_a_command(process: Running) -> bool:
+    return not (process.result.done() or process.id.startswith(SERVICE_PREFIX))
 
 
 async def _kill_quietly(process: Running) -> None:

@@ -140,13 +140,13 @@ class _RecordedFileCalls(FileCalls):
         super().__init__(link, options)
         self._recorder = recorder
 
-    async def write(self, files: Mapping[str, bytes]) -> None:
+    async def write(self, files: Mapping[str, bytes], replace: bool = True) -> None:
         changes = [
             {"path": path, "size": len(data), "sha256": await _sha256(data)}
             for path, data in files.items()
         ]
         async with self._recorded("write", changes):
-            await super().write(files)
+            await super().write(files, replace)
 
     async def change(self, action: str, path: str, **arguments: object) -> None:
         change = {"path": path, "destination": arguments.get("destination")}

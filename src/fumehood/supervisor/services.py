@@ -15,7 +15,7 @@ from fumehood.errors import ConfigError, FumehoodError, SandboxPaused
 from fumehood.options.services import Service
 from fumehood.options.values import quoted
 from fumehood.result import Result
-from fumehood.supervisor.processes import Launch
+from fumehood.supervisor.processes import SERVICE_PREFIX, Launch
 from fumehood.wire.channels import ChannelClosed
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ class _Job:
 
     async def run(self, command: str, timeout: float | None) -> Result:
         # A microVM that starts from saved memory knows the old services by this word.
-        id = f"service-{os.urandom(8).hex()}"
+        id = SERVICE_PREFIX + os.urandom(8).hex()
         decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in range(2)]
         await self._processes.spawn(id, Launch(program={"shell": command}, timeout=timeout))
         self.started.set()

@@ -39,7 +39,6 @@ _BEYOND_FILES = {"root": "changes to the root file system", "memory": "memory an
 async def take(
     supervisor: "Supervisor", *, name: str | None = None, source: str | None = None
 ) -> Snapshot:
-    """A paused sandbox runs for the moment that its guest needs, and is paused again."""
     name, link = checked_name(name), supervisor.link
     store = SnapshotStore.of(supervisor.options)
     try:

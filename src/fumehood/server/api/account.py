@@ -7,6 +7,7 @@ from aiohttp import web
 from fumehood.server import records
 from fumehood.server.api import shapes
 from fumehood.server.gateway import TENANT
+from fumehood.server.tenant import BY_ID
 
 routes = web.RouteTableDef()
 
@@ -35,8 +36,12 @@ async def audit(request: web.Request) -> web.Response:
     tenant, query = request[TENANT], request.query
     limit = shapes.count_in(query, "limit", 100, 1, 1000)
     before = shapes.count_in(query, "before", 1 << 53, 1, 1 << 53)
+    name, since = query.get("sandbox"), 0.0
+    if name and name.startswith(BY_ID):  # All who had its name before had gone when it was made.
+        record = tenant.get(name).record
+        name, since = record.name, record.created
     async with tenant.reading_audit:
         found = await asyncio.to_thread(
-            records.latest, tenant.audit_path, tenant.owner, query.get("sandbox"), before, limit
+            records.latest, tenant.audit_path, tenant.owner, name, since, before, limit
         )
     return web.json_response({"records": found})

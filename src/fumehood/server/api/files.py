@@ -6,9 +6,11 @@ import errno
 from aiohttp import web
 
 from fumehood.errors import ConfigError
+from fumehood.long_json import Items
 from fumehood.options.values import format_size
 from fumehood.sandbox.asynchronous import AsyncSandbox
-from fumehood.server import bodies
+from fumehood.sandbox.files import file_path
+from fumehood.server import answers, bodies
 from fumehood.server.api import shapes
 from fumehood.server.gateway import TENANT
 
@@ -42,9 +44,11 @@ async def read(request: web.Request) -> web.StreamResponse:
 
 @routes.put("/v1/sandboxes/{name}/files")
 async def write(request: web.Request) -> web.Response:
-    box, path = _sandbox(request), _path(request)
-    most = min(box.options.max_file, bodies.MAX_HELD // 2)
-    await box.files.write(path, await bodies.read_bytes(request, most))
+    supervisor, path = request[TENANT].supervisor(shapes.member_of(request)), _path(request)
+    most = min(supervisor.options.max_file, bodies.MAX_HELD // 2)
+    replace = shapes.flag_in(request.query, "replace", default=True)
+    data = await bodies.read_bytes(request, most)
+    await supervisor.files.write({file_path(path): data}, replace)
     return shapes.nothing()
 
 
@@ -56,12 +60,13 @@ async def remove(request: web.Request) -> web.Response:
 
 
 @routes.get("/v1/sandboxes/{name}/files/list")
-async def list_folder(request: web.Request) -> web.Response:
+async def list_folder(request: web.Request) -> web.StreamResponse:
     box = _sandbox(request)
     limit = shapes.count_in(request.query, "limit", 1000, 1, 10_000)
-    found = await box.files.list(request.query.get("path", "."), limit=limit)
-    entries = list(map(dataclasses.asdict, found))
-    return web.json_response({"entries": entries, "truncated": found.truncated})
+    async with request[TENANT].listing:
+        found = await box.files.list(request.query.get("path", "."), limit=limit)
+        entries = Items(map(dataclasses.asdict, found))
+        return await answers.send(request, {"entries": entries, "truncated": found.truncated})
 
 
 @routes.get("/v1/sandboxes/{name}/files/stat")

@@ -6,6 +6,7 @@ from aiohttp import web
 
 from fumehood.sandbox import commands
 from fumehood.sandbox.commands import Script
+from fumehood.server import answers
 from fumehood.server.api import shapes
 from fumehood.server.gateway import TENANT
 
@@ -15,7 +16,7 @@ _DATA = (str, dict)
 
 
 @routes.post("/v1/run")
-async def run_fresh(request: web.Request) -> web.Response:
+async def run_fresh(request: web.Request) -> web.StreamResponse:
     tenant = request[TENANT]
     body = await shapes.body_of(
         request, "code", code=str, language=str, stdin=_DATA, files=dict, options=dict
@@ -30,11 +31,11 @@ async def run_fresh(request: web.Request) -> web.Response:
     files = commands.prepare_files(_files(body), options.max_file)
     async with tenant.fresh(options) as box:
         result = await box._execute_last(launch, files)
-    return web.json_response(shapes.result_json(result))
+    return await answers.send(request, shapes.result_json(result))
 
 
 @routes.post("/v1/sandboxes/{name}/exec")
-async def execute(request: web.Request) -> web.Response:
+async def execute(request: web.Request) -> web.StreamResponse:
     member = shapes.member_of(request)
     body = await shapes.body_of(
         request,
@@ -58,11 +59,11 @@ async def execute(request: web.Request) -> web.Response:
             timeout=_timeout(request, body),
         )
     )
-    return web.json_response(shapes.result_json(result))
+    return await answers.send(request, shapes.result_json(result))
 
 
 @routes.post("/v1/sandboxes/{name}/run")
-async def run_cell(request: web.Request) -> web.Response:
+async def run_cell(request: web.Request) -> web.StreamResponse:
     member = shapes.member_of(request)
     body = await shapes.body_of(
         request,
@@ -84,7 +85,7 @@ async def run_cell(request: web.Request) -> web.Response:
             timeout=_timeout(request, body),
         )
     )
-    return web.json_response(shapes.result_json(result))
+    return await answers.send(request, shapes.result_json(result))
 
 
 def _files(body: dict[str, Any]) -> dict[str, str | bytes]:

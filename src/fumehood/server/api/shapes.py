@@ -2,7 +2,6 @@
 
 import base64
 import binascii
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +9,7 @@ from aiohttp import web
 
 from fumehood.errors import ConfigError
 from fumehood.fleet import Member
+from fumehood.long_json import Base64, Items, Text, is_utf8
 from fumehood.options import values
 from fumehood.options.network_credentials import Credential
 from fumehood.result import Result
@@ -37,9 +37,9 @@ def count_in(given: Mapping[str, Any], name: str, default: int, least: int, most
         raise ConfigError(f"{name} {error}") from None
 
 
-def flag_in(given: Mapping[str, Any], name: str) -> bool:
+def flag_in(given: Mapping[str, Any], name: str, default: bool = False) -> bool:
     try:
-        return values.boolean(given.get(name, False))
+        return values.boolean(given.get(name, default))
     except ValueError as error:
         raise ConfigError(f"{name} {error}") from None
 
@@ -80,18 +80,19 @@ def record_json(record: Record) -> dict[str, Any]:
 
 def result_json(result: Result) -> dict[str, Any]:
     plain = ("ok", "status", "exit_code", "limit", "truncated", "duration", "cpu_time")
-    report = {name: getattr(result, name) for name in (*plain, "peak_memory", "value")}
+    report = {name: getattr(result, name) for name in (*plain, "peak_memory")}
+    report["value"] = result.value and Text(result.value)
     for stream, data in (("stdout", result.stdout_bytes), ("stderr", result.stderr_bytes)):
-        report[stream] = text = data.decode(errors="replace")
-        if text.encode() != data:
-            report[f"{stream}_base64"] = base64.b64encode(data).decode()
-    report["error"] = result.error and dataclasses.asdict(result.error)
+        report[stream] = Text(data)
+        if not is_utf8(data):
+            report[f"{stream}_base64"] = Base64(data)
+    report["error"] = result.error and {name: Text(it) for name, it in vars(result.error).items()}
     report["state_lost"] = result.state_lost
-    report["network"] = list(map(dataclasses.asdict, result.network))
+    report["network"] = Items(map(vars, result.network))
     report["displays"] = [
-        {"mime": shown.mime, "data": shown.data}
+        {"mime": shown.mime, "data": Text(shown.data)}
         if isinstance(shown.data, str)
-        else {"mime": shown.mime, "base64": base64.b64encode(shown.data).decode()}
+        else {"mime": shown.mime, "base64": Base64(shown.data)}
         for shown in result.displays
     ]
     return report

@@ -8,6 +8,7 @@ from typing import Any
 
 from aiohttp import web
 
+from fumehood.long_json import Items
 from fumehood.server.e2b import access
 from fumehood.server.e2b.control import as_time
 from fumehood.server.refusals import Refused
@@ -32,12 +33,12 @@ class Files(FileCalls):
             rows, _ = await self.rows("envd.describe", path, _ENTRY, 1)
         return self.entry(rows[0] if rows else [])
 
-    async def list_folder(self, path: str, depth: int) -> list[dict[str, Any]]:
+    async def list_folder(self, path: str, depth: int) -> Items:
         rows, more = await self.rows("envd.entries", path, _ENTRY, MOST_ENTRIES, depth=depth)
         if more:
             message = f"{path!r} has too many entries for one answer; list it with less depth"
             raise Refused(413, "too_large", message)
-        return list(map(self.entry, rows))
+        return Items(map(self.entry, rows))
 
     async def upload(self, path: str, pieces: AsyncIterable[bytes]) -> None:
         """It appears whole or not at all, and is never all in our memory."""

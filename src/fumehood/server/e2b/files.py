@@ -23,7 +23,7 @@ async def describe(request: web.Request, message: Message) -> Message:
         raise FileNotFoundError(errno.ENOENT, error.strerror, error.filename) from None
 
 
-@routes.unary("ListDir")
+@routes.unary("ListDir", lists=True)
 async def list_folder(request: web.Request, message: Message) -> Message:
     if (depth := field(message, "depth", int)) < 0:
         raise ConfigError("depth must be 1 or more")

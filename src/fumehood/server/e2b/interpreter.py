@@ -3,7 +3,6 @@
 import asyncio
 import codecs
 import itertools
-import json
 import time
 import uuid
 from collections.abc import AsyncGenerator
@@ -15,10 +14,11 @@ from typing import Any
 
 from aiohttp import web
 
+from fumehood import long_json
 from fumehood.errors import ConfigError, FumehoodError
 from fumehood.options.values import quoted
 from fumehood.sandbox import commands
-from fumehood.server import bodies
+from fumehood.server import answers, bodies
 from fumehood.server.e2b import access, results, terms
 from fumehood.server.e2b.processes import require_folder
 from fumehood.server.gateway import TENANT
@@ -115,7 +115,8 @@ async def execute(request: web.Request) -> web.StreamResponse:
     await response.prepare(request)
     async with aclosing(_run(contexts.supervisor, context, launch)) as lines:
         async for line in lines:
-            await response.write(json.dumps(line).encode() + b"\n")
+            pieces = long_json.pieces([*long_json.parts(line), b"\n"])
+            await answers.write(request, response, pieces)
     return response
 
 

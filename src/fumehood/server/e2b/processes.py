@@ -46,9 +46,6 @@ class Table(dict[str, Process]):
 
     async def start(self, launch: Launch, config: Message, tag: str) -> Process:
         id, table = f"e2b-{next(_ids)}", self.supervisor.processes
-        # The sandbox's own limit is not enough: a hostile guest could claim to start any number.
-        if len(self) >= (most := self.supervisor.options.pids):
-            raise Refused(429, "quota", f"the sandbox runs {most} commands; kill one", 1)
         running = table.start_as(Running, id, launch, followable=True)
         table.forget(id)
         process = self[id] = Process(running, config, tag, launch.stdin is None)

@@ -1,11 +1,11 @@
 """A cell's result, as the lines of E2B's interpreter. It does no I/O."""
 
-import base64
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 from fumehood.errors import FumehoodError
+from fumehood.long_json import Base64, Text
 from fumehood.result import Display, Result
 from fumehood.server import bodies
 
@@ -26,15 +26,16 @@ _NAMES = {
 
 
 def lines(result: Result) -> Iterator[dict[str, Any]]:
-    shown = [_formats(display) for display in result.displays]
     # A value with rich formats has been displayed, and is the last display with its text.
-    same = [it for it in shown if result.value is not None and it.get("text") == result.value]
-    main = same[-1] if same and len(same[-1]) > 1 else {}
-    if result.value is not None:
-        shown += [] if main else [main]
-        main["text"] = _unquoted(result.value)
-    for formats in shown:
-        yield {"type": "result", "is_main_result": formats is main, **formats}
+    texts = [it for it in result.displays if "text/plain" in it.formats]
+    same = [it for it in texts if it.formats["text/plain"] == result.value]
+    main = same[-1] if same and len(same[-1].formats) > 1 else None
+    value = {} if result.value is None else {"text": Text(_unquoted(result.value))}
+    for display in result.displays:
+        formats = _formats(display) | (value if display is main else {})
+        yield {"type": "result", "is_main_result": display is main, **formats}
+    if value and not main:
+        yield {"type": "result", "is_main_result": True, **value}
     if error := result.error:
         yield error_line(error.name, error.message, error.traceback)
     elif result.exit_code:
@@ -42,16 +43,16 @@ def lines(result: Result) -> Iterator[dict[str, Any]]:
 
 
 def error_line(name: str, value: str, traceback: str = "") -> dict[str, Any]:
-    return {"type": "error", "name": name, "value": value, "traceback": traceback}
+    return {"type": "error", "name": name, "value": Text(value), "traceback": Text(traceback)}
 
 
 def _formats(display: Display) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for mime, data in display.formats.items():
-        value: Any = base64.b64encode(data).decode() if isinstance(data, bytes) else data
+        value: Any = Base64(data) if isinstance(data, bytes) else Text(data)
         with suppress(FumehoodError):  # JSON that is broken, or over our limits, is left out.
-            if mime.endswith(("/json", "+json")):
-                value = bodies.parse_json(f'{{"it":{value}}}'.encode())["it"]
+            if isinstance(data, str) and mime.endswith(("/json", "+json")):
+                value = bodies.parse_json(f'{{"it":{data}}}'.encode())["it"]
             if mime in _NAMES:
                 found[_NAMES[mime]] = value
             else:

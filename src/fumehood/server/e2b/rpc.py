@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 from functools import wraps
 from typing import Any, TypeVar
 
@@ -12,8 +12,9 @@ from aiohttp import web
 from fumehood.backends import connect
 from fumehood.backends.connect import ConnectError
 from fumehood.errors import ConfigError
-from fumehood.server import bodies, refusals
+from fumehood.server import answers, bodies, refusals
 from fumehood.server.e2b import access
+from fumehood.server.gateway import TENANT
 from fumehood.server.refusals import Refused
 
 Message = dict[str, Any]
@@ -43,12 +44,14 @@ class Calls(list[web.RouteDef]):
         super().__init__()
         self._service = service
 
-    def unary(self, method: str) -> Callable[[Unary], Unary]:
+    def unary(self, method: str, *, lists: bool = False) -> Callable[[Unary], Unary]:
         def add(work: Unary) -> Unary:
             @wraps(work)
-            async def handle(request: web.Request) -> web.Response:
+            async def handle(request: web.Request) -> web.StreamResponse:
                 _require_json(request)
-                return web.json_response(await work(request, await bodies.read_json(request)))
+                message = await bodies.read_json(request)
+                async with request[TENANT].listing if lists else nullcontext():
+                    return await answers.send(request, await work(request, message))
 
             self.append(web.post(f"/{self._service}/{method}", handle))
             return work
@@ -59,7 +62,7 @@ class Calls(list[web.RouteDef]):
         """A call with one message in, and any number out."""
 
         def add(work: Streaming) -> Streaming:
-            async def answers(request: web.Request) -> AsyncGenerator[Message, None]:
+            async def replies(request: web.Request) -> AsyncGenerator[Message, None]:
                 deframer = connect.Deframer(bodies.MAX_JSON)
                 body = await bodies.read_bytes(request, bodies.MAX_JSON)
                 size = 5 + int.from_bytes(body[1:5], "big")
@@ -71,23 +74,23 @@ class Calls(list[web.RouteDef]):
                     async for message in out:
                         yield message
 
-            self.add_stream(method, answers)
+            self.add_stream(method, replies)
             return work
 
         return add
 
     def add_stream(
-        self, method: str, answers: Callable[[web.Request], AsyncGenerator[Message, None]]
+        self, method: str, replies: Callable[[web.Request], AsyncGenerator[Message, None]]
     ) -> None:
         async def handle(request: web.Request) -> web.StreamResponse:
             _require_json(request)
             response = web.StreamResponse(headers={"Content-Type": connect.STREAM_TYPE})
             failure = None
             try:
-                async with aclosing(answers(request)) as out:
+                async with aclosing(replies(request)) as out:
                     async for message in out:
                         await response.prepare(request)
-                        await response.write(connect.frame(message))
+                        await answers.write(request, response, [connect.frame(message)])
             except ConnectError as error:
                 failure = error
             except Exception as error:

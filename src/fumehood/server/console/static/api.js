@@ -32,7 +32,7 @@ export async function send(method, path, { query = {}, body, secret, signal } = 
   }
   const refusal = await response.json().catch(() => ({}));
   const error = new Error(refusal.message ?? `The server answered ${response.status}`);
-  throw Object.assign(error, { retryAfter: +response.headers.get("Retry-After") });
+  throw Object.assign(error, { kind: refusal.error, retryAfter: +response.headers.get("Retry-After") });
 }
 
 export const get = async (path, query) => (await send("GET", path, { query })).json();
@@ -42,9 +42,9 @@ export async function post(path, body = {}, signal) {
   return (await send("POST", path, { body: JSON.stringify(body), signal })).json();
 }
 
-export function terminalSocket(name) {
+export function terminalSocket(handle) {
   const bytes = [...new TextEncoder().encode(key())];
   const hex = bytes.map((it) => it.toString(16).padStart(2, "0")).join("");
-  const url = `${location.origin.replace("http", "ws")}/console/terminal/${name}`;
+  const url = `${location.origin.replace("http", "ws")}/console/terminal/${handle}`;
   return new WebSocket(url, ["fumehood.terminal", `fumehood.key.${hex}`]);
 }

@@ -47,7 +47,8 @@ async function refresh() {
     if (!boxes.has(found.name)) {
       const link = h("a", { href: `#/sandboxes/${found.name}` });
       const row = h("li", link);
-      boxes.set(found.name, { path: `sandboxes/${found.name}`, samples: [], link, row });
+      const handle = `id:${found.id}`; // Its name can pass to another while its page is open.
+      boxes.set(found.name, { handle, path: `sandboxes/${handle}`, samples: [], link, row });
       previous ? previous.after(row) : $("#sandboxes").prepend(row);
     }
     const box = boxes.get(found.name);

@@ -20,7 +20,6 @@ export function filesPanel(box) {
   const preview = h("div.card.cell", { hidden: true, role: "region", ariaLabel: "Preview" });
   const picker = h("input", { type: "file", multiple: true, hidden: true });
   let folder = "/workspace";
-  let entries = [];
   let turn = 0;
 
   const inFolder = (name) => `${folder.replace(/\/$/, "")}/${name}`;
@@ -33,7 +32,7 @@ export function filesPanel(box) {
     const hadFocus = [listing, trail].some((it) => it.contains(document.activeElement));
     if (path !== folder) preview.hidden = true;
     folder = path;
-    entries = found.entries.sort((a, b) => (b.kind === "folder") - (a.kind === "folder"));
+    const entries = found.entries.sort((a, b) => (b.kind === "folder") - (a.kind === "folder"));
     const parts = folder.split("/").filter(Boolean);
     const crumb = (label, depth) =>
       button(oneLine(label), () => list(`/${parts.slice(0, depth).join("/")}`), "link");
@@ -91,9 +90,14 @@ export function filesPanel(box) {
     preview.scrollIntoView({ block: "nearest" });
   }
 
-  function confirmRemoval({ path, kind }, name) {
+  function confirmRemoval({ path, kind, size, modified }, name) {
     const warning = kind === "folder" ? "All that is in it goes too." : "This cannot be undone.";
     const remove = async () => {
+      const now = kind !== "link" && (await api.get(`${files}/stat`, { path }));
+      if (now && (now.size !== size || now.modified !== modified)) {
+        await list();
+        throw new Error("It has changed since it was listed; cancel, and look at it again.");
+      }
       await api.remove(files, { path, recursive: kind === "folder" });
       preview.hidden = true;
       await list();
@@ -109,17 +113,26 @@ export function filesPanel(box) {
     });
   }
 
-  picker.onchange = () => {
-    const chosen = [...picker.files].map((body) => ({ body, query: { path: inFolder(body.name) } }));
+  /** Returns those whose names are taken. Only the server knows: the listing may be old. */
+  async function upload(chosen, replace) {
+    const taken = [];
+    for (const { body, path } of chosen) {
+      await api.send("PUT", files, { body, query: { path, replace } }).catch((error) => {
+        if (replace || error.kind !== "EEXIST") throw error;
+        taken.push({ body, path });
+      });
+    }
+    await list();
+    return taken;
+  }
+
+  picker.onchange = async () => {
+    const chosen = [...picker.files].map((body) => ({ body, path: inFolder(body.name) }));
     picker.value = "";
-    const upload = async () => {
-      for (const file of chosen) await api.send("PUT", files, file);
-      await list();
-    };
-    const taken = entries.filter(({ path }) => chosen.some((it) => it.body.name === nameOf(path)));
-    const names = taken.map((it) => oneLine(nameOf(it.path))).join(", ");
-    if (names) ask("Replace these files?", h("p", names), "Replace", upload, "danger");
-    else upload().catch(toast);
+    const taken = await upload(chosen, false).catch(toast);
+    if (!taken?.length) return;
+    const names = h("p", taken.map((it) => oneLine(it.body.name)).join(", "));
+    ask("Replace these files?", names, "Replace", () => upload(taken, true), "danger");
   };
 
   const actions = h(

@@ -55,7 +55,7 @@ export function auditPanel(box) {
   const older = button("Older records", async () => add(await read({ before: seqOf("last") }), true));
   const seqOf = (end) => list[`${end}Child`]?.seq;
   const read = async (query) =>
-    (await api.get("audit", { limit: PAGE, ...(box && { sandbox: box.name }), ...query })).records;
+    (await api.get("audit", { limit: PAGE, ...(box && { sandbox: box.handle }), ...query })).records;
   const names = new Map();
   let nextPoll = 0;
 

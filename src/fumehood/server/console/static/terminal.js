@@ -39,7 +39,7 @@ export function terminalPanel(box) {
   function connect() {
     let ending = "the connection was lost";
     socket?.close();
-    const own = (socket = terminalSocket(box.name));
+    const own = (socket = terminalSocket(box.handle));
     started = box.started;
     early = [`${terminal.rows} ${terminal.cols}`];
     again.hidden = true;
