@@ -15,6 +15,7 @@ SLOW = {
     "test_files",
     "test_host_functions",
     "test_interpreter",
+    "test_kept_work",
     "test_mounts",
     "test_network",
     "test_ports",

@@ -63,6 +63,7 @@ def pytest_configure(config):
             signal.signal(number, lambda *_: None)
     for marker in ("slow(*backends): runs only with --all", "backends(*names): runs only on these"):
         config.addinivalue_line("markers", marker)
+    config.addinivalue_line("markers", "timing: it races a clock, so it gets a second try")
     config.addinivalue_line("markers", "emulated: it keeps a core busy with QEMU")
     folder = tempfile.mkdtemp(prefix="fumehood-tests-")
     config.add_cleanup(functools.partial(shutil.rmtree, folder, ignore_errors=True))

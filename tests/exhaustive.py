@@ -5,7 +5,7 @@ Containment always runs.
 """
 
 _LANGUAGES = {"test_interpreter_languages", "test_python_fork"}
-_ON_THE_HOST = {"test_pool", "test_tokens", "test_tools", "test_workspace_review"}
+_ON_THE_HOST = {"test_kept_work", "test_pool", "test_tokens", "test_tools", "test_workspace_review"}
 FILES = {
     "gvisor": {
         "test_corpus",

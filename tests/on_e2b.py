@@ -29,6 +29,7 @@ LEFT_OUT_ON_PROVIDERS = {
     **dict.fromkeys(
         (
             *("test_audit", "test_pool", "test_tokens", "test_tools", "test_workspace_review"),
+            "test_kept_work",
             *("test_interpreter_front", "test_interpreter_languages", "test_interpreter_network"),
             *("test_python_fork", "test_file_paths", "test_snapshots"),
         ),

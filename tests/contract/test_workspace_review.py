@@ -75,8 +75,12 @@ def test_git_works_inside_and_secrets_stay_out(rich_options, tmp_path):
         )
         bundle = box.bundle()
         safe = dict.fromkeys([".gitignore", "a", "build/kept"], "modified") | {"hidden": "added"}
-        assert kinds(box.changes()) == safe | {".git/hooks/pre-commit": "added"}
-        git(root, "apply", "--check", stdin=box.diff().encode())
+        ignored = {"build/old": "modified", "build/new": "added", "x.o": "added"}
+        safe |= ignored
+        changes = box.changes()
+        assert kinds(changes) == safe | dict.fromkeys([".git/hooks/pre-commit", ".env"], "added")
+        assert {it.path for it in changes if it.ignored} == {*ignored, ".env", "hidden"}
+        git(root, "apply", "--check", stdin=box.diff(list(safe)).encode())
         assert kinds(box.apply()) == safe
     assert (root / ".env").read_bytes() == b"KEY=hunter2"
     assert git(root, "branch") == "* main\n" and not (root / ".git/hooks/pre-commit").exists()
@@ -168,6 +172,34 @@ def test_what_cannot_be_brought_out_is_listed_and_stops_nothing(options, tmp_pat
             box.apply(["big"])
         box.apply()
     assert set(found(tmp_path)) == {"ok", "shut/a", "shut/b"}
+
+
+@native
+def test_a_remade_folder_is_copied_out_only_when_named(options, tmp_path):
+    root = make(tmp_path, {"node_modules/old/i.js": b"1"})
+    with Sandbox(workspace=root, **options) as box:
+        assert box.changes() == []
+        sh(box, "cd node_modules; mkdir new; echo 2 > new/run; chmod +x new/run; touch ../a")
+        assert kinds(box.changes()) == {"a": "added", "node_modules": "modified"}
+        sh(box, "echo unseen > a")
+        assert kinds(box.apply(["a", "node_modules"])) == {
+            "a": "added",
+            "node_modules/new/run": "added",
+        }
+        assert kinds(box.changes()) == {"a": "modified"}
+    assert found(root)["node_modules/new/run"] == ("Program", b"2\n")
+    assert (root / "a").read_bytes() == b""
+
+
+@native
+def test_by_default_a_file_of_any_size_is_brought_back(options, tmp_path):
+    size = 257 << 20
+    with Sandbox(workspace=tmp_path, **options) as box:
+        assert box.options.max_file < size
+        sh(box, f"truncate -s {size} model.pt")
+        assert kinds(box.apply()) == {"model.pt": "added"}
+    assert (tmp_path / "model.pt").stat().st_size == size
+    (tmp_path / "model.pt").unlink()
 
 
 @native

@@ -57,7 +57,7 @@ def test_a_later_process_reviews_applies_and_undoes(where, tmp_path):
     with Sandbox.open("later", **where) as box:
         assert (paths(box.withheld), box.options.workspace) == ([".env"], str(root))
         assert not box.files.exists(".env")
-        assert paths(box.changes()) == [".gitignore", "a", "b"]
+        assert paths(box.changes()) == [".gitignore", "a", "b", "x.o"]
         assert "-1\n+2\n" in box.diff("a")
         box.apply(["a", "b"])
     assert [(root / it).read_text() for it in "ab"] == ["2\n", "1\n"]
@@ -66,9 +66,9 @@ def test_a_later_process_reviews_applies_and_undoes(where, tmp_path):
     with pytest.raises(ConfigError, match="withhold"):
         Sandbox.open("later", workspace=root, withhold="a", **where)
     with Sandbox.open("later", workspace=root, **where) as box:
-        assert paths(box.changes()) == [".gitignore"]
+        assert paths(box.changes()) == [".gitignore", "x.o"]
         assert paths(box.undo()) == ["a", "b"] and not (root / "b").exists()
-        assert len(box.changes()) == 3 and len(stored() - before) == 1
+        assert len(box.changes()) == 4 and len(stored() - before) == 1
     box.destroy()
     assert stored() == before
 

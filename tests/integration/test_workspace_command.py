@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from attached import stop_holder
 from workspaces import described, found, git, make, repository
 
 COMMAND = [sys.executable, "-m", "fumehood"]
@@ -101,6 +102,81 @@ def test_changes_are_kept_when_the_output_cannot_be_written():
         words = [*COMMAND, *EXEC, "--", "sh", "-c", "touch work; echo done"]
         done = subprocess.run(words, input=b"", stdout=full, stderr=subprocess.PIPE)
     assert done.returncode == 125 and b"kept as" in done.stderr
+
+
+def test_ignored_output_and_moves_are_listed_and_applied(root):
+    make(root, {".gitignore": b"dist/\nout/\n*.csv\n", "data.csv": b"1\n", "notes.md": b"notes"})
+    work = """mkdir dist out node_modules; mv a out/; mv notes.md AGENTS.md
+        echo 2 | tee dist/app.js result.csv data.csv node_modules/i.js"""
+    stderr = fumehood(*EXEC, "--apply", "--", "sh", "-ec", work).stderr
+    assert "moved    a -> out/a  (ignored by git)\n" in stderr
+    assert "moved    notes.md -> AGENTS.md  RISKY" in stderr
+    assert "remade   node_modules/" in stderr
+    now = {path: content for path, (_, content) in found(root).items() if path[0] != "."}
+    written = dict.fromkeys(["dist/app.js", "result.csv", "data.csv"], b"2\n")
+    assert now == written | {"out/a": b"old\n", "notes.md": b"notes"}
+    fumehood("apply", re.search(r"kept as (\w+)", stderr)[1], "AGENTS.md")
+    assert (root / "AGENTS.md").read_bytes() == b"notes" and not (root / "notes.md").exists()
+
+
+def test_a_remade_folder_is_a_change_and_comes_out_when_named(root):
+    work = ["--", "sh", "-c", "mkdir node_modules; touch node_modules/i.js"]
+    stderr = fumehood(*EXEC, "--apply", *work).stderr
+    assert "no files changed" not in stderr and "kept as" not in stderr
+    assert found(root) == described(START)
+    fumehood(*EXEC, "--apply", "--copy-out", "node_modules/", *work)
+    assert found(root) == described(START | {"node_modules/i.js": b""})
+    assert "no files changed" in fumehood(*EXEC, "true").stderr
+
+
+def test_work_outlives_a_lifetime(root):
+    work = ["--", "sh", "-c", "touch work; exec sleep 99"]
+    stderr = fumehood(*EXEC, "--apply", "--lifetime=4", *work, code=124).stderr
+    [id] = re.findall(r"kept as (\w+)", stderr)
+    assert found(root) == described(START)
+    fumehood("apply", id)
+    assert found(root) == described(START | {"work": b""})
+
+
+@pytest.mark.parametrize("end", ["", "del box", "raise SystemExit"])
+def test_work_outlives_a_program_that_never_closes_its_sandbox(root, end):
+    code = "import fumehood; box = fumehood.Sandbox(workspace='.', backend='native')"
+    words = [sys.executable, "-c", f"{code}\nbox.exec('touch work')\n{end}"]
+    stderr = subprocess.run(words, capture_output=True, text=True, check=True).stderr
+    [id] = re.findall(r"kept as (\w+)", stderr)
+    assert stderr.count("\n") == 1
+    assert json.loads(fumehood("apply", id, "--json").stdout)["applied"] == ["work"]
+
+
+def test_a_named_sandboxs_baseline_follows_apply_and_undo(root):
+    def run(*words):
+        return json.loads(fumehood(*EXEC, "--name=n", "--json", *words).stdout)
+
+    try:
+        first = run("--apply", "--", "sh", "-c", "echo new | tee a b")
+        fumehood("apply", "--undo", first["undo_id"])
+        assert found(root) == described(START)
+        again = run("true")
+        assert [change["path"] for change in again["changes"]] == ["a", "b"]
+        fumehood("apply", again["changes_id"], "a")
+        assert run("--apply", "true")["applied"] == ["b"]
+        assert run("true")["changes"] == [] and found(root) == described(EDITED)
+    finally:
+        stop_holder(os.environ["FUMEHOOD_HOME"])
+
+
+def test_a_disk_with_too_little_room_is_left_as_it_was(root, tmp_path):
+    (small := tmp_path / "small").mkdir()
+    script = """mount -t tmpfs -o size=$0 small .; cd "$PWD"
+        for name in a b c; do head -c 300k /dev/zero > $name; done
+        "$@" sh -c 'for name in a b c; do yes | head -c 600k > $name; done' || true
+        cat * | wc -c; ls -A"""
+    within = ["unshare", "--mount", "--map-root-user"][: 2 if os.geteuid() == 0 else 3]
+    for size, kibibytes, says in (("1500k", 900, "nothing was written"), ("8m", 1800, "applied")):
+        words = [*within, "sh", "-ec", script, size, *COMMAND, *EXEC, "--apply", "--"]
+        done = subprocess.run(words, cwd=small, input="", capture_output=True, text=True)
+        assert done.stdout == f"{kibibytes << 10}\na\nb\nc\n", done
+        assert says in done.stderr
 
 
 def test_a_shell_ends_with_the_review(root):

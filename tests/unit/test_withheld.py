@@ -30,6 +30,32 @@ def test_secrets_are_found_by_name_and_by_content(tmp_path):
     assert set(withheld(tmp_path, secret | plain)) == set(secret)
 
 
+def test_names_that_real_projects_use(tmp_path):
+    secret = """schema-registry.key schema-registry.env template-service.env dist.env sample.p12
+        .env.email-template .env.dist.local .env.production.local .env.example.real .dev.vars.staging
+        config/master.key config/credentials/production.key prod.tfstate terraform.tfstate.backup
+        terraform.tfvars android/key.properties release.keystore .secrets .vault_pass.txt .Renviron
+        dev.kubeconfig local.settings.json .sentryclirc .vscode/sftp.json db.secret"""
+    plain = """.env.example .ENV.Sample .env.dist .env-example .env_template .env.production.example
+        prod.env.example server.key.example terraform.tfvars.example .secrets.baseline secrets.py
+        templates/secrets.yaml src/vite-env.d.ts environment.yml keys.json variables.tf"""
+    token = "0123456789abcdefghij"
+    by_content = {
+        "client_secret_1.json": f'{{"installed": {{"client_secret": "{token}"}}}}',
+        "token.json": f'{{"refresh_token": "1//{token}"}}',
+        "auth.json": '{"http-basic": {"example.com": {"password": "x"}}}',
+        ".yarnrc.yml": f"npmAuthToken: {token}\n",
+        "pip.conf": "index-url = https://me:hunter2@example.com/simple\n",
+        "office.ovpn": f"<key>\n{KEY}</key>\n",
+    }
+    harmless = {
+        "locales/auth.json": '{"access_token": "Access token", "password": "Password"}',
+        "web/.yarnrc.yml": "npmAuthToken: ${NPM_TOKEN}\n",
+    }
+    files = dict.fromkeys(f"{secret} {plain}".split(), "x") | by_content | harmless
+    assert set(withheld(tmp_path, files)) == {*secret.split(), *by_content}
+
+
 def test_patterns_add_and_take_back(tmp_path):
     files = dict.fromkeys([".env", "a/.env", "data/big", ".ssh/config", "x.db", ".git/x.db"], "x")
     found = withheld(tmp_path, files, ["data/", "*.db", "!a/.env"])

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from reviews import begin, changes, changes_between
 from workspaces import Link, Program, described, found, git, make, repository
 
 from fumehood import ApplyConflict, ConfigError, FumehoodError, PolicyDenied
@@ -33,41 +34,6 @@ from fumehood.workspace.target import Target
 @pytest.fixture(autouse=True)
 def own_state(monkeypatch, tmp_path):
     monkeypatch.setenv("FUMEHOOD_HOME", str(tmp_path / "state"))
-
-
-def stream(root, only):
-    descriptor = os.open(root, os.O_RDONLY)
-    try:
-        return list(Packer(1 << 40).batches(descriptor, only))
-    finally:
-        os.close(descriptor)
-
-
-def begin(root, **keywords):
-    options = resolve({"workspace": root, **keywords})
-    baseline = Baseline(options)
-    for batch in stream(root, baseline.to_copy):
-        baseline.record(batch)
-    return Comparison(baseline, options)
-
-
-def changes_between(root, copy):
-    compared = begin(root)
-    while compared.folders:
-        words = []
-        for folder in compared.folders:
-            for path in (copy / folder).iterdir():
-                is_folder = path.is_dir() and not path.is_symlink()
-                words.append(f"{'d' if is_folder else path.lstat().st_size}/{path.name}")
-            words.append(".")
-        compared.listed(os.fsencode("\0".join([*words, ""])))
-    for batch in stream(copy, compared.wanted):
-        compared.fetched(batch)
-    return compared.result()
-
-
-def changes(tmp_path, before, after):
-    return changes_between(make(tmp_path / "host", before), make(tmp_path / "copy", after))
 
 
 NAMES = ["a", "b", "c d", " ", "-x", 'q"\\', "t\tn\nr\r", "é", "\udcff", "a b/a b", "dev/null"]
@@ -189,17 +155,16 @@ def test_hostile_ignore_rules_cannot_hold_up_the_host(tmp_path):
     rules = {".gitignore": b"*a" * 40 + b"*b\n" + b"**/a/" * 30 + b"b\n"}
     kept = ["a/" * 100 + "c", "a" * 200]
     after = dict.fromkeys([*kept, "a" * 200 + "b", "a/" * 100 + "b"], b"")
-    assert [edit.path for edit in changes(tmp_path, rules, rules | after).edits] == kept
+    edits = changes(tmp_path, rules, rules | after).edits
+    assert {edit.path: edit.ignored for edit in edits} == {it: it not in kept for it in after}
 
 
-def test_tools_caches_are_no_changes_unless_they_are_tracked_or_asked_for(tmp_path):
-    root = repository(tmp_path / "host", {"t/__pycache__/a.pyc": b"old"})
-    make(root, {"asked/.gitignore": b"!__pycache__/"})
-    listed = ["asked/__pycache__/a.pyc", "file/__pycache__", "t/__pycache__/a.pyc"]
-    left_out = ["__pycache__/a.pyc", "t/__pycache__/b.pyc", "d/.pytest_cache/v/nodeids"]
-    copy = shutil.copytree(root, tmp_path / "copy")
-    make(copy, dict.fromkeys(listed + left_out, b"newer"))
-    assert sorted(edit.path for edit in changes_between(root, copy).edits) == listed
+def test_too_many_rules_of_the_codes_own_make_every_new_file_ignored(tmp_path):
+    rules = b"".join(b"*%d\n" % number for number in range(100_000))
+    after = {f"f{number}x": b"" for number in range(500)} | {"run": Program(b"")}
+    edits = changes(tmp_path, {}, after | {".gitignore": rules}).edits
+    assert all(edit.ignored for edit in edits)
+    assert [edit.path for edit in edits if edit.risk] == ["run"]
 
 
 RISKY = """.git/hooks/pre-commit .git/config sub/.git/config .github/workflows/ci.yml .gitlab-ci.yml
@@ -253,6 +218,7 @@ def test_links_that_could_lead_out_are_risky(tmp_path):
     risky["too long to follow"] = "a/" * 400
     risky |= {"r5": "here/..", "r6": "r2", "r7": ".env", "r8": ".git/hooks", ".github": "d"}
     after = before | {path: Link(target) for path, target in (safe | risky).items()}
+    del after[".env"]
     edits = changes(tmp_path, before, after).edits
     assert {edit.path: bool(edit.risk) for edit in edits} == {
         path: path in risky for path in safe | risky
@@ -423,7 +389,7 @@ def record(kind, depth, name, payload=b""):
 def test_the_host_does_not_take_the_guests_word(tmp_path, monkeypatch):
     root = make(tmp_path / "host", {"same": Program(b"1"), ".env": b"secret"})
     compared = begin(root, max_file=10)
-    compared.listed(b"9/same 1/.env 1/small =/new . ".replace(b" ", b"\0"))
+    compared.listed(b"9/same 1/small =/new . ".replace(b" ", b"\0"))
     assert set(compared.wanted) == {"same", "small", "new"}
     top = record(wire_tree.FOLDER, 0, b"")
     sent = {b"same": b"1", b"small": b"x" * 11, b"new": b"2"}
@@ -441,3 +407,5 @@ def test_the_host_does_not_take_the_guests_word(tmp_path, monkeypatch):
     monkeypatch.setattr(comparison, "MAX_NEW", 2)
     with pytest.raises(FumehoodError, match="too many files"):
         begin(root).listed(b"d/a\0d/b\0d/c\0.\0")
+    crowded = changes(tmp_path / "crowded", {}, dict.fromkeys(["a", "d/1", "d/2"], b""))
+    assert [(edit.path, edit.unread) for edit in crowded.edits] == [("a", False), ("d", True)]

@@ -20,7 +20,7 @@ from fumehood.protections import Protections
 from fumehood.store.records import State
 from fumehood.supervisor.core import _refuse_or_warn_of_gaps
 from fumehood.supervisor.functions import Offer
-from fumehood.supervisor.link import CLOSED
+from fumehood.supervisor.link import CLOSED, ended
 from fumehood.supervisor.stats import Stats
 from fumehood.wire.channels import Channel
 from fumehood.workspace.withheld import Withheld
@@ -202,6 +202,8 @@ class Proxy:
 
     async def close(self, *, hurry: bool = False) -> None:
         """End an unnamed sandbox, or detach from a named one."""
+        if self.review:
+            await self.review.rescued()
         peer, was_connected, self.closed = self._peer, self.connected, True
         self.review = None
         try:
@@ -265,6 +267,7 @@ class Proxy:
         handlers: dict[str, Handler] = {
             "status": self._hear,
             "populate": self._fill,
+            "rescue": self.link.before_end,
             "processes.ended": self.processes.note_end,
             **self._answering.handlers(),
         }
@@ -358,7 +361,9 @@ class _Link:
         self.loop = asyncio.get_running_loop()
         self.ending: Ending | None = None
         """Set once no call can ever succeed. Whether it is stopped, the serving side says."""
+        self.kept: str | None = None
         self._proxy = proxy
+        self._leaving: asyncio.Task[None] | None = None
 
     @property
     def alive(self) -> bool:
@@ -366,15 +371,28 @@ class _Link:
 
     def gone(self) -> SandboxGone:
         if self._proxy.name is None:
-            ending = self.ending or CLOSED
-            remedy = f" with a higher `{ending.limit}`" if ending.limit else ""
-            return SandboxGone(f"the sandbox has ended: {ending.reason}; start a new one{remedy}")
+            return ended(self.ending or CLOSED, self.kept)
         return SandboxGone(f"this handle on {self._proxy.name!r} has been closed; open it again")
 
     def open(self, op: str, *, port: int) -> Channel:
         if self._proxy._peer is None:
             raise self.gone()
         return self._proxy._peer.open(op, port=port)
+
+    async def halt(self) -> None:
+        await self._proxy.call("halt")
+
+    async def before_end(self, _: Exchange | None = None) -> None:
+        """A named sandbox keeps its own files."""
+        if self._proxy.review and self._proxy.name is None:
+            await self._proxy.review.rescue()
+
+    def wind_down(self) -> None:
+        if self._proxy.review is None:
+            self.abort()
+        else:
+            self._leaving = self.loop.create_task(self.before_end())
+            self._leaving.add_done_callback(lambda _: self.abort())
 
     def abort(self) -> None:
         proxy = self._proxy

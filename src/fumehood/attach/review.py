@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from fumehood.errors import ConfigError, FumehoodError
+from fumehood.errors import ConfigError
 from fumehood.options import Options
 from fumehood.options.values import quoted
 from fumehood.result import Result
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 class AttachedReview(BaseReview):
     def __init__(self, proxy: "Proxy", source: Baseline | Shelf) -> None:
-        super().__init__(proxy.files)
+        super().__init__(proxy.files, proxy.link)
         self._proxy = proxy
         self._source = source
 
@@ -52,11 +52,7 @@ class AttachedReview(BaseReview):
         return recorder
 
     async def _execute(self, launch: Launch) -> Result:
-        try:  # Timed here, since a key's `timeout` may be lower, and would refuse ours.
-            async with asyncio.timeout(launch.timeout):
-                return await self._proxy.processes.execute("", replace(launch, timeout=None))
-        except TimeoutError:
-            raise FumehoodError("git took too long in the sandbox; use the diff") from None
+        return await self._proxy.processes.execute("", launch)
 
     def _answers(
         self, op: str, words: bytes, since: int, run: str
@@ -118,4 +114,4 @@ def find(proxy: "Proxy", *, must_match: bool) -> None:
 
 
 def shelf_of(proxy: "Proxy") -> Shelf:
-    return Shelf(proxy.place.server, str(proxy.name), str(proxy.id))
+    return Shelf.of(proxy.place.server, str(proxy.name), str(proxy.id))

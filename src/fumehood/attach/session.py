@@ -25,8 +25,10 @@ from fumehood.supervisor.stats import Stats
 if TYPE_CHECKING:
     from fumehood.attach.service import Service
 
+_RESCUE_SECONDS = 120.0
 _CALLS = """
     open describe close start stop pause resume destroy stats logs snapshot restore fork update
+    halt
 """
 
 
@@ -157,6 +159,8 @@ class Session:
             await self._start_own(
                 replace(vetted, workspace=None) if is_reviewed else vetted, populate
             )
+            if self._own and (populate or vetted.snapshot):  # A fork is reviewed too.
+                self._own.link.before_end = self._let_client_rescue
         elif start:
             await fetch_secrets(vetted)
             filler = self._populate if populate else None
@@ -194,6 +198,12 @@ class Session:
             raise
         supervisor.expiry.begin()
         self._own = supervisor
+
+    async def _let_client_rescue(self) -> None:
+        """The baseline is the client's, so only it can tell what to keep."""
+        with suppress(FumehoodError, TimeoutError):
+            async with asyncio.timeout(_RESCUE_SECONDS):
+                await self.peer.call("rescue")
 
     async def _populate(self, supervisor: Supervisor) -> None:
         self._own = supervisor
@@ -272,6 +282,10 @@ class Session:
         await (self._start(call) if self._member else self._live().resume())
         for session in self._company():
             await session._equip_quietly()
+
+    async def _halt(self, _: Exchange) -> None:
+        if self._member is None:
+            await self._live().link.halt()
 
     async def _destroy(self, _: Exchange) -> None:
         await self._named().destroy()

@@ -28,6 +28,7 @@ def command(
     from fumehood.cli import showing
     from fumehood.workspace import apply, store
     from fumehood.workspace.changes import path_names
+    from fumehood.workspace.shelf import baseline_of
 
     if undo + discard + bool(paths) > 1:
         raise click.UsageError("Give only one of PATHS, --undo and --discard.")
@@ -38,7 +39,10 @@ def command(
         recorder = Recorder(options)
     report: dict[str, object]
     if undo:
-        back = (recorder or apply).undo(id)
+        with baseline_of(store.journals.load(id)) as baseline:
+            back = (recorder or apply).undo(id)
+            if baseline:
+                baseline.undone(back.edits, id)
         say(f"took back {showing.counted(back)} in {back.root}")
         report = {"undone": [edit.path for edit in back.edits]}
     elif discard:
@@ -49,11 +53,11 @@ def command(
     else:
         changes = store.kept.load(id)
         names = path_names(paths or None, changes.root)
-        changes = changes.under(names)
         chosen = changes.chosen(names)
         journal = showing.apply_and_say(chosen, recorder)
-        if (left := changes.without(chosen)).edits:
-            say(f"left out as risky; to apply one, name it: fumehood apply {id} PATH")
+        if (left := changes.under(names).without(chosen)).edits:
+            naming = f" as risky; to apply one, name it: fumehood apply {id} PATH"
+            say(f"left out{naming if left.has_work else ':'}")
             showing.summary(left, 2)
         showing.say_commits(id)
         report = {

@@ -4,7 +4,14 @@ from typing import Any
 
 import click
 
-from fumehood.cli.execution import apply_flag, execute, file_flag, patch_flag, prepare
+from fumehood.cli.execution import (
+    apply_flag,
+    copy_out_flag,
+    execute,
+    file_flag,
+    patch_flag,
+    prepare,
+)
 from fumehood.cli.flags import json_flag, name_flag, sandbox_flags
 from fumehood.cli.networking import ask_flag, learn_flag, publish_flag
 
@@ -20,6 +27,7 @@ from fumehood.cli.networking import ask_flag, learn_flag, publish_flag
 @file_flag
 @apply_flag
 @patch_flag
+@copy_out_flag
 @publish_flag
 @learn_flag
 @ask_flag

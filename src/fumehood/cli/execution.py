@@ -42,6 +42,12 @@ apply_flag = click.option(
     "--apply", is_flag=True, help="Write the workspace's changes back, except the risky ones."
 )
 patch_flag = click.option("--patch", metavar="FILE", help="Write the workspace's changes here.")
+copy_out_flag = click.option(
+    "--copy-out",
+    multiple=True,
+    metavar="FOLDER",
+    help="Take the changes in a folder that a tool remakes, such as node_modules, too.",
+)
 
 
 def prepare(flags: Mapping[str, Any]) -> Options:
@@ -114,7 +120,8 @@ def sandbox_for(options: Options, name: str | None) -> Iterator[Sandbox]:
     from fumehood import AsyncSandbox, Sandbox
 
     if name is None:
-        with Sandbox._wrapping(AsyncSandbox._from_options(options)) as box:
+        # Not `with box`: after an error, the changes are kept and reported by `Ending`.
+        with contextlib.closing(Sandbox._wrapping(AsyncSandbox._from_options(options))) as box:
             yield box.start()
     else:
         from fumehood.cli.naming import opened
@@ -149,14 +156,16 @@ def _pass_through(box: Sandbox, command: Script | list[str], *, quiet: bool) -> 
 def workspace_ending(options: Options, flags: Mapping[str, Any]) -> Ending | None:
     """A named sandbox's stored workspace is reviewed only if a flag asks for that."""
     is_review = options.workspace and options.workspace_mode == "review"
-    writes = flags["apply"] or flags["patch"] is not None
+    writes = flags["apply"] or flags["patch"] is not None or flags["copy_out"]
     if writes and not is_review and flags["name"] is None:
-        raise click.UsageError("--apply and --patch need --workspace, in the mode review.")
+        raise click.UsageError(
+            "--apply, --patch and --copy-out need --workspace, in the mode review."
+        )
     if not (options.workspace or writes):
         return None
     from fumehood.cli.review import Ending
 
-    return Ending(apply=flags["apply"], patch=flags["patch"])
+    return Ending(apply=flags["apply"], patch=flags["patch"], copy_out=flags["copy_out"])
 
 
 def send_files(box: Sandbox, contents: dict[str, bytes]) -> None:

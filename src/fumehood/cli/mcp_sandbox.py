@@ -4,10 +4,10 @@ A named one is only attached to, and started again if it has stopped.
 """
 
 import asyncio
+from contextlib import suppress
 from dataclasses import dataclass
 
 from fumehood import AsyncSandbox, FumehoodError, SandboxGone
-from fumehood.cli.terminal import say
 from fumehood.options import Options
 from fumehood.tools import ToolPolicy, ToolResult, Toolset
 from fumehood.tools.bench import Bench
@@ -148,18 +148,7 @@ class ClientSandbox(Source):
 
 async def _keep_changes(box: AsyncSandbox) -> None:
     """No one is there to review them, so keep them for `fumehood diff` and `fumehood apply`."""
-    from fumehood.workspace import store
-
-    try:
+    with suppress(FumehoodError, OSError):
         for process in await box.processes():
             await process.kill()
-        changes, bundle = await box._review().take(), None
-        try:
-            bundle = await box.bundle()
-        except (FumehoodError, OSError) as error:
-            say(f"could not bring the commits back: {error}")
-        if changes.edits or bundle:
-            id = await asyncio.to_thread(store.kept.save, changes, bundle)
-            say(f"changes kept as {id}: fumehood diff {id}, fumehood apply {id}")
-    except (FumehoodError, OSError) as error:
-        say(f"could not keep the workspace's changes: {error}")
+    await box._review().rescue()

@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 from fumehood.cli import showing
 from fumehood.cli.terminal import say, write_all
-from fumehood.errors import ConfigError, FumehoodError
+from fumehood.errors import ConfigError, FumehoodError, SandboxGone
+from fumehood.supervisor.link import kept_as
 from fumehood.workspace import store
-from fumehood.workspace.changes import ChangeSet
+from fumehood.workspace.changes import ChangeSet, path_names
+from fumehood.workspace.folder import parents
 
 if TYPE_CHECKING:
     from fumehood import Result, Sandbox
-    from fumehood.supervisor.review import BaseReview
+    from fumehood.audit.recorder import Recorder
 
 _MOST_LINES = 5000
 _MOST_NAMED = 5
@@ -23,29 +25,31 @@ _MOST_NAMED = 5
 class Ending:
     """The changes are kept before anything is asked or written, so no failure can lose them."""
 
-    def __init__(self, *, apply: bool, patch: str | None) -> None:
+    def __init__(self, *, apply: bool, patch: str | None, copy_out: tuple[str, ...]) -> None:
+        self._copy_out = copy_out
         self._apply = apply
         self._patch = patch
         self._changes: ChangeSet | None = None
         self._id: str | None = None
         self._has_commits = False
-        self._review: BaseReview | None = None
-        self._lasts = False
+        self._recorder: Recorder | None = None
         self._failure: Exception | None = None
         self._withheld: list[dict[str, str]] = []
 
     @contextlib.contextmanager
     def collecting(self, box: "Sandbox") -> Iterator[None]:
         """Report what is withheld, let the command run, and then keep what it changed."""
-        self._lasts, options = box.name is not None, box.options
+        options = box.options
         is_review = options.workspace and options.workspace_mode == "review"
-        if (self._apply or self._patch is not None) and not is_review:
+        if (self._apply or self._patch is not None or self._copy_out) and not is_review:
             raise ConfigError(
                 f"the sandbox {box.name!r} has no workspace to review; --apply and --patch need one"
                 " that was made with --workspace"
             )
         self._withheld = [{"path": item.path, "reason": item.reason} for item in box.withheld]
         say_withheld(box)
+        if review := box._async._held().review:
+            review.copy_out, review.is_quiet = self._copy_out, True
         try:
             yield
         except BaseException:  # Such as Ctrl-C, a terminal that hung up, or output to a full disk.
@@ -72,83 +76,74 @@ class Ending:
                 _write_patch(changes, self._patch)
             chosen = self._choose(changes, result, may_ask)
             if chosen.edits:
-                report["undo_id"] = self._write(changes, chosen)
+                report["undo_id"] = showing.apply_and_say(chosen, self._recorder)
                 report["applied"] = [edit.path for edit in chosen.edits]
-                if len(chosen.edits) == len(changes.edits) and not self._has_commits:
+                if not (changes.without(chosen).has_work or self._has_commits):
                     self._discard()
         finally:
             report["changes_id"], report["bundle"] = self._id, self._bundle_path()
             self._say_kept()
 
-    def _write(self, changes: ChangeSet, chosen: ChangeSet) -> str | None:
-        from fumehood.sandbox.background import call
-
-        review, paths = self._review, [edit.path for edit in chosen.edits]
-        assert review
-        # A path stands for all that is below it too, which the user may have declined.
-        if not self._lasts or len(changes.chosen(paths).edits) != len(paths):
-            return showing.apply_and_say(chosen, review._recorder())
-        # Through the review, so that the sandbox does not offer the same changes again.
-        call(review.apply(paths))
-        journal = review._journals[-1][0] if review._journals else None
-        showing.say_applied(chosen, journal)
-        return journal
-
     def _choose(self, changes: ChangeSet, result: "Result", may_ask: bool) -> ChangeSet:
         if not changes.edits:
             say("no files changed")
-        elif may_ask and not self._apply and self._patch is None and _is_attended():
+        elif may_ask and changes.has_work and not (self._apply or self._patch) and _is_attended():
             return self._ask(changes)
         else:
             showing.summary(changes, 2)
             if self._apply and result.status == "exited":
-                return changes.chosen(None)
+                return self._safe(changes)
             if self._apply:
                 say("the command was cut short, so nothing was applied")
         return changes.having(())
+
+    def _safe(self, changes: ChangeSet) -> ChangeSet:
+        named = path_names(self._copy_out, changes.root) or ()
+        places = {place for edit in changes.edits for place in (edit.path, *parents(edit.path))}
+        return changes.chosen(["", *(name for name in named if name in places)])
 
     def _collect(self, box: "Sandbox") -> None:
         from fumehood.sandbox.background import call
 
         if box.options.workspace_mode != "review":
             return
-        if not box.alive:
-            kept = "the sandbox has stopped, and keeps its changes until the next command"
-            say(kept if box.name else "the sandbox ended early, and its changes with it")
+        if box.name and not box.alive:
+            say("the sandbox has stopped, and keeps its changes until the next command")
             return
 
-        async def take() -> ChangeSet:
-            self._review = box._async._review()
-            return await self._review.take()
-
-        self._changes, bundle = call(take()), None
+        review = box._async._held().review
+        assert review
+        self._recorder = review._recorder()
         try:
-            bundle = box.bundle()
-        except (FumehoodError, OSError) as error:
-            say(f"could not bring the commits back: {error}")
-        self._has_commits = bundle is not None
-        if self._changes.edits or bundle:
-            self._id = store.kept.save(self._changes, bundle)
+            self._changes, self._id, self._has_commits, trouble = call(review.keep())
+        except SandboxGone:
+            trouble = ["the sandbox ended abruptly, and its changes could not be brought out"]
+        for line in trouble:
+            say(line)
 
     def _ask(self, changes: ChangeSet) -> ChangeSet:
         if not showing.coloured(changes, 2, _MOST_LINES):
             say(f"the diff goes on; read all of it with: fumehood diff {self._id}")
         showing.summary(changes, 2)
-        safe = changes.chosen(None)
-        but = ", leaving out the risky ones" * (len(safe.edits) < len(changes.edits))
+        safe = self._safe(changes)
+        but = ", leaving out the risky ones" * changes.without(safe).has_work
         question = f"Apply {showing.counted(safe)}{but}? [y]es, [c]hoose, [N]ot now, [d]iscard: "
         answer = _answer(question, ("yes", "choose", "not now", "discard"))
         if answer == "yes":
             return safe
         if answer == "discard":
             self._discard()
-        chosen = []
-        for edit in changes.edits if answer == "choose" else ():
-            if not (edit.risk or "").startswith("never applied"):
-                risk = f" (RISKY: {edit.risk})" if edit.risk else ""
-                line = f"{edit.change.kind} {showing.escaped(edit.path)}{risk} [y/N]: "
-                chosen += [edit] * (_answer(line, ("yes", "no")) == "yes")
-        return changes.having(chosen)
+        paths: set[str | None] = set()
+        by_path = {edit.path: edit for edit in changes.edits}
+        for edit in showing.one_for_each_move(changes) if answer == "choose" else ():
+            halves = [edit] if edit.new or not edit.moved else [edit, by_path[edit.moved]]
+            risks = [half.risk for half in halves if half.risk]
+            if not (edit.is_folded or any(risk.startswith("never applied") for risk in risks)):
+                risk = f" (RISKY: {showing.escaped(risks[-1])})" if risks else ""
+                line = f"{' '.join(showing.described(edit))}{risk} [y/N]: "
+                if _answer(line, ("yes", "no")) == "yes":
+                    paths.update(half.path for half in halves)
+        return changes.having(edit for edit in changes.edits if edit.path in paths)
 
     def _discard(self) -> None:
         if self._id:
@@ -163,8 +158,8 @@ class Ending:
         )
 
     def _say_kept(self) -> None:
-        if self._id and self._changes and self._changes.edits:
-            say(f"changes kept as {self._id}: fumehood diff {self._id}, fumehood apply {self._id}")
+        if self._changes and self._changes.has_work and (line := kept_as(self._id)):
+            say(line)
         if self._id:
             showing.say_commits(self._id)
 

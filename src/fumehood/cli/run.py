@@ -7,7 +7,15 @@ from typing import Any
 
 import click
 
-from fumehood.cli.execution import apply_flag, execute, file_flag, patch_flag, prepare, read_limited
+from fumehood.cli.execution import (
+    apply_flag,
+    copy_out_flag,
+    execute,
+    file_flag,
+    patch_flag,
+    prepare,
+    read_limited,
+)
 from fumehood.cli.flags import json_flag, name_flag, sandbox_flags
 from fumehood.cli.networking import ask_flag, learn_flag, publish_flag
 from fumehood.errors import ConfigError
@@ -44,6 +52,7 @@ _BY_SHEBANG = {rb"python": "python", rb"\bnode": "javascript", rb"\b(ba|da)?sh\b
 @file_flag
 @apply_flag
 @patch_flag
+@copy_out_flag
 @publish_flag
 @learn_flag
 @ask_flag

@@ -15,6 +15,7 @@ import click
 
 from fumehood.cli.execution import (
     apply_flag,
+    copy_out_flag,
     feed_input,
     limit_line,
     owning,
@@ -56,6 +57,7 @@ _RESET = b"\x1b[!p\x1b[0m\x1b[?25h\x1b>\x1b(B\x0f\x1b[?7h\x1b[?1;1000;1002;1003;
 @name_flag
 @apply_flag
 @patch_flag
+@copy_out_flag
 @publish_flag
 def command(argv: tuple[str, ...], **flags: Any) -> int:
     """Open a shell, or COMMAND, on a terminal in a fresh sandbox, or in that of --name.

@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING
 
 from fumehood.cli.terminal import say, write_all
 from fumehood.workspace import store
-from fumehood.workspace.changes import ChangeSet
+from fumehood.workspace.changes import ChangeSet, Edit
 
 if TYPE_CHECKING:
     from fumehood.audit.recorder import Recorder
 
 _COLOURS = {"+": "32", "-": "31", "@": "36"}
-_KINDS = {"added": "32", "modified": "33", "deleted": "31"}
+_KINDS = {"added": "32", "modified": "33", "deleted": "31", "moved": "36"}
 _MOST_LISTED = 200
+_MOST_FOLDERS = 5
 
 
 def escaped(text: str) -> str:
@@ -24,17 +25,31 @@ def escaped(text: str) -> str:
 
 
 def counted(changes: ChangeSet) -> str:
-    return f"{len(changes.edits)} change{'s' * (len(changes.edits) != 1)}"
+    count = len(one_for_each_move(changes))
+    return f"{count} change{'s' * (count != 1)}"
+
+
+def one_for_each_move(changes: ChangeSet) -> list[Edit]:
+    """A deletion stands for the addition that it moved to."""
+    ends = {edit.moved for edit in changes.edits if not edit.new}
+    return [edit for edit in changes.edits if edit.old or edit.path not in ends]
+
+
+def described(edit: Edit) -> tuple[str, str]:
+    """Its kind and its paths."""
+    if edit.moved and not edit.new:
+        return "moved", escaped(f"{edit.path} -> {edit.moved}")
+    return edit.change.kind, escaped(edit.path)
 
 
 def coloured(changes: ChangeSet, descriptor: int, most_lines: int | None = None) -> bool:
     """Write the diff for a person. False if it was cut at `most_lines`."""
-    from fumehood.workspace.patch import readable
+    from fumehood.workspace.patch import all_readable
 
     count = 0
-    for edit in changes.edits:
+    for pieces in all_readable(changes):
         in_header = True
-        for piece in readable(edit):
+        for piece in pieces:
             for line in piece.split("\n")[:-1]:
                 in_header = in_header and line[0] != "@"
                 colour = "1" if in_header else _COLOURS.get(line[0])
@@ -46,34 +61,50 @@ def coloured(changes: ChangeSet, descriptor: int, most_lines: int | None = None)
 
 
 def summary(changes: ChangeSet, descriptor: int) -> None:
-    """A line for each change. The risky ones come last, and are never left off."""
-    safe = [edit for edit in changes.edits if not edit.risk]
-    risky = [edit for edit in changes.edits if edit.risk]
-    lines = []
-    for edit in (*safe[:_MOST_LISTED], *risky):
-        kind = edit.change.kind
-        risk = _paint(f"  RISKY: {escaped(edit.risk)}", "1;31", descriptor) if edit.risk else ""
-        lines.append(
-            f"  {_paint(f'{kind:8}', _KINDS[kind], descriptor)} {escaped(edit.path)}{risk}"
-        )
-    if len(safe) > _MOST_LISTED:
-        lines.insert(_MOST_LISTED, f"  and {len(safe) - _MOST_LISTED} more")
+    """A line for each change. The risky ones come last, and only ignored ones are left off."""
+    by_path = {edit.path: edit for edit in changes.edits}
+    safe: list[str] = []
+    ignored: list[str] = []
+    risky: list[str] = []
+    for edit in one_for_each_move(changes):
+        if edit.is_folded:
+            continue
+        kind, paths = described(edit)
+        end = by_path.get(edit.moved or "", edit) if kind == "moved" else edit
+        line = f"  {_paint(f'{kind:8}', _KINDS[kind], descriptor)} {paths}"
+        if reason := end.risk or edit.change.reason:
+            line += _paint(f"  RISKY: {escaped(reason)}", "1;31", descriptor)
+            (ignored if edit.ignored else risky).append(line)
+        else:
+            safe.append(line + "  (ignored by git)" * end.ignored)
+    lines = [*_at_most(safe), *_at_most(ignored), *risky]
+    if folders := [f"{escaped(edit.path)}/" for edit in changes.edits if edit.is_folded]:
+        more = len(folders) - _MOST_FOLDERS
+        folders.sort(key=lambda path: path.endswith(("__pycache__/", "_cache/")))
+        named = ", ".join(folders[:_MOST_FOLDERS]) + f" and {more} more" * (more > 0)
+        lines.append(f"  remade   {named}  (left inside, unless --copy-out names one)")
     write_all(descriptor, "".join(f"{line}\n" for line in lines).encode())
 
 
+def _at_most(lines: list[str]) -> list[str]:
+    more = len(lines) - _MOST_LISTED
+    return lines[:_MOST_LISTED] + [f"  and {more} more"] * (more > 0)
+
+
 def apply_and_say(changes: ChangeSet, recorder: "Recorder | None") -> str | None:
-    """Returns the id that undoes it."""
+    """Returns the id that undoes it. A named sandbox then no longer offers these changes."""
     from fumehood.workspace.apply import apply
+    from fumehood.workspace.shelf import baseline_of
 
-    say_applied(changes, journal := (recorder.apply if recorder else apply)(changes))
-    return journal
-
-
-def say_applied(changes: ChangeSet, journal: str | None) -> None:
+    with baseline_of(changes) as baseline:
+        journal = (recorder.apply if recorder else apply)(changes)
+        if baseline:
+            baseline.applied(changes.edits, journal)
     if journal:
         say(f"applied {counted(changes)}; to take that back: fumehood apply --undo {journal}")
     else:
         say(f"nothing to write in {changes.root}")
+    return journal
 
 
 def say_commits(id: str) -> None:

@@ -52,9 +52,9 @@ class Standstill:
             time.sleep(0.001)
             await loop.sleep(0)
 
-    def end(self) -> None:
+    def end(self, for_good: bool = False) -> None:
         """What the code itself had stopped stays so."""
-        for pid in reversed(self._stopped):
+        for pid in () if for_good else reversed(self._stopped):
             trees.send_signal({pid}, signal.SIGCONT)
         loop.hold_clock(False)
         loop.standstill = None
@@ -74,6 +74,16 @@ async def hold(channel: Channel, request: dict[str, Any]) -> None:
 
 async def go(channel: Channel, request: dict[str, Any]) -> None:
     end_pause()
+
+
+async def halt(channel: Channel, request: dict[str, Any]) -> None:
+    """Stop the code for good, but go on serving, so that its files can be brought out."""
+    global of_pause
+    standstill, of_pause = of_pause or Standstill(), None
+    try:
+        await standstill.begin()
+    finally:
+        standstill.end(for_good=True)
 
 
 def end_pause() -> None:

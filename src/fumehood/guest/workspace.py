@@ -43,7 +43,7 @@ async def mark(channel: Channel, request: dict[str, Any]) -> dict[str, Any]:
 async def look(channel: Channel, request: dict[str, Any]) -> None:
     """Answer each INODE/FOLDER with STATE/NAME for its entries, then "." or, on failure, "!".
 
-    A state is "d" for a folder, "=" if untouched, "?" if unreadable, or else the size.
+    A state is "d" for a folder, "=" if untouched, or else the size, after "?" if unreadable.
     """
     words: list[bytes] = []
     for word in await _received(channel):
@@ -84,7 +84,7 @@ async def _list(channel: Channel, words: list[bytes], path: bytes, inode: int, s
             elif kind == stat.S_IFLNK or linux.may(name, os.R_OK, dir_fd=folder):
                 words.append(b"%d/%s" % (info.st_size, name))
             else:
-                words.append(b"?/" + name)
+                words.append(b"?%d/%s" % (info.st_size, name))
             if len(words) >= _BATCH:
                 await _send(channel, words)
     finally:

@@ -17,6 +17,7 @@ from fumehood.sandbox import background, commands, places
 from fumehood.sandbox.commands import Command, Data, Script
 from fumehood.sandbox.process import AsyncProcess, Piece, check_loop
 from fumehood.supervisor.core import Supervisor
+from fumehood.supervisor.link import kept_as
 from fumehood.supervisor.processes import Launch
 
 if TYPE_CHECKING:
@@ -127,6 +128,11 @@ class AsyncSandbox:
     def withheld(self) -> "tuple[Withheld, ...]":
         """The files of the workspace that were kept out, and why."""
         return self._held().withheld
+
+    @property
+    def changes_id(self) -> str | None:
+        """The id that its unapplied changes were kept under, if it ended without a `close`."""
+        return self._supervisor.link.kept if self._supervisor else None
 
     async def start(self) -> Self:
         """Start it, unless it has been started already. A named one starts again after a stop."""
@@ -319,7 +325,7 @@ class AsyncSandbox:
         """Write the changes, or those to `paths`, to the workspace's folder, and return them.
 
         They are written as `changes` or `diff` last showed them. A risky one is left out unless
-        it is named. On `ApplyConflict`, nothing was written.
+        it is named, and a move is taken whole. On `ApplyConflict`, nothing was written.
         """
         return await self._review().apply(paths)
 
@@ -334,8 +340,11 @@ class AsyncSandbox:
     async def __aenter__(self) -> Self:
         return self if self.name and self.alive else await self.start()
 
-    async def __aexit__(self, *exception: object) -> None:
-        await self.close()
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        try:
+            await self._rescue(error)
+        finally:
+            await self.close()
 
     def __repr__(self) -> str:
         if self._supervisor is None:
@@ -361,8 +370,22 @@ class AsyncSandbox:
         self._spawned = []
         # A sandbox that no one can reach any more would otherwise live as long as the process.
         link = supervisor.link
-        closer = weakref.finalize(self, background.call_soon, link.loop, os.getpid(), link.abort)
+        closer = weakref.finalize(
+            self, background.call_soon, link.loop, os.getpid(), link.wind_down
+        )
         closer.atexit = False
+        if not self.name:
+            background.before_exit(link, supervisor.protections.backend)
+
+    async def _rescue(self, error: BaseException | None) -> None:
+        """Keep what has not been applied, if `error` is about to end the sandbox."""
+        link = self._supervisor.link if self._supervisor and not self._closed else None
+        if error is None or link is None or not self._owned:
+            return
+        if link.before_end and link.loop is asyncio.get_running_loop():
+            await link.before_end()
+        if (note := kept_as(link.kept)) and note not in str(error):
+            error.add_note(f"fumehood: {note}")
 
     async def _execute(self, launch: Launch, files: dict[str, bytes]) -> Result:
         await self._send_files(files)

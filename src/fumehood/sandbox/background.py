@@ -7,9 +7,13 @@ import os
 import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import suppress
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
+from weakref import WeakSet
 
 from fumehood.errors import ConfigError
+
+if TYPE_CHECKING:
+    from fumehood.sandbox.supervised import Life
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -19,6 +23,7 @@ _CLEAN_UP_SECONDS = 15
 _lock = threading.Lock()
 _loop: asyncio.AbstractEventLoop | None = None
 _thread: threading.Thread | None = None
+_open: "WeakSet[Life]" = WeakSet()
 
 
 def call(coroutine: Coroutine[Any, Any, _R]) -> _R:
@@ -85,6 +90,25 @@ def call_soon(loop: asyncio.AbstractEventLoop, owner: int, action: Callable[[], 
     if owner == os.getpid():
         with suppress(RuntimeError):
             loop.call_soon_threadsafe(action)
+
+
+def before_exit(link: "Life", backend: str) -> None:
+    """Have a sandbox's work kept if Python exits while it is open."""
+    if is_here():
+        _open.add(link)
+        _rescue_at_exit(backend)
+
+
+@functools.cache
+def _rescue_at_exit(backend: str) -> None:
+    """Once for each back end, and after it has loaded: the last handler added is the first run."""
+
+    async def rescue() -> None:
+        for link in list(_open):
+            if link.before_end and link.alive and link.loop is _loop:
+                await link.before_end()
+
+    atexit.register(lambda: _loop and call(rescue()))
 
 
 def _running_loop() -> asyncio.AbstractEventLoop:

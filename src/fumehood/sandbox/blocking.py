@@ -83,6 +83,11 @@ class Sandbox:
         """The files of the workspace that were kept out, and why."""
         return self._async.withheld
 
+    @property
+    def changes_id(self) -> str | None:
+        """The id that its unapplied changes were kept under, if it ended without a `close`."""
+        return self._async.changes_id
+
     def start(self) -> Self:
         """Start it, unless it has been started already. A named one starts again after a stop."""
         call(self._async.start())
@@ -172,8 +177,8 @@ class Sandbox:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        call(self._async.__aexit__(kind, error, trace))
 
     def __repr__(self) -> str:
         return repr(self._async)

@@ -71,7 +71,12 @@ class Pool:
         loan = AsyncExitStack()
         try:
             lending = self._pool.sandbox(tenant=tenant)
-            yield Sandbox._wrapping(call(loan.enter_async_context(lending)))
+            box = call(loan.enter_async_context(lending))
+            try:
+                yield Sandbox._wrapping(box)
+            except BaseException as error:
+                call(box._rescue(error))
+                raise
         finally:
             call(loan.aclose())
 

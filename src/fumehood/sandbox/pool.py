@@ -92,6 +92,9 @@ class AsyncPool:
         box = await self._stock.take(tenant, briefly=False)
         try:
             yield box
+        except BaseException as error:
+            await box._rescue(error)
+            raise
         finally:
             self._stock.give_back(box)
             # Lets the close begin, so that the sandbox refuses any call after the block.

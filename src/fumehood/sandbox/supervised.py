@@ -14,6 +14,7 @@ from fumehood.options import Options
 from fumehood.protections import Protections
 from fumehood.result import Result
 from fumehood.supervisor.files import Row, Transfer
+from fumehood.supervisor.link import Saving
 from fumehood.supervisor.processes import Launch
 from fumehood.supervisor.recording import Recording
 from fumehood.supervisor.review import BaseReview
@@ -24,13 +25,17 @@ from fumehood.workspace.withheld import Withheld
 class Life(Protocol):
     loop: asyncio.AbstractEventLoop
     ending: Ending | None
+    kept: str | None
 
     @property
     def alive(self) -> bool: ...
     @property
     def recording(self) -> Recording | None: ...
+    @property
+    def before_end(self) -> Saving | None: ...
     def gone(self) -> SandboxGone: ...
     def abort(self) -> None: ...
+    def wind_down(self) -> None: ...
 
 
 class Processes(Protocol):

@@ -202,8 +202,10 @@ class Supervisor:
         return unseen
 
     async def close(self, *, hurry: bool = False) -> None:
-        self.review = None  # Which frees the disk that its baseline takes.
+        review, self.review = self.review, None  # Which frees the disk that its baseline takes.
         await self.link.close(hurry=hurry)
+        if review:
+            await review.rescued()
         if self.link.recording:
             await self.link.recording.settle()
 

@@ -5,8 +5,6 @@ connection to a published port. What the code itself asks for does not count, so
 itself alive.
 """
 
-from collections.abc import Callable
-
 from fumehood.backends.base import Ending
 from fumehood.options import Options
 from fumehood.supervisor.clock import Timer
@@ -15,7 +13,6 @@ from fumehood.supervisor.link import Link
 
 class Expiry:
     def __init__(self, link: Link, options: Options) -> None:
-        self.on_expiry: Callable[[Ending], object] = link.abort
         self._link = link
         self._idle_timeout = options.idle_timeout
         self._lifetime = options.lifetime
@@ -42,11 +39,12 @@ class Expiry:
         self._lifetime, self._living = seconds, None
         if seconds is not None:
             ending = Ending(f"its lifetime of {seconds:g} s was over", "lifetime")
-            self._living = self._link.clock.call_later(seconds, lambda: self.on_expiry(ending))
+            self._living = self._link.clock.call_later(seconds, self._link.wind_down, ending)
 
     def _check_idle(self) -> None:
         assert self._idle_timeout is not None
         if (left := self._idle_timeout - self._link.idle_for()) > 0:
             self._idling = self._link.clock.call_later(left, self._check_idle)
         else:
-            self.on_expiry(Ending(f"it was idle for {self._idle_timeout:g} s", "idle_timeout"))
+            ending = Ending(f"it was idle for {self._idle_timeout:g} s", "idle_timeout")
+            self._link.wind_down(ending)

@@ -38,11 +38,15 @@ _FLOOD_FRAMES = 1000
 _HOLD_SECONDS = 5.0
 # In a pause these wait for the resume. Any other request is refused.
 _KEPT_FOR_RESUME = {"standstill.go", "processes.kill", "interpreters.interrupt", "ports.connect"}
+_KEPT_FOR_RESUME |= {"standstill.halt"}
+# What brings work out of a sandbox that is winding down, or ends something in it.
+_LAST_CALLS = {"workspace.look", "transfers.get", "files.read", "processes.kill", "main.ping"}
 _NOT_USE = {"main.ping", "watching.watch"}
 
 CLOSED = Ending("it was closed")
 
 Service = Callable[[Channel, dict[str, Any]], None]
+Saving = Callable[[], Coroutine[Any, Any, None]]
 
 _tasks: set[asyncio.Task[None]] = set()
 _unnoticed = ContextVar("unnoticed", default=False)
@@ -60,6 +64,10 @@ class Link:
         self.loop = asyncio.get_running_loop()
         self.clock = Clock(self.loop)
         self.ending: Ending | None = None
+        self.before_end: Saving | None = None
+        """Saves the sandbox's work if it ends by anything but `close`."""
+        self.kept: str | None = None
+        """The id that the work was saved under."""
         self.untouched = True
         """Whether nothing has been asked of the guest yet."""
         self.services: dict[str, Service] = {}
@@ -77,6 +85,7 @@ class Link:
         self._greeted = asyncio.Event()
         self._stopping = asyncio.Event()
         self._hurry = False
+        self._winding_down: Ending | None = None
         self._clean_ups: list[Callable[[], None]] = []
         self._silent_beats = 0
         self._heartbeat = self.loop.call_later(HEARTBEAT_SECONDS, self._beat)
@@ -97,6 +106,12 @@ class Link:
 
     async def resume(self) -> None:
         await self._see_through(self._resume())
+
+    async def halt(self) -> None:
+        """Stop the code for good, and leave the guest serving, even after a pause."""
+        with self.channel("standstill.halt") as channel:
+            await self.resume()
+            await self.reply(channel)
 
     @asynccontextmanager
     async def standstill(self) -> AsyncIterator[None]:
@@ -156,6 +171,8 @@ class Link:
     def open(self, op: str, **arguments: object) -> Channel:
         if self.paused and op not in _KEPT_FOR_RESUME and op != "snapshots.send":
             raise SandboxPaused("the sandbox is paused; resume it first")
+        if self._winding_down and not _is_last_call(op, arguments):
+            raise self.gone()
         try:
             channel = self._switch.open(op, **arguments)
         except ChannelClosed:
@@ -214,9 +231,15 @@ class Link:
             timer.cancel()
 
     def gone(self) -> SandboxGone:
-        ending = self.ending or CLOSED
-        remedy = f" with a higher `{ending.limit}`" if ending.limit else ""
-        return SandboxGone(f"the sandbox has ended: {ending.reason}; start a new one{remedy}")
+        return ended(self.ending or self._winding_down or CLOSED, self.kept)
+
+    def wind_down(self, ending: Ending = CLOSED) -> None:
+        """Like `abort`, but first stop the code and let `before_end` bring its work out."""
+        if self.before_end is None:
+            self.abort(ending)
+        elif self.alive and not self._winding_down:
+            self._winding_down = ending
+            _keep(self.loop.create_task(self._save_and_abort(self.before_end, ending)))
 
     def abort(self, ending: Ending = CLOSED) -> None:
         """Fail every call now, and start to destroy the sandbox."""
@@ -231,12 +254,21 @@ class Link:
         await asyncio.shield(self._life)
 
     def begin_to_close(self, *, hurry: bool) -> None:
-        self._hurry = hurry and self.alive
-        self.abort()
+        if not self._winding_down:
+            self._hurry = hurry and self.alive
+            self.abort()
 
     def after_end(self, clean_up: Callable[[], None]) -> None:
         """Call `clean_up` once the boundary has gone, and before `close` returns."""
         self._clean_ups.append(clean_up)
+
+    async def _save_and_abort(self, save: Saving, ending: Ending) -> None:
+        try:
+            with suppress(FumehoodError, OSError):
+                await self.halt()
+            await save()
+        finally:
+            self.abort(ending)
 
     async def _see_through(self, change: Coroutine[Any, Any, None]) -> None:
         task = self.loop.create_task(change)
@@ -286,6 +318,8 @@ class Link:
         except asyncio.CancelledError:
             pass  # The loop is shutting down. It waits for the clean-up below.
         self.abort()
+        if self.before_end and self.ending is not CLOSED:
+            _keep(self.loop.create_task(self.before_end()))  # It may yet save what it last saw.
         self._heartbeat.cancel()
         for pump in pumps:
             pump.cancel()
@@ -303,7 +337,7 @@ class Link:
         """Each leads back here, and the collector lets such cycles pile up by the thousand."""
         self._clean_ups.clear()
         self.services.clear()
-        self.environment = dict
+        self.environment, self.before_end = dict, None
         self._switch.on_forget = None
         self._switch.on_open = lambda channel, _: channel.close()
 
@@ -354,6 +388,21 @@ class Link:
             self.abort(Ending("it stopped answering"))
         elif leased or self._silent_beats == 2:
             self.tell("main.ping")
+
+
+def _is_last_call(op: str, arguments: dict[str, Any]) -> bool:
+    is_bundling = list(arguments.get("argv", ()))[:2] == ["git", "bundle"]
+    return op in _LAST_CALLS or op.startswith("standstill.") or is_bundling
+
+
+def ended(ending: Ending, kept: str | None) -> SandboxGone:
+    remedy = f" with a higher `{ending.limit}`" if ending.limit else ""
+    work = f"; {kept_as(kept)}" if kept else ""
+    return SandboxGone(f"the sandbox has ended: {ending.reason}; start a new one{remedy}{work}")
+
+
+def kept_as(id: str | None) -> str | None:
+    return id and f"changes kept as {id}: fumehood diff {id}, fumehood apply {id}"
 
 
 def guest_error(reply: dict[str, Any], path: str | None = None) -> Exception:

@@ -4,30 +4,35 @@ Work on the host's disk is done in threads, so that other sandboxes are served m
 """
 
 import asyncio
+import contextvars
 import errno
+import logging
 import os
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager, aclosing, nullcontext, suppress
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 from weakref import WeakKeyDictionary
 
 from fumehood.backends.base import WORKSPACE
-from fumehood.errors import ConfigError, FumehoodError
+from fumehood.errors import ConfigError, FumehoodError, SandboxGone
 from fumehood.options import Options
 from fumehood.options.values import format_size
 from fumehood.result import Result
 from fumehood.supervisor import host_trees
 from fumehood.supervisor.files import FileCalls
-from fumehood.supervisor.link import Link
+from fumehood.supervisor.link import Link, kept_as
 from fumehood.supervisor.processes import Launch, ProcessTable
 from fumehood.wire.channels import ChannelClosed
 from fumehood.wire.frames import ProtocolError
+from fumehood.workspace import store
 from fumehood.workspace.baseline import Baseline, Mark, too_large
 from fumehood.workspace.changes import Change, ChangeSet, Paths, path_names
 from fumehood.workspace.comparison import MAX_LISTING, Comparison
 from fumehood.workspace.contents import Version, same
 from fumehood.workspace.folder import parents
+from fumehood.workspace.moves import paired
 
 if TYPE_CHECKING:
     from fumehood.audit.recorder import Recorder
@@ -41,6 +46,7 @@ _GIT_SECONDS = 600.0
 _LOOK_SECONDS = 3600.0
 _BUNDLE = f"{WORKSPACE}/.git/fumehood.bundle"
 
+_log = logging.getLogger("fumehood")
 _runs: WeakKeyDictionary[Link, str] = WeakKeyDictionary()
 
 
@@ -55,11 +61,37 @@ class Files(Protocol):
     def broken(self, how: object) -> Exception: ...
 
 
+class Life(Protocol):
+    kept: str | None
+
+    @property
+    def alive(self) -> bool: ...
+    async def halt(self) -> None: ...
+
+
+class Kept(NamedTuple):
+    """Changes that outlive their sandbox, under `id` unless there was nothing to keep."""
+
+    changes: ChangeSet
+    id: str | None
+    has_commits: bool
+    trouble: list[str]
+    """A line for each part that could not be kept."""
+
+
 class BaseReview(ABC):
     """All of a review but the way to the sandbox, and the place of the baseline."""
 
-    def __init__(self, files: Files) -> None:
+    def __init__(self, files: Files, life: Life) -> None:
+        self.copy_out: tuple[str, ...] = ()
+        """The remade folders that `keep` takes whole."""
+        self.is_quiet = False
+        """Whether the caller will itself report what `rescue` keeps."""
         self._files = files
+        self._life = life
+        self._rescuing: asyncio.Task[Kept | None] | None = None
+        self._last: ChangeSet | None = None
+        """What the sandbox held at its end."""
         self._turn = asyncio.Lock()
         self._reviewed: ChangeSet | None = None
         """What the caller last saw, less what has been applied."""
@@ -90,7 +122,7 @@ class BaseReview(ABC):
         return nullcontext()
 
     async def baseline(self) -> Baseline:
-        return await asyncio.to_thread(self._load)
+        return await _in_thread(self._load)
 
     async def copy_of_baseline(self) -> Baseline:
         async with self._turn:
@@ -124,16 +156,17 @@ class BaseReview(ABC):
     async def changes(self) -> list[Change]:
         return [edit.change for edit in (await self.take()).edits]
 
-    async def take(self) -> ChangeSet:
+    async def take(self, names: list[str] | None = None) -> ChangeSet:
         """The changes as they are now, which become the ones that `apply` writes."""
+        await self.rescued()
         async with self._turn:
-            self._reviewed, self._spent = await self._compare(), False
+            self._reviewed, self._spent = await self._compare(names or ()), False
             return self._reviewed
 
     async def diff(self, paths: Paths | None) -> str:
         names = path_names(paths, (await self.baseline()).root)
-        shown = (await self.take()).under(names)
-        text = await asyncio.to_thread(_whole_patch, shown)
+        shown = (await self.take(names)).under(names)
+        text = await _in_thread(_whole_patch, shown)
         if names is None:
             self._in_diffs.clear()
         self._in_diffs.update((edit.path, edit.new) for edit in shown.edits)
@@ -141,10 +174,16 @@ class BaseReview(ABC):
 
     async def apply(self, paths: Paths | None) -> list[Change]:
         names = path_names(paths, (await self.baseline()).root)
+        await self.rescued()
         async with self._turn:
             changes = self._reviewed
             if changes is None or (self._spent and not _has_all(changes, names)):
-                changes = await self._compare()
+                changes = await self._compare(names or ())
+            elif names and (folded := _folded_among(changes, names)):
+                inside = [it for it in (await self._compare(folded)).edits if it.remade in folded]
+                rest = [it for it in changes.edits if it.remade not in folded]
+                edits = await _in_thread(paired, sorted(rest + inside, key=lambda it: it.path))
+                self._reviewed = changes = changes.having(edits)
             chosen = changes.chosen(names)
             await _to_the_end(lambda: self._write(changes, chosen))
             self._spent |= names is None
@@ -153,6 +192,56 @@ class BaseReview(ABC):
     async def undo(self) -> list[Change]:
         async with self._turn:
             return await _to_the_end(self._take_back)
+
+    async def keep(self) -> Kept:
+        """Store the changes and the commits, for `fumehood diff` and `fumehood apply`."""
+        return await self.rescued() or await self._keep()
+
+    async def rescue(self) -> None:
+        """Keep the work of a sandbox that ends without its user's word, and say so. Once."""
+        self._rescuing = self._rescuing or asyncio.create_task(self._rescue())
+        await self.rescued()
+
+    async def rescued(self) -> Kept | None:
+        """Wait for a rescue, if one has begun."""
+        return await asyncio.shield(self._rescuing) if self._rescuing else None
+
+    async def _rescue(self) -> Kept | None:
+        try:
+            with suppress(FumehoodError, OSError):
+                await self._life.halt()
+            kept = await self._keep()
+        except (FumehoodError, OSError) as error:
+            if not self.is_quiet:
+                _log.warning("fumehood: could not keep the workspace's changes: %s", error)
+            return None
+        self._life.kept, self._last = kept.id, kept.changes
+        for line in () if self.is_quiet else (*kept.trouble, *filter(None, [kept_as(kept.id)])):
+            _log.warning("fumehood: %s", line)
+        return kept
+
+    async def _keep(self) -> Kept:
+        bundle, id, trouble = None, None, []
+        names = path_names(self.copy_out, (await self.baseline()).root) or ()
+        try:
+            async with self._turn:
+                changes = await self._compare(names)
+        except SandboxGone:
+            if self._reviewed is None:
+                raise
+            changes = self._reviewed
+            trouble.append("the sandbox ended abruptly, so its changes are those last looked at")
+        else:
+            try:
+                bundle = await self.bundle()
+            except (FumehoodError, OSError) as error:
+                trouble.append(f"could not bring the commits back: {error}")
+        try:
+            if changes.has_work or bundle:
+                id = await _to_the_end(lambda: store.kept.save(changes, bundle))
+        except OSError as error:  # They can still be applied.
+            trouble.append(f"could not keep the changes: {error.strerror}; check FUMEHOOD_HOME")
+        return Kept(changes, id, bool(id and bundle), trouble)
 
     async def bundle(self) -> bytes | None:
         known = "".join(f"^{commit}\n" for commit in (await self.baseline()).commits).encode()
@@ -178,37 +267,39 @@ class BaseReview(ABC):
     async def _hide_withheld_from_git(self, baseline: Baseline) -> None:
         """Or git would show a tracked secret as deleted, and `commit -a` would delete it."""
         if baseline.hidden and ".git" in baseline.files:
-            tracked = await asyncio.to_thread(baseline.ignored.tracked_under, baseline.hidden)
+            tracked = await _in_thread(baseline.ignored.tracked_under, baseline.hidden)
             if tracked:
                 await self._git(
                     ["update-index", "--skip-worktree", "-z", "--stdin"], _joined(tracked)
                 )
 
     async def _git(self, arguments: list[str], stdin: bytes) -> Result:
-        launch = Launch(
-            program={"argv": ["git", *arguments]},
-            env={"LC_ALL": "C"},
-            stdin=stdin,
-            timeout=_GIT_SECONDS,
-        )
-        return await self._execute(launch)
+        launch = Launch(program={"argv": ["git", *arguments]}, env={"LC_ALL": "C"}, stdin=stdin)
+        try:  # Timed here, since a key's `timeout` may be lower, and would refuse ours.
+            async with asyncio.timeout(_GIT_SECONDS):
+                return await self._execute(launch)
+        except TimeoutError:
+            raise FumehoodError("git took too long in the sandbox; use the diff") from None
 
-    async def _compare(self) -> ChangeSet:
+    async def _compare(self, named: Collection[str]) -> ChangeSet:
         baseline = await self.baseline()
-        comparison, mark = Comparison(baseline, self._options), baseline.mark
+        if self._last is not None and not self._life.alive:
+            left = (it for it in self._last.edits if not same(baseline.version(it.path), it.new))
+            return await _in_thread(self._last.having, left)
+        comparison, mark = Comparison(baseline, self._options, named), baseline.mark
         count = comparison.count_listing
         try:
             with self._patience():
                 while comparison.folders:
                     words = (f"{mark.inodes.get(path, -1)}/{path}" for path in comparison.folders)
                     answer, _ = await self._ask("workspace.look", words, mark, count)
-                    await asyncio.to_thread(comparison.listed, answer)
+                    await _in_thread(comparison.listed, answer)
                 if comparison.wanted:
                     stream = self._files.get_tree(WORKSPACE, comparison.wanted, _ANY_SIZE)
                     async with aclosing(stream) as batches:
                         async for batch in batches:
-                            await asyncio.to_thread(comparison.fetched, batch)
-            return await asyncio.to_thread(comparison.result)
+                            await _in_thread(comparison.fetched, batch)
+            return await _in_thread(comparison.result)
         except ProtocolError as error:
             raise self._files.broken(error) from None
 
@@ -239,9 +330,8 @@ class BaseReview(ABC):
         recorder = self._recorder()
         with self._changing() as baseline:
             if journal := (recorder.apply if recorder else apply)(chosen):
-                baseline.journals.append(journal)
                 self._journals.append((journal, changes if changes is self._reviewed else None))
-            baseline.advance(chosen.edits)
+            baseline.applied(chosen.edits, journal)
         for edit in chosen.edits:
             self._in_diffs.pop(edit.path, None)
         self._reviewed = changes.without(chosen) if changes is self._reviewed else None
@@ -251,13 +341,15 @@ class BaseReview(ABC):
 
         recorder = self._recorder()
         with self._changing() as baseline:
+            # One may have expired, or been taken back by the command.
+            baseline.journals = [it for it in baseline.journals if store.journals.path(it).exists()]
             if not baseline.journals:
                 raise ConfigError("there is nothing to undo; undo() takes back an apply()")
-            back = (recorder.undo if recorder else undo)(baseline.journals[-1])
-            journal = baseline.journals.pop()
+            journal = baseline.journals[-1]
+            back = (recorder.undo if recorder else undo)(journal)
             self._reviewed, self._spent = dict(self._journals).get(journal), False
             self._journals = [it for it in self._journals if it[0] != journal]
-            baseline.advance(back.edits)
+            baseline.undone(back.edits, journal)
         return [edit.change for edit in back.edits]
 
 
@@ -267,7 +359,8 @@ class Review(BaseReview):
     def __init__(
         self, link: Link, processes: ProcessTable, options: Options, baseline: Baseline
     ) -> None:
-        super().__init__(FileCalls(link, options))
+        super().__init__(FileCalls(link, options), link)
+        link.before_end = self.rescue
         self._link = link
         self._processes = processes
         self._given = options
@@ -322,16 +415,32 @@ async def _recorded(baseline: Baseline) -> AsyncGenerator[bytes, None]:
     async with aclosing(packed) as batches:
         async for batch in batches:
             yield batch
-            await asyncio.to_thread(baseline.record, batch)
+            await _in_thread(baseline.record, batch)
+
+
+async def _in_thread(work: Callable[..., _R], *arguments: object) -> _R:
+    """Work is also rescued as Python exits, when no thread can be had."""
+    try:
+        running = asyncio.get_running_loop().run_in_executor(
+            None, partial(contextvars.copy_context().run, work, *arguments)
+        )
+    except RuntimeError:
+        return work(*arguments)
+    return await running
 
 
 async def _to_the_end(work: Callable[[], _R]) -> _R:
     """A thread cannot be cancelled, so the next call must not have its turn until it is done."""
-    running = asyncio.ensure_future(asyncio.to_thread(work))
+    running = asyncio.ensure_future(_in_thread(work))
     try:
         return await asyncio.shield(running)
     finally:
         await asyncio.wait([running])
+
+
+def _folded_among(changes: ChangeSet, names: list[str]) -> set[str]:
+    places = {place for name in names for place in (name, *parents(name))}
+    return {edit.path for edit in changes.edits if edit.is_folded and edit.path in places}
 
 
 def _has_all(changes: ChangeSet, names: list[str] | None) -> bool:

@@ -1,22 +1,23 @@
 """Writes edits to the user's folder, and takes them back.
 
 First every edit is checked against the folder, and one conflict stops them all. Then the journal,
-with both versions of each file, is flushed to disk. Then each file is replaced in one step. An
-edit that is already there is passed over, so after a crash either `apply` or `undo` can finish.
+with both versions of each file, is flushed to disk, and room is reserved for writing them and for
+putting them back. Then each file is replaced in one step. An edit that is already there is passed
+over, so after a crash either `apply` or `undo` can finish.
 """
 
 import os
 import stat
-from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
-from fumehood.errors import ApplyConflict, PolicyDenied
+from fumehood.errors import ApplyConflict, FumehoodError, PolicyDenied
 from fumehood.workspace import names
 from fumehood.workspace.changes import ChangeSet, Edit
-from fumehood.workspace.contents import Spool, same
+from fumehood.workspace.contents import Spool, Version, same
 from fumehood.workspace.folder import parents
 from fumehood.workspace.store import journals
-from fumehood.workspace.target import Target
+from fumehood.workspace.target import Room, Target
 
 
 class _Step(NamedTuple):
@@ -38,19 +39,9 @@ def apply(changes: ChangeSet) -> str | None:
             )
         if not steps:
             return None
-        above = {folder for step in steps for folder in parents(step.edit.path) if folder}
-        existing = frozenset(folder for folder in above if _is_folder(target.status(folder)))
-        journal = ChangeSet(changes.root, [step.edit for step in steps], existing)
-        id = journals.save(journal)
-        try:
-            _carry_out(target, changes, steps, exact=False)
-        except BaseException:
-            # If this fails too, the journal stays, for `undo`.
-            with suppress(OSError, ApplyConflict):
-                back = _reversed(journal)
-                _carry_out(target, back, _plan(target, back)[0], exact=True)
-                journals.remove(id)
-            raise
+        existing = _folders_above(target, steps)
+        id = journals.save(replace(changes, edits=[it.edit for it in steps], folders=existing))
+        _all_or_nothing(target, changes, steps, id, is_undo=False)
         return id
 
 
@@ -62,18 +53,27 @@ def undo(id: str) -> ChangeSet:
         steps, conflicts = _plan(target, back)
         if conflicts:
             raise conflict(conflicts, "changed after the apply", "take that change back first")
-        _carry_out(target, back, steps, exact=True)
+        _all_or_nothing(target, back, steps, id, is_undo=True)
         journals.remove(id)
     return back
 
 
 def conflict(paths: list[str], cause: str, remedy: str) -> ApplyConflict:
-    listed = ", ".join(map(repr, paths[:5])) + (f" and {len(paths) - 5} more" * (len(paths) > 5))
-    return ApplyConflict(f"{listed} {cause}, so nothing was written; {remedy}", tuple(paths))
+    return ApplyConflict(f"{_few(paths)} {cause}, so nothing was written; {remedy}", tuple(paths))
+
+
+def _few(paths: list[str], most: int = 5) -> str:
+    more = len(paths) - most
+    return ", ".join(map(repr, paths[:most])) + f" and {more} more" * (more > 0)
 
 
 def _check_paths(changes: ChangeSet) -> None:
     for edit in changes.edits:
+        if edit.is_folded:
+            raise PolicyDenied(
+                f"{edit.path!r} was not copied out of the sandbox; remake it with its tool, or run"
+                " again with --copy-out"
+            )
         if cause := (edit.risk if edit.unread else names.refusal(edit.path)):
             raise PolicyDenied(f"cannot apply {edit.path!r} ({cause}); leave it out")
 
@@ -118,30 +118,81 @@ def _plan(target: Target, changes: ChangeSet) -> tuple[list[_Step], list[str]]:
     return sorted(steps, key=lambda step: step.edit.new is not None), conflicts
 
 
-def _carry_out(target: Target, changes: ChangeSet, steps: list[_Step], *, exact: bool) -> None:
+def _folders_above(target: Target, steps: list[_Step]) -> frozenset[str]:
+    above = {folder for step in steps for folder in parents(step.edit.path) if folder}
+    return frozenset(folder for folder in above if _is_folder(target.status(folder)))
+
+
+def _all_or_nothing(
+    target: Target, changes: ChangeSet, steps: list[_Step], journal: str, *, is_undo: bool
+) -> None:
+    existing = _folders_above(target, steps)
     folders = {folder for edit in changes.edits for folder in parents(edit.path)}
-    for folder in folders:
-        target.sweep(folder)
-    for (path, _, new, _, _), found in steps:
+    back: list[_Step] = []
+    with Room(changes.root) as room:
         try:
-            now = target.status(path)
-            if _is_folder(now) and found is None:
-                for inner, is_folder in (*target.contents(path), (path, True)):
-                    if is_folder:
-                        target.remove(inner, is_folder=True)
-            elif _identity(now) != _identity(found):
-                raise conflict([path], "changed on the host during the apply", "try again")
-            if new is None:
-                target.remove(path)
-            else:
-                target.write(path, new, found, exact=exact)
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, os.path.join(changes.root, path)) from None
-    emptied = {edit.path.rpartition("/")[0]: edit.path for edit in changes.edits if not edit.new}
-    for path in emptied.values():
-        target.prune(path, changes.folders)
+            room.reserve(sum(_space(edit.old) + _space(edit.new) for edit, _ in steps))
+            for folder in folders:
+                target.sweep(folder)
+            for step in steps:
+                _take(target, step, room, exact=is_undo)
+                path, old, new = step.edit[:3]
+                back.append(_Step(Edit(path, new, old), target.status(path) if new else None))
+        except BaseException as error:
+            stuck = _roll_back(target, back, room)
+            _tidy(target, [edit.path for edit, _ in steps if edit.new], existing, folders)
+            if stuck:
+                cause = error.strerror if isinstance(error, OSError) else repr(error)
+                raise FumehoodError(
+                    f"writing to {changes.root!r} failed ({cause}), and {_few(stuck, 50)} could not"
+                    f" be put back; mend that, then run: fumehood apply --undo {journal}"
+                ) from error
+            if not is_undo:
+                journals.remove(journal)
+            raise
+    _tidy(target, [edit.path for edit in changes.edits if not edit.new], changes.folders, folders)
+
+
+def _roll_back(target: Target, back: list[_Step], room: Room) -> list[str]:
+    """Returns the paths that are not as they were. One that fails does not stop the rest."""
+    stuck = []
+    for step in reversed(back):
+        try:
+            _take(target, step, room, exact=True)
+        except (OSError, ApplyConflict):
+            stuck.append(step.edit.path)
+    return sorted(stuck)
+
+
+def _take(target: Target, step: _Step, room: Room, *, exact: bool) -> None:
+    path, new, found = step.edit.path, step.edit.new, step.found
+    try:
+        now = target.status(path)
+        if _is_folder(now) and found is None:
+            for inner, is_folder in (*target.contents(path), (path, True)):
+                if is_folder:
+                    target.remove(inner, is_folder=True)
+        elif _identity(now) != _identity(found):
+            raise conflict([path], "changed on the host during the apply", "try again")
+        if new is None:
+            target.remove(path)
+        else:
+            room.release(_space(new))
+            target.write(path, new, found, exact=exact)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.path.join(room.root, path)) from None
+
+
+def _tidy(target: Target, gone: list[str], staying: frozenset[str], folders: set[str]) -> None:
+    for path in {path.rpartition("/")[0]: path for path in gone}.values():
+        target.prune(path, staying)
     for folder in folders:
         target.flush(folder)
+
+
+def _space(version: Version | None) -> int:
+    """With a block for the file's end."""
+    return version.size + 4096 if version else 0
 
 
 def _identity(status: os.stat_result | None) -> tuple[int, ...] | None:

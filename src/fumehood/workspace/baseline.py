@@ -5,7 +5,7 @@ The baseline is recorded from the very stream that goes in, so the two cannot di
 
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
@@ -13,10 +13,10 @@ from fumehood.errors import ConfigError
 from fumehood.options import Options
 from fumehood.options.values import format_size
 from fumehood.wire import tree
-from fumehood.workspace import gitfiles, names
+from fumehood.workspace import gitfiles, names, remade
 from fumehood.workspace.changes import Edit
 from fumehood.workspace.contents import Spool, Version
-from fumehood.workspace.folder import checked_root, join, read_start, walk
+from fumehood.workspace.folder import checked_root, is_within, join, read_start, walk
 from fumehood.workspace.ignored import Ignored
 from fumehood.workspace.withheld import Sieve, Withheld
 
@@ -40,7 +40,11 @@ class Baseline:
         self.root = checked_root(options.workspace)
         self.ignored = Ignored(self.root)
         self.files: dict[str, dict[str, Version]] = {}
-        """By folder and name. Only the folders in which a change could count are here."""
+        """By folder and name. Of git's own folders, only the top and the hooks are here."""
+        self.lacks_ignored = False
+        """Whether it was stored with no record of the files that git ignores."""
+        self.origin: str | None = None
+        """The key of the `Shelf` that it is stored on."""
         self.rewritten: set[str] = set()
         """Paths that an apply has moved on, so that an untouched copy may differ."""
         self.to_copy: list[str] = []
@@ -76,6 +80,7 @@ class Baseline:
                 folder: {name: (it.mode, it.offset, it.size) for name, it in files.items()}
                 for folder, files in self.files.items()
             },
+            "lacks_ignored": self.lacks_ignored,
             "rewritten": sorted(self.rewritten),
             "commits": sorted(self.commits),
             "repositories": self.repositories,
@@ -87,7 +92,6 @@ class Baseline:
                 "rules": {folder: os.fsdecode(text) for folder, text in ignored._texts.items()},
                 "repositories": sorted(ignored._repositories),
                 "tracked": sorted(ignored._tracked_files),
-                "all_tracked": ignored._all_tracked,
                 "object_format": ignored.object_format,
             },
             "mark": self.mark._asdict(),
@@ -105,6 +109,7 @@ class Baseline:
         }
         if any(it.offset + it.size > spool.size for f in self.files.values() for it in f.values()):
             raise ValueError("the contents are shorter than the list says")
+        self.lacks_ignored, self.origin = stored.get("lacks_ignored", True), None
         self.rewritten, self.commits = set(stored["rewritten"]), set(stored["commits"])
         self.repositories, self.all_links = list(stored["repositories"]), list(stored["links"])
         self.withhold, self.hidden = tuple(stored["withhold"]), set(stored["hidden"])
@@ -116,7 +121,7 @@ class Baseline:
         ignored._patterns, ignored._folders = {}, {"": False}
         ignored._repositories = set(rules["repositories"])
         ignored._tracked_files = set(rules["tracked"])
-        ignored._all_tracked, ignored.object_format = rules["all_tracked"], rules["object_format"]
+        ignored.object_format = rules["object_format"]
         return self
 
     def contents(self) -> Iterator[bytes]:
@@ -133,16 +138,24 @@ class Baseline:
 
     def counts_folder(self, path: str) -> bool:
         """Whether a change in this folder could count, given that one in its parent could."""
-        if (rest := names.inside_git(path)) is not None:
-            return rest == "hooks"
-        return path not in self.hidden and (
-            path.rpartition("/")[2] == ".git" or not self.ignored.folder(path)
-        )
+        return names.inside_git(path) in (None, "hooks")
 
     def counts_file(self, path: str) -> bool:
-        if names.inside_git(path) is not None:
-            return names.is_git_setting(path)
-        return path not in self.hidden and not self.ignored.file(path)
+        return names.inside_git(path) is None or names.is_git_setting(path)
+
+    def is_remade(self, folder: str, files: Collection[str], folders: Collection[str]) -> bool:
+        """By what it held at the start, or if that was no file, by the names that it holds now."""
+        if held := self.files.get(folder):
+            files, folders = held, ()
+            if "pyvenv.cfg" in held:
+                places = (path.rpartition("/") for path in self.files)
+                folders = [name for parent, _, name in places if parent == folder]
+        return remade.is_remade(folder, files, folders) and not self.ignored.tracks(folder)
+
+    def has_files_in(self, folder: str) -> bool:
+        return folder in self.files and any(
+            files and is_within(path, folder) for path, files in self.files.items()
+        )
 
     def version(self, path: str) -> Version | None:
         folder, _, name = path.rpartition("/")
@@ -178,7 +191,7 @@ class Baseline:
             if kept is None or kind == tree.SKIPPED:
                 continue
             name = os.fsdecode(raw_name)
-            # To keep a small file that is ignored costs less than to ask whether it is.
+            # To keep a small file of git's own costs less than to ask whether it is one.
             if kind == tree.FIRST:
                 if not self.counts_file(join(folder, name)):
                     continue
@@ -198,12 +211,20 @@ class Baseline:
                 self.files[folder][name] = self._spool.add(stat.S_IFREG | 0o644, [data])
         return found
 
-    def advance(self, edits: list[Edit]) -> None:
-        """These edits are now in the user's folder, so they are changes no more."""
-        for path, _, new, _, _ in edits:
-            folder, _, name = path.rpartition("/")
-            self.rewritten.add(path)
-            if new is None:
+    def applied(self, edits: list[Edit], journal: str | None) -> None:
+        self.journals += [journal] if journal else []
+        self._advance(edits)
+
+    def undone(self, back: list[Edit], journal: str) -> None:
+        self.journals = [it for it in self.journals if it != journal]
+        self._advance(back)
+
+    def _advance(self, edits: list[Edit]) -> None:
+        """These edits are now in the user's folder, so changes are counted from them."""
+        for edit in edits:
+            folder, _, name = edit.path.rpartition("/")
+            self.rewritten.add(edit.path)
+            if (new := edit.new) is None:
                 self.files.get(folder, {}).pop(name, None)
             else:
                 self.files.setdefault(folder, {})[name] = self._spool.add(new.mode, new.chunks())

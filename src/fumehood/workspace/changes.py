@@ -3,20 +3,21 @@
 import os
 import posixpath
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, TypeAlias
 
 from fumehood.errors import ConfigError
 from fumehood.options.values import quoted
 from fumehood.workspace.contents import Version
 from fumehood.workspace.folder import is_within, parents
+from fumehood.workspace.remade import REASON
 
 Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
 @dataclass(frozen=True)
 class Change:
-    """One file or link that differs between the sandbox's copy and what it was given."""
+    """A file, a link or a remade folder that differs from what the sandbox was given."""
 
     path: str
     """Relative to the workspace. The sandbox chose it, so escape it before you show it."""
@@ -25,6 +26,12 @@ class Change:
     """Whether `apply` leaves it out unless it is named."""
     reason: str | None = None
     """Why it is risky."""
+    ignored: bool = False
+    """Whether git ignores it, and so will neither show this change nor take it back."""
+    moved_from: str | None = None
+    """The deleted file whose contents this one now has."""
+    moved_to: str | None = None
+    """For a deleted file, where its contents now are. Both halves are applied, or neither."""
 
 
 class Edit(NamedTuple):
@@ -34,13 +41,30 @@ class Edit(NamedTuple):
     risk: str | None = None
     unread: bool = False
     """The new contents could not be brought out, so `new` is empty and is never written."""
+    ignored: bool = False
+    remade: str | None = None
+    """The remade folder that it lies in. If that is `path`, it stands for all of the folder."""
+    moved: str | None = None
+    """The path of the other half, if it is half of a move."""
+    waits: str | None = None
+    """Why it is left out for the other half's sake."""
 
     @property
     def change(self) -> Change:
-        risky = self.risk is not None
-        if self.old is None:
-            return Change(self.path, "added", risky, self.risk)
-        return Change(self.path, "deleted" if self.new is None else "modified", risky, self.risk)
+        reason = self.risk or self.waits
+        return Change(
+            self.path,
+            "added" if self.old is None else "deleted" if self.new is None else "modified",
+            risky=reason is not None,
+            reason=reason,
+            ignored=self.ignored,
+            moved_from=self.moved if self.new else None,
+            moved_to=None if self.new else self.moved,
+        )
+
+    @property
+    def is_folded(self) -> bool:
+        return self.remade == self.path
 
 
 @dataclass(frozen=True)
@@ -52,9 +76,16 @@ class ChangeSet:
     folders: frozenset[str] = field(default_factory=frozenset)
     """Folders that stay, even if the edits leave them empty."""
     object_format: str = "sha1"
+    origin: str | None = None
+    """The key of the named sandbox's baseline that they were made against."""
+
+    @property
+    def has_work(self) -> bool:
+        """Whether there is more in it than a tool could remake."""
+        return not all(edit.is_folded for edit in self.edits)
 
     def having(self, edits: Iterable[Edit]) -> "ChangeSet":
-        return ChangeSet(self.root, list(edits), self.folders, self.object_format)
+        return replace(self, edits=list(edits))
 
     def without(self, done: "ChangeSet") -> "ChangeSet":
         paths = {edit.path for edit in done.edits}
@@ -76,10 +107,28 @@ class ChangeSet:
         return self.having(edits)
 
     def chosen(self, names: list[str] | None) -> "ChangeSet":
-        """What to apply. A risky edit must be named itself: its folder is not enough."""
+        """What to apply. A risky edit must be named itself, and a move is taken whole."""
         exact = set(names or ())
-        edits = self.under(names).edits
-        return self.having(edit for edit in edits if edit.risk is None or edit.path in exact)
+
+        def is_allowed(edit: Edit) -> bool:
+            if edit.risk is None or edit.path in exact:
+                return True
+            places = exact.intersection(parents(edit.path)) if edit.remade else ()
+            return edit.risk == REASON and any(is_within(it, str(edit.remade)) for it in places)
+
+        asked = self.under(names).edits
+        paths = {it.path for it in asked if is_allowed(it) and (not it.waits or it.path in exact)}
+        by_path = {edit.path: edit for edit in self.edits}
+        moves = [(it, by_path[it.moved]) for it in self.edits if not it.new and it.moved in by_path]
+        paths |= {to.path for source, to in moves if source.path in paths and is_allowed(to)}
+        for source, to in moves:
+            if to.path in paths and is_allowed(source):
+                paths.add(source.path)
+            elif to.path not in paths and source.path in exact:
+                raise ConfigError(
+                    f"{quoted(source.path)} moved to {quoted(to.path)}, which is risky; name both"
+                )
+        return self.having(edit for edit in self.edits if edit.path in paths)
 
 
 def path_names(paths: Paths | None, root: str) -> list[str] | None:

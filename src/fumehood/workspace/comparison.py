@@ -3,41 +3,66 @@
 The guest is asked only about folders that we name, a level at a time, and then for files that we
 name. Whatever it answers, an edit has a plain path in the workspace and bytes that we hold. All
 that it gains by lying is to hide a change, which then is not applied.
+
+A folder that a tool remakes is looked into last, and only to learn whether it differs, and whether
+a deleted file has moved there.
 """
 
 import os
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from functools import cached_property
+from typing import NamedTuple
 
 from fumehood.errors import FumehoodError
 from fumehood.options import Options
 from fumehood.options.values import format_size
 from fumehood.wire import tree
 from fumehood.wire.frames import ProtocolError
-from fumehood.workspace import names
+from fumehood.workspace import names, remade
 from fumehood.workspace.baseline import Baseline
 from fumehood.workspace.changes import ChangeSet, Edit
 from fumehood.workspace.contents import Spool, Version, same
 from fumehood.workspace.folder import MAX_DEPTH, join, parents
-from fumehood.workspace.risky import Judge
+from fumehood.workspace.risky import judged
 
 MAX_NEW = 250_000
 MAX_LISTING = 128 << 20
 
 
+class _Listing(NamedTuple):
+    files: set[str]
+    touched: dict[str, str]
+    """The guest's word on each of `files` that may have changed."""
+    folders: set[str]
+    is_whole: bool
+
+
 class Comparison:
     """Call `listed` until `folders` is empty, `fetched` with the stream of `wanted`, `result`."""
 
-    def __init__(self, baseline: Baseline, options: Options) -> None:
+    def __init__(self, baseline: Baseline, options: Options, named: Collection[str] = ()) -> None:
+        """A remade folder is compared file by file if it, or a path in it, is `named`."""
         self.folders = [""]
         self.wanted: dict[str, int] = {}
         """The most bytes that are taken, by path."""
         self._baseline = baseline
         self._options = options
+        # Files go straight to disk, so by default a large one, such as a model, is not left behind.
+        self._largest = options.max_file if "max_file" in options.asked else options.disk
+        self._named = {place for path in named for place in (path, *parents(path))}
         self._spool = Spool.temporary()
         self._found: dict[str, Version | None] = {}
         self._unread: dict[str, str] = {}
+        self._unread_sizes: dict[str, int | None] = {}
         self._visited: set[str] = set()
+        self._tops: dict[str, str | None] = {"": None}
+        self._put_off: list[tuple[str, _Listing]] = []
+        self._gone_sizes: set[int] | None = None
+        self._differing: set[str] = set()
+        """The remade folders that get a line."""
+        self._doubts: dict[str, int] = {}
+        """Touched files in those folders, which only their bytes can show to have changed."""
         self._new_paths = self._listing_bytes = self._promised_bytes = 0
         self._records = self._received_bytes = 0
         self._open_folders: list[str] = []
@@ -45,20 +70,23 @@ class Comparison:
 
     def count_listing(self, size: int) -> None:
         self._listing_bytes += size
-        if self._listing_bytes > MAX_LISTING or self._new_paths > MAX_NEW:
-            raise FumehoodError(
-                f"the sandbox made too many files to review (the limits are {MAX_NEW:,}, and "
-                f"{format_size(MAX_LISTING)} of names); remove some, or move them to /tmp"
-            )
+        if self._listing_bytes > MAX_LISTING:
+            raise _too_many()
 
     def listed(self, answer: bytes) -> None:
         """Take the guest's answer about `folders`, which then become the next level down."""
         words = _words(answer)
         asked, self.folders = self.folders, []
         for folder in asked:
-            self._list(folder, words)
+            self._take(folder, self._parse(folder, words))
         if next(words, None) is not None:
             raise ProtocolError("a listing went on past its end")
+        if not self.folders and self._gone_sizes is None:
+            self._gone_sizes = self._note_deletions()
+            for folder, listing in self._put_off:
+                self._glance(folder, folder, listing)
+        if not self.folders:
+            self._settle_remade()
 
     def fetched(self, batch: bytes) -> None:
         self._received_bytes += len(batch)
@@ -93,11 +121,6 @@ class Comparison:
         if self._unfinished is not None or (self.wanted and not self._records):
             raise ProtocolError("the tree was cut short")
         baseline = self._baseline
-        for folder, files in baseline.files.items():
-            if folder not in self._visited and self._unread.keys().isdisjoint(
-                parents(f"{folder}/")
-            ):
-                self._note_gone(folder, files.keys())
         nothing = Version(stat.S_IFREG | 0o644, self._spool, 0, 0)
         edits = [
             Edit(path, baseline.version(path), nothing, f"never applied: {why}", unread=True)
@@ -106,93 +129,204 @@ class Comparison:
         for path, new in self._found.items():
             if path not in self._unread and not same(old := baseline.version(path), new):
                 edits.append(Edit(path, old, new))
+        edits = [self._placed(edit) for edit in edits]
+        self._differing |= {edit.remade for edit in edits if edit.remade} - self._named
+        edits = judged(baseline, edits, folded=self._differing)
+        edits += [
+            Edit(
+                top,
+                nothing if baseline.has_files_in(top) else None,
+                nothing if top in self._visited else None,
+                remade.REASON,
+                unread=True,
+                ignored=baseline.ignored.folder(top),
+                remade=top,
+            )
+            for top in self._differing
+        ]
         edits.sort(key=lambda edit: edit.path)
-        if edits:
-            judge = Judge(baseline, edits)
-            edits = [edit._replace(risk=edit.risk or judge.risk(edit)) for edit in edits]
         above = {folder for edit in edits if edit.new is None for folder in parents(edit.path)}
         staying = frozenset(above & self._visited)
-        return ChangeSet(baseline.root, edits, staying, baseline.ignored.object_format)
+        return ChangeSet(
+            baseline.root, edits, staying, baseline.ignored.object_format, baseline.origin
+        )
 
-    def _list(self, folder: str, words: Iterator[str]) -> None:
-        baseline, prefix = self._baseline, join(folder, "")
-        known, rewritten = baseline.files.get(folder, {}), baseline.rewritten
-        files, others = set(), set()
+    def _parse(self, folder: str, words: Iterator[str]) -> _Listing:
+        prefix = join(folder, "")
+        known, rewritten = self._baseline.files.get(folder, {}), self._baseline.rewritten
+        files: set[str] = set()
+        folders: set[str] = set()
+        touched: dict[str, str] = {}
         for word in words:
             state, _, name = word.partition("/")
             if not name:
-                break
-            if name in files or name in others:
+                return _Listing(files, touched, folders, word == ".")
+            if name in files or name in folders:
                 continue  # A folder that is being written can list a name twice.
             if state == "=" and name in known and not (rewritten and prefix + name in rewritten):
                 files.add(name)
                 continue
             if not names.is_name(name) or len(os.fsencode(name)) > names.MAX_NAME:
                 raise ProtocolError("a listing had a name that was not plain")
-            path = prefix + name
-            if name not in known and path not in baseline.files:
-                self._new_paths += 1
-                self.count_listing(len(prefix))
+            if name not in known:
+                self.count_listing(len(prefix) + 32)  # About what it costs to hold.
             if state == "d":
-                others.add(name)
-                self._note_folder(path)
+                folders.add(name)
             else:
                 files.add(name)
-                self._note_file(path, state)
-        else:
-            raise ProtocolError("a listing was cut short")
-        if word == ".":
-            self._visited.add(folder)
-            self._note_gone(folder, known.keys() - files)
-        elif folder:
-            self._unread[folder] = "the folder cannot be read"
-        else:
-            raise FumehoodError("/workspace cannot be listed in the sandbox; try again")
+                touched[name] = state
+        raise ProtocolError("a listing was cut short")
 
-    def _note_folder(self, path: str) -> None:
+    def _take(self, folder: str, listing: _Listing) -> None:
+        if not listing.is_whole:
+            if not folder:
+                raise FumehoodError("/workspace cannot be listed in the sandbox; try again")
+            self._leave_unread(folder, "the folder cannot be read")
+            return
+        self._visited.add(folder)
+        if not (top := self._folded(folder, listing)):
+            self._compare(folder, listing)
+        elif top == folder:
+            self._put_off.append((folder, listing))
+        else:
+            self._glance(top, folder, listing)
+
+    def _compare(self, folder: str, listing: _Listing) -> None:
+        baseline, prefix = self._baseline, join(folder, "")
+        known = baseline.files.get(folder, {})
+        new = listing.touched.keys() - known.keys()
+        new.update(name for name in listing.folders if prefix + name not in baseline.files)
+        if self._new_paths + len(new) <= MAX_NEW:
+            self._new_paths += len(new)
+            new.clear()
+        elif folder:
+            self._leave_unread(folder, f"the sandbox made over {MAX_NEW:,} files; remove some")
+        else:
+            raise _too_many()
+        for name in listing.folders - new:
+            self._enter(prefix + name)
+        for name in listing.touched.keys() - new:
+            if baseline.counts_file(prefix + name):
+                self._want(prefix + name, listing.touched[name])
+        self._note_gone(folder, known.keys() - listing.files)
+
+    def _glance(self, top: str, folder: str, listing: _Listing) -> None:
+        prefix, gone_sizes = join(folder, ""), self._gone_sizes or ()
+        known = self._baseline.files.get(folder, {})
+        if known.keys() != listing.files:
+            self._differing.add(top)
+        for name, state in listing.touched.items():
+            size = _size(state)
+            if size in gone_sizes:
+                self._want(prefix + name, state)
+            elif name not in known or state[:1] == "?" or size not in (None, known[name].size):
+                self._differing.add(top)
+            else:
+                self._doubts[prefix + name] = known[name].size
+        if gone_sizes or top not in self._differing:
+            for name in listing.folders:
+                self._enter(prefix + name)
+
+    def _note_deletions(self) -> set[int]:
+        """Once all but the remade folders have been listed. Returns the deleted files' sizes."""
+        baseline = self._baseline
+        for folder in baseline.files.keys() - self._visited:
+            if self._unread.keys().isdisjoint(parents(f"{folder}/")) and not self._folded(folder):
+                self._note_gone(folder, baseline.files[folder])
+        gone = (baseline.version(path) for path in self._found.keys() - self.wanted.keys())
+        return {old.size for old in gone if old and old.size}
+
+    def _settle_remade(self) -> None:
+        for folder in self._baseline.files.keys() - self._visited:
+            if self._baseline.files[folder] and (top := self._folded(folder)):
+                self._differing.add(top)
+        for path, size in self._doubts.items():
+            if self._top(path.rpartition("/")[0]) not in self._differing:
+                self._want(path, str(size))
+
+    def _enter(self, path: str) -> None:
         if path in self._baseline.files:
             self.folders.append(path)
         elif self._baseline.counts_folder(path):
             if path.count("/") + 1 >= MAX_DEPTH or len(os.fsencode(path)) > names.MAX_PATH:
-                self._unread[path] = "the folder is nested too deeply"
+                self._leave_unread(path, "the folder is nested too deeply")
             else:
                 self.folders.append(path)
 
-    def _note_file(self, path: str, state: str) -> None:
-        if not self._baseline.counts_file(path):
-            return
-        old = self._baseline.version(path)
-        most = max(self._options.max_file, old.size if old else 0)
-        size = int(state) if state.isascii() and state.isdigit() and len(state) < 20 else 0
-        if state == "?":
-            self._unread[path] = "it cannot be read; give it mode 644"
+    def _want(self, path: str, state: str) -> None:
+        old, size = self._baseline.version(path), _size(state)
+        most = max(self._largest, old.size if old else 0)
+        if state[:1] == "?":
+            self._leave_unread(path, "it cannot be read; give it mode 644", size)
+        elif self._promised_bytes + (size := size or 0) > self._options.disk:
+            self._leave_unread(path, "the changes are over `disk` in all", size)
         elif size > most:
-            self._unread[path] = self._over_max_file()
-        elif self._promised_bytes + size > self._options.disk:
-            self._unread[path] = "the changes are over `disk` in all"
+            self._leave_unread(path, self._over_max_file(), size)
         else:
             self._promised_bytes += size
             self.wanted[path] = most
             self._found[path] = None  # Unless it is still there when it is fetched.
+
+    def _leave_unread(self, path: str, why: str, size: int | None = None) -> None:
+        """With no `size`, anything could be there."""
+        self._unread[path], self._unread_sizes[path] = why, size
 
     def _note_gone(self, folder: str, gone: Iterable[str]) -> None:
         for name in gone:
             if self._baseline.counts_file(path := join(folder, name)):
                 self._found[path] = None
 
+    def _placed(self, edit: Edit) -> Edit:
+        """With the remade folder that holds it. A deletion may be half of a move that is unread."""
+        if edit.old and edit.old.size and not edit.new:
+            by_size = self._unread_by_size
+            if place := by_size.get(edit.old.size) or by_size.get(None):
+                edit = edit._replace(risk=f"it may have moved to {place!r}, which is never applied")
+        top = self._top(edit.path.rpartition("/")[0])
+        return edit._replace(remade=top) if top else edit
+
+    @cached_property
+    def _unread_by_size(self) -> dict[int | None, str]:
+        return {size: path for path, size in self._unread_sizes.items()}
+
+    def _top(self, folder: str, listing: _Listing | None = None) -> str | None:
+        """The outermost remade folder that `folder` is, or is in."""
+        if folder not in self._tops:
+            top = self._top(folder.rpartition("/")[0])
+            now = (listing.files, listing.folders) if listing else ((), ())
+            self._tops[folder] = top or (folder if self._baseline.is_remade(folder, *now) else None)
+        return self._tops[folder]
+
+    def _folded(self, folder: str, listing: _Listing | None = None) -> str | None:
+        """The same, unless it was named."""
+        top = self._top(folder, listing)
+        return None if top in self._named else top
+
     def _extend(self, path: str, payload: memoryview) -> None:
         if path not in self._unread and (version := self._found.get(path)):
             if version.size + len(payload) > self.wanted[path]:
-                self._unread[path] = self._over_max_file()
+                self._leave_unread(path, self._over_max_file())
             else:
                 self._spool.append(payload)
                 self._found[path] = version._replace(size=version.size + len(payload))
 
     def _over_max_file(self) -> str:
-        return f"it is over {format_size(self._options.max_file)}; raise `max_file`"
+        return f"it is over {format_size(self._largest)}; raise `max_file`"
 
     def _most_records(self) -> int:
         return len(self.wanted) + len(self._visited) + len(self._unread)
+
+
+def _size(state: str) -> int | None:
+    digits = state.removeprefix("?")
+    return int(digits) if digits.isascii() and digits.isdigit() and len(digits) < 20 else None
+
+
+def _too_many() -> FumehoodError:
+    return FumehoodError(
+        f"the sandbox made too many files to review (the limits are {MAX_NEW:,}, and "
+        f"{format_size(MAX_LISTING)} of names); remove some, or move them to /tmp"
+    )
 
 
 def _words(answer: bytes) -> Iterator[str]:

@@ -1,16 +1,16 @@
-"""What git ignores, by the rules as they were at the start, so that code cannot hide a change."""
+"""What git ignores, by the rules as they were at the start."""
 
+import copy
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import cached_property
 
 from fumehood.workspace import gitfiles
 from fumehood.workspace.folder import join, parents, read_start
 from fumehood.workspace.patterns import Patterns
 
-_MOST_BYTES = 1 << 20
-# Running a project's tests leaves these, and a folder may have no rules of its own.
-_CACHES = frozenset(("__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache"))
+MOST_BYTES = 1 << 20
 
 
 class Ignored:
@@ -24,7 +24,6 @@ class Ignored:
         self._repositories: set[str] = set()
         # Each index with its object format, the prefix to take off its paths and the one to add.
         self._indexes: list[tuple[bytes, str, str, str]] = []
-        self._all_tracked = False
         self.object_format = "sha1"
         # The workspace may be a part of a repository. That one's rules could ignore all of it.
         if (top := gitfiles.top_above(root)) != root:
@@ -35,23 +34,29 @@ class Ignored:
         for name in sorted({".git", ".gitignore"}.intersection(names)):
             path = os.path.join(self._root, folder)
             if name == ".gitignore":
-                text = read_start(os.path.join(path, name), _MOST_BYTES)
-                text = text.removeprefix(b"\xef\xbb\xbf")
-                self._texts[folder] = self._texts.get(folder, b"") + b"\n" + text
+                self._add_rules(folder, read_start(os.path.join(path, name), MOST_BYTES))
             elif not self._excludes_folder(folder):
                 self._repositories.add(folder)
                 if git := self._read_repository(path, "", join(folder, "")):
                     self._texts[folder] = gitfiles.read(git, "info/exclude")
 
+    def with_rules(self, texts: Mapping[str, bytes]) -> "Ignored":
+        """As git would see it with these rules added, by folder."""
+        later = copy.copy(self)
+        later._texts, later._patterns, later._folders = dict(self._texts), {}, {"": False}
+        for folder, text in texts.items():
+            later._add_rules(folder, text)
+        return later
+
     def file(self, path: str) -> bool:
         excluded = self._excludes_folder(path.rpartition("/")[0]) or self._matches(path, False)
-        return excluded and not self._is_tracked(path) and not self._all_tracked
+        return excluded and not self.tracks(path)
 
     def folder(self, path: str) -> bool:
         """Whether all that could be in this folder is ignored."""
-        return self._excludes_folder(path) and not self._is_tracked(path) and not self._all_tracked
+        return self._excludes_folder(path) and not self.tracks(path)
 
-    def _is_tracked(self, path: str) -> bool:
+    def tracks(self, path: str) -> bool:
         """Whether git tracks this file, or a file in this folder."""
         return path in self._tracked
 
@@ -70,13 +75,15 @@ class Ignored:
     def _tracked_files(self) -> set[str]:
         paths: set[str] = set()
         for index, object_format, outer, inner in self._indexes:
-            try:
+            # To take a tracked file for an ignored one only makes its change more often risky.
+            with suppress(ValueError):
                 found = gitfiles.tracked_paths(index, object_format)
-            except ValueError:
-                self._all_tracked = True  # To show too much is safer than to hide a change.
-                continue
-            paths.update(inner + path[len(outer) :] for path in found if path.startswith(outer))
+                paths.update(inner + path[len(outer) :] for path in found if path.startswith(outer))
         return paths
+
+    def _add_rules(self, folder: str, text: bytes) -> None:
+        before = self._texts.get(folder, b"")
+        self._texts[folder] = before + b"\n" + text.removeprefix(b"\xef\xbb\xbf")
 
     def _read_repository(self, top: str, outer: str, inner: str) -> str | None:
         if git := gitfiles.git_folder(top):
@@ -106,4 +113,4 @@ class Ignored:
                     return verdict
             if folder in self._repositories:
                 break
-        return is_folder and path.rpartition("/")[2] in _CACHES
+        return False

@@ -22,20 +22,43 @@ _ESCAPES = {9: "\\t", 10: "\\n", 13: "\\r", 34: '\\"', 92: "\\\\"}
 def patch(changes: ChangeSet) -> Iterator[str]:
     """Pieces of the patch. Risks, and edits that git would refuse, come first as comments."""
     for edit in changes.edits:
-        if edit.risk:
-            yield f"# risky: {quote(edit.path)}: {edit.risk}\n"
+        if reason := edit.risk or edit.waits:
+            yield f"# risky: {quote(edit.path)}: {_storable(reason)}\n"
         if _git_refuses(edit):
             for piece in readable(edit):
                 yield from (f"# {line}\n" for line in _storable(piece).split("\n")[:-1])
-    for edit in changes.edits:
-        if not _git_refuses(edit):
-            yield from _edit(edit, changes.object_format)
+    taken = [edit for edit in changes.edits if not _git_refuses(edit)]
+    for pieces in _with_renames(taken, changes.object_format):
+        yield from pieces
 
 
 def readable(edit: Edit) -> Iterator[str]:
     """One edit for a person: a stray byte does not turn a script into base85. Not yet escaped."""
     if not edit.unread:
         yield from _edit(edit, None)
+
+
+def all_readable(changes: ChangeSet) -> Iterator[Iterator[str]]:
+    """The same for each edit, or pair of them that is a move."""
+    return _with_renames([edit for edit in changes.edits if not edit.unread], None)
+
+
+def _with_renames(edits: list[Edit], object_format: str | None) -> Iterator[Iterator[str]]:
+    gone = {edit.path: edit.old for edit in edits if edit.old and not edit.new}
+    renames = {it.path: it.moved for it in edits if not it.old and it.moved in gone}
+    sources = set(renames.values())
+    for edit in edits:
+        if edit.new and (source := renames.get(edit.path)):
+            yield _rename(source, gone[source], edit.path, edit.new)
+        elif edit.path not in sources:
+            yield _edit(edit, object_format)
+
+
+def _rename(source: str, old: Version, path: str, new: Version) -> Iterator[str]:
+    yield f"diff --git {quote(f'a/{source}')} {quote(f'b/{path}')}\n"
+    if old.git_mode != new.git_mode:
+        yield f"old mode {old.git_mode:o}\nnew mode {new.git_mode:o}\n"
+    yield f"similarity index 100%\nrename from {quote(source)}\nrename to {quote(path)}\n"
 
 
 def quote(path: str) -> str:

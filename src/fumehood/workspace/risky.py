@@ -1,18 +1,23 @@
 """Which changes could run on the host, or lead out of the workspace, with no one asking for it.
 
 Any source file runs once its owner runs the project. These are the ones that run merely because
-the folder is opened, entered, committed to or pushed.
+the folder is opened, entered, committed to or pushed. More is risky in a file that git ignores,
+since git will neither show that change nor take it back.
 """
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+from stat import S_ISLNK, S_ISREG
 
-from fumehood.workspace import indirect, names
+from fumehood.errors import ConfigError
+from fumehood.workspace import ignored, indirect, moves, names, remade
 from fumehood.workspace.baseline import Baseline
 from fumehood.workspace.changes import Edit
-from fumehood.workspace.contents import Version
+from fumehood.workspace.contents import Spool, Version, same
 from fumehood.workspace.folder import parents
+from fumehood.workspace.target import Target
 
 GIT = "git runs it, or takes commands from it"
 OURS = "fumehood takes its settings from it"
@@ -42,14 +47,22 @@ _PLACES = {
     "Python runs it without being asked": """sitecustomize.py usercustomize.py site-packages/*.pth
         *.pyc""",
 }
-_RULES = {
-    reason: re.compile(
-        "/(?:{})/".format(
-            "|".join(re.escape(word).replace(r"\*", "[^/]*") for word in text.split())
-        )
-    )
-    for reason, text in _PLACES.items()
-}
+# Git would show a change to one of these, unless it ignores the file.
+_LOADED_UNASKED = """conftest.py pytest.ini .pytest.ini tox.ini setup.cfg *.pth entry_points.txt
+    local_settings.py *.so *.so.* *.pyd *.dylib *.dll *.node *.override.* *.overrides.* override.*
+    *_override.* *.local *.local.* local.* *.auto.tfvars* terraform.tfvars* .env.* *.config.*js
+    *.config.*ts .*rc .*rc.* .pnp.* makefile gnumakefile *.mk go.work directory.build.* *.user
+    cmakeuserpresets.json .python-version .tool-versions"""
+_MOST_MATCHES = 40_000_000  # Of a rule with a path.
+
+
+def _any_of(words: str) -> re.Pattern[str]:
+    choices = (re.escape(word).replace(r"\*", "[^/]*") for word in words.split())
+    return re.compile(f"/(?:{'|'.join(choices)})/")
+
+
+_RULES = {reason: _any_of(words) for reason, words in _PLACES.items()}
+_LOADED = _any_of(_LOADED_UNASKED)
 # A link in the place of one of these decides what is under it.
 _HOLDERS = frozenset((".github", ".gitlab", ".forgejo", ".gitea", ".config", ".cargo"))
 _MOST_HOPS = 16
@@ -59,6 +72,52 @@ _MOST_STEPS = 64  # Following a link costs the square of its length.
 def by_name(path: str) -> str | None:
     spelled = f"/{names.folded(path)}/"
     return next((reason for reason, rule in _RULES.items() if rule.search(spelled)), None)
+
+
+def judged(baseline: Baseline, edits: list[Edit], folded: Collection[str]) -> list[Edit]:
+    """With their risks and moves. In a `folded` folder, only the end of a move is kept."""
+    edits = [it for it in edits if it.remade not in folded or (it.new and not it.unread)]
+    if not edits:
+        return edits
+    edits.sort(key=lambda edit: edit.path)
+    is_ignored, judge = _ignoring(baseline, edits), Judge(baseline, edits)
+    edits = [edit._replace(ignored=is_ignored(edit)) for edit in edits]
+    if baseline.lacks_ignored:
+        edits = _against_the_folder(baseline, edits)
+    edits = moves.paired([edit._replace(risk=edit.risk or judge.risk(edit)) for edit in edits])
+    for at, edit in enumerate(edits):
+        if edit.ignored and not (edit.new or edit.moved or edit.risk):
+            edits[at] = edit._replace(risk="git ignores it, and so could not bring it back")
+    return [edit for edit in edits if edit.remade not in folded or edit.moved]
+
+
+def _ignoring(baseline: Baseline, edits: list[Edit]) -> Callable[[Edit], bool]:
+    """By the rules from the start or by the code's own, so that neither makes a file look safe."""
+    before, texts, cost = baseline.ignored, {}, 0
+    for edit in edits:
+        folder, _, name = edit.path.rpartition("/")
+        if name == ".gitignore" and edit.new and not (edit.new.is_link or edit.remade):
+            texts[folder] = edit.new.read(ignored.MOST_BYTES)
+            cost += (texts[folder].count(b"\n") + len(texts[folder]) // 64) * len(edits)
+            if cost > _MOST_MATCHES:  # Hostile rules could hold up the host.
+                return lambda edit: not (before.tracks(edit.path) or names.in_git(edit.path))
+    views = (before, before.with_rules(texts)) if texts else (before,)
+    return lambda edit: any(it.file(edit.path) for it in views) and not names.in_git(edit.path)
+
+
+def _against_the_folder(baseline: Baseline, edits: list[Edit]) -> list[Edit]:
+    """Where the baseline lacks it, the user's file is all that an ignored one can be held to."""
+    unknown = {it.path: it for it in edits if it.ignored and not (it.old or it.risk)}
+    unchanged, spool = set(), Spool.temporary()
+    with suppress(ConfigError), Target(baseline.root) as target:
+        for path, edit in unknown.items():
+            if (found := target.status(path)) and (
+                S_ISREG(found.st_mode) or S_ISLNK(found.st_mode)
+            ):
+                if same(target.read(path, found, spool), edit.new):
+                    unchanged.add(path)
+                unknown[path] = edit._replace(risk="yours differs, and either may be the newer")
+    return [unknown.get(edit.path, edit) for edit in edits if edit.path not in unchanged]
 
 
 class Judge:
@@ -95,13 +154,23 @@ class Judge:
     def risk(self, edit: Edit) -> str | None:
         if refusal := names.refusal(edit.path):
             return f"never applied: {refusal}"
+        if edit.remade:
+            return remade.REASON
+        spelled = names.folded(edit.path)
+        if self._withheld and not self._withheld.isdisjoint((spelled, *parents(spelled))):
+            return "that path was withheld, so the sandbox has not seen what you have there"
         if reason := self._by_place(edit.path):
             return reason
+        if edit.new and edit.ignored:
+            if not edit.new.is_link and edit.new.mode & 0o100:
+                return "git ignores it, and it is executable"
+            if _LOADED.fullmatch(f"/{spelled.rpartition('/')[2]}/"):
+                return "git ignores it, and a tool loads it unasked"
         if edit.new is None:
             return None
         if edit.new.is_link:
             return self._as_holder(edit.path) or self._as_link(edit.path, edit.new)
-        if names.folded(edit.path).rpartition("/")[2] == "head":
+        if spelled.rpartition("/")[2] == "head":
             start = edit.new.read(64)
             if start.startswith(b"ref:") or re.match(rb"[0-9a-fA-F]{40}", start):
                 return "it makes its folder a git repository, with a config of its own"

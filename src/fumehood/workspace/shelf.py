@@ -8,12 +8,13 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, Self
 
 from fumehood.errors import ConfigError
 from fumehood.home import state_folder
 from fumehood.workspace.baseline import Baseline
+from fumehood.workspace.changes import ChangeSet
 from fumehood.workspace.contents import Spool
 from fumehood.workspace.store import _flush, _write
 
@@ -21,12 +22,16 @@ VERSION = 1
 
 
 class Shelf:
-    def __init__(self, server: str, name: str, id: str) -> None:
+    def __init__(self, key: str, whose: dict[str, str] | None = None) -> None:
+        self._folder = state_folder() / "baselines" / key
+        self._whose = whose or {"name": "a named sandbox"}
+        self._held: tuple[bytes, Baseline] | None = None
+
+    @classmethod
+    def of(cls, server: str, name: str, id: str) -> Self:
         """The server chooses the id, so it must not be able to name another's baseline by it."""
         key = hashlib.sha256(json.dumps([server, name, id]).encode()).hexdigest()[:32]
-        self._folder = state_folder() / "baselines" / key
-        self._whose = {"server": server, "name": name, "id": id}
-        self._held: tuple[bytes, Baseline] | None = None
+        return cls(key, {"server": server, "name": name, "id": id})
 
     def exists(self) -> bool:
         return self._folder.exists()
@@ -72,6 +77,7 @@ class Shelf:
                 stored = self._parsed(text)
                 spool = Spool(os.open(self._folder / "contents", os.O_RDWR))
                 self._held = _digest(text), Baseline.from_json(stored, spool)
+                self._held[1].origin = self._folder.name
             return self._held[1]
 
     @contextmanager
@@ -118,6 +124,12 @@ class Shelf:
                 f"the baseline of {self._whose['name']!r}, in {str(self._folder)!r}, is missing or"
                 " damaged; get the sandbox's files with files.download"
             ) from None
+
+
+def baseline_of(changes: ChangeSet) -> AbstractContextManager[Baseline | None]:
+    """For changing it, if these are changes of a named sandbox that still exists."""
+    shelf = Shelf(changes.origin) if changes.origin else None
+    return shelf.changing() if shelf and shelf.exists() else nullcontext()
 
 
 def _encoded(document: dict[str, Any]) -> bytes:

@@ -18,6 +18,7 @@ from fumehood.home import state_folder
 from fumehood.options.values import quoted
 from fumehood.workspace.changes import ChangeSet, Edit
 from fumehood.workspace.contents import Spool, Version
+from fumehood.workspace.moves import paired
 
 VERSION = 1
 KEEP_DAYS = 30
@@ -115,6 +116,7 @@ def _manifest(changes: ChangeSet) -> dict[str, Any]:
         "version": VERSION,
         "root": changes.root,
         "object_format": changes.object_format,
+        "origin": changes.origin,
         "folders": sorted(changes.folders),
         "edits": [
             edit._asdict() | {"old": side(edit.old), "new": side(edit.new)}
@@ -134,13 +136,19 @@ def _changes(manifest: dict[str, Any], spool: Spool) -> ChangeSet:
         return Version(int(found["mode"]), spool, offset - found["size"], found["size"])
 
     edits = [
-        Edit(str(item["path"]), side(item["old"]), side(item["new"]), item["risk"], item["unread"])
+        Edit(
+            **item | {"path": str(item["path"]), "old": side(item["old"]), "new": side(item["new"])}
+        )
         for item in manifest["edits"]
     ]
     if offset != spool.size:
         raise ValueError("the contents are not as long as the list says")
     return ChangeSet(
-        str(manifest["root"]), edits, frozenset(manifest["folders"]), manifest["object_format"]
+        str(manifest["root"]),
+        edits if "origin" in manifest else paired(edits),  # The first records name no moves.
+        frozenset(manifest["folders"]),
+        manifest["object_format"],
+        manifest.get("origin"),
     )
 
 

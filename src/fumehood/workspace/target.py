@@ -3,12 +3,15 @@
 import errno
 import fcntl
 import os
+import shutil
 import stat
+import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from typing import Self
+from typing import IO, Self
 
 from fumehood.errors import ConfigError
+from fumehood.options.values import format_size
 from fumehood.workspace.contents import CHUNK, Spool, Version
 from fumehood.workspace.folder import parents
 from fumehood.workspace.names import SCRATCH_NAME
@@ -123,6 +126,40 @@ class Target:
             yield current
         finally:
             os.close(current)
+
+
+class Room:
+    """Space that is held on the folder's file system, in a file that has no name."""
+
+    def __init__(self, root: str) -> None:
+        self.root = root
+        self._file: IO[bytes] | None = None
+        self._size = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._file:
+            self._file.close()
+
+    def reserve(self, size: int) -> None:
+        try:
+            if size > shutil.disk_usage(self.root).free:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            if size and hasattr(os, "posix_fallocate"):  # macOS has none.
+                self._file, self._size = tempfile.TemporaryFile(dir=self.root), size  # noqa: SIM115
+                os.posix_fallocate(self._file.fileno(), 0, size)
+        except OSError as error:
+            # Any other refusal may be of the top folder alone, which need not be written.
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                need = f"; nothing was written, so free {format_size((size >> 20) + 1 << 20)}"
+                raise OSError(error.errno, f"{error.strerror}{need}", self.root) from None
+
+    def release(self, size: int) -> None:
+        if self._file:
+            self._size = max(0, self._size - size)
+            self._file.truncate(self._size)
 
 
 def _permissions(version: Version, replaced: os.stat_result | None, exact: bool) -> int | None:

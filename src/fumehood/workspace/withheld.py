@@ -19,21 +19,25 @@ OURS = "fumehood's own state or settings"
 BY_OPTION = "matches `withhold`"
 UNREADABLE = "cannot be read"
 
-_BY_NAME = {
-    **dict.fromkeys((".env", ".envrc", ".flaskenv", ".dev.vars"), ENVIRONMENT),
-    **dict.fromkeys(
-        ("id_rsa", "id_dsa", "id_ecdsa", "id_ed25519", "id_ecdsa_sk", "id_ed25519_sk"), PRIVATE_KEY
-    ),
-    **dict.fromkeys((".npmrc", ".pypirc", ".netrc", "_netrc", ".git-credentials"), TOKENS),
-    **dict.fromkeys((".pgpass", ".my.cnf", ".htpasswd", ".vault-token", ".s3cfg", ".boto"), TOKENS),
-    **dict.fromkeys((".dockercfg", ".terraformrc", "credentials.tfrc.json"), TOKENS),
-    **dict.fromkeys(("application_default_credentials.json", ".credentials.json"), TOKENS),
-    **dict.fromkeys(("kubeconfig", "terraform.tfstate", "terraform.tfstate.backup"), TOKENS),
+_NAMES = {
+    ENVIRONMENT: ".env .envrc .flaskenv .dev.vars .renviron local.settings.json",
+    PRIVATE_KEY: "id_rsa id_dsa id_ecdsa id_ed25519 id_ecdsa_sk id_ed25519_sk",
+    TOKENS: """.npmrc .pypirc .netrc _netrc .git-credentials .gitcookies .authinfo .pgpass
+        .pg_service.conf .my.cnf .mylogin.cnf .htpasswd .vault-token .vault_pass .vault_pass.txt
+        .vault-pass .vault_password .vault-password .s3cfg .boto .dockercfg .databrickscfg
+        .sentryclirc .terraformrc terraform.rc credentials.tfrc.json terraform.tfvars .ftpconfig
+        application_default_credentials.json .credentials.json kaggle.json token.pickle kubeconfig
+        rclone.conf key.properties keystore.properties .secret .secrets .secrets.toml .secrets.yaml
+        .secrets.yml .secrets.json secrets.tfvars secrets.auto.tfvars""",
 }
-_BY_EXTENSION = {
-    "env": ENVIRONMENT,
-    **dict.fromkeys(("key", "p12", "pfx", "ppk", "jks", "keystore"), PRIVATE_KEY),
+_EXTENSIONS = {
+    ENVIRONMENT: "env",
+    PRIVATE_KEY: "key p12 pfx pkcs12 ppk jks bks keystore keytab",
+    TOKENS: "tfstate kubeconfig kdbx publishsettings secret secrets",
 }
+_BY_NAME = {name: reason for reason, names in _NAMES.items() for name in names.split()}
+_BY_EXTENSION = {name: reason for reason, names in _EXTENSIONS.items() for name in names.split()}
+_ENVIRONMENT_STARTS = (".env.", ".env-", ".env_", ".envrc.", ".dev.vars.")
 # By the name of the folder, then of the file; "*" is the whole folder.
 _BY_PLACE = {
     ".ssh": ("*",),
@@ -44,19 +48,35 @@ _BY_PLACE = {
     ".cargo": ("credentials", "credentials.toml"),
     ".gem": ("credentials",),
     ".streamlit": ("secrets.toml",),
+    ".huggingface": ("token",),
+    ".m2": ("settings.xml", "settings-security.xml"),
+    ".vscode": ("sftp.json",),
     "gh": ("hosts.yml",),
 }
 # What editors and people add to the name of a copy.
 _COPY_ENDINGS = ("~", "#", ".bak", ".backup", ".old", ".orig", ".save", ".swp", ".local")
-_TEMPLATE_WORDS = frozenset(("example", "sample", "template", "dist", "defaults", "tpl", "schema"))
+# Only the ending: schema-registry.key and .env.email-template are no samples.
+_SAMPLE = re.compile(
+    r"(?:\.|^\.env[-_])(?:example|sample|template|tmpl|tpl|dist|defaults|schema)\Z"
+)
 
 # Only files like these are opened. A key quoted in source code or a manual is left alone.
-_MAY_HOLD_A_KEY = frozenset(("pem", "asc", "json", "p8", "pk8", "priv", "private"))
+_MAY_HOLD_A_KEY = frozenset(("pem", "asc", "json", "p8", "pk8", "priv", "private", "crt", "ovpn"))
 _KEY_BYTES = 32 << 10
 _KEY = re.compile(
     rb'(?:^|"private_key"\s*:\s*")-----BEGIN [A-Z0-9 ]*PRIVATE KEY(?: BLOCK)?-----'
     rb"|^AGE-SECRET-KEY-1|^PuTTY-User-Key-File-",
     re.MULTILINE,
+)
+
+# Names that harmless files have too, such as the translations in locales/en/auth.json.
+_MAY_HOLD_A_TOKEN = re.compile(
+    r"(?:auth|tokens?|credentials|client_secrets?.*)\.json|\.yarnrc\.yml|bunfig\.toml|pip\.conf"
+)
+_TOKEN = re.compile(
+    rb'(?im)"(?:http-basic|github-oauth|gitlab-token|bearer)"\s*:\s*{\s*"'
+    rb'|(?:"(?:client_secret|refresh_token|access_token|\w*api_key)"\s*:|\bnpmAuth\w+:|\btoken =)'
+    rb"[ \t]*[\"']?[\w./+=:-]{16}|://[^/\s:]+:[^/\s$]+@"
 )
 
 _GIT_SETTINGS = ("config", "FETCH_HEAD", "credentials", ".git-credentials")
@@ -142,7 +162,7 @@ class Sieve:
         target = os.path.realpath(entry.path)
         if is_within(target, self._root) and os.path.isfile(target):
             path = os.path.relpath(target, self._root)
-            if not _is_template(os.path.basename(target)):
+            if not _SAMPLE.search(os.path.basename(target).lower()):
                 self._found[path] = Withheld(path, reason)
         return True
 
@@ -201,6 +221,8 @@ def _reason(entry: os.DirEntry[str]) -> str | None:
             return reason
     if reason := _reason_in_name(name):
         return reason
+    if _MAY_HOLD_A_TOKEN.fullmatch(name) and _TOKEN.search(read_start(entry.path, _KEY_BYTES)):
+        return TOKENS
     stem, _, extension = name.rpartition(".")
     suspect = not stem or extension in _MAY_HOLD_A_KEY or name.startswith("id_")
     suspect = suspect or name.endswith(_COPY_ENDINGS) or (extension == "txt" and "key" in stem)
@@ -210,14 +232,10 @@ def _reason(entry: os.DirEntry[str]) -> str | None:
 def _reason_in_name(name: str) -> str | None:
     stem, _, extension = name.rpartition(".")
     reason = _BY_NAME.get(name) or (_BY_EXTENSION.get(extension) if stem else None)
-    if reason is None and name.startswith((".env.", ".env-", ".env_", ".envrc.")):
+    if reason is None and name.startswith(_ENVIRONMENT_STARTS):
         reason = ENVIRONMENT
-    return reason if reason and not _is_template(name) else None
+    return reason if reason and not _SAMPLE.search(name) else None
 
 
 def _holds_a_key(data: bytes) -> bool:
     return (b"KEY" in data or b"PuTTY" in data) and _KEY.search(data) is not None
-
-
-def _is_template(name: str) -> bool:
-    return not _TEMPLATE_WORDS.isdisjoint(re.split(r"[._-]", name.lower()))
