@@ -386,6 +386,21 @@ def test_what_the_hosts_pip_trusts_counts_only_for_its_index(box, web, monkeypat
 
 
 @native
+@pytest.mark.parametrize("renewed", [True, False])
+def test_a_reply_ends_when_its_credential_is_withdrawn(box, web, renewed):
+    code = """
+for line in urllib.request.urlopen(api + "/events"):
+    print(line.decode(), end="", flush=True)
+"""
+    process = box.spawn(script(web, code))
+    next(process.stream())
+    box.network.update(credentials=[Credential(API, "x-api-key", "another")] * renewed)
+    web.go_on.release(3)
+    assert ("data: 2" in process.wait().stdout) == renewed
+    web.go_on = threading.Semaphore(0)
+
+
+@native
 def test_a_credential_goes_only_where_it_should(box, web):
     code = "get(f'{api}/redirect?{cdn}/'); get(f'http://{API}:{PORT}/')"
     run(box, web, code)

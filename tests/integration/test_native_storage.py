@@ -41,6 +41,17 @@ async def kept():
     assert not storage.folder_of(options.storage).exists()
 
 
+def test_code_that_could_wake_itself_is_not_thawed_for_a_snapshot():
+    with fumehood.Sandbox(backend="native") as box:
+        box.spawn(fumehood.Script(RESTLESS))
+        eventually(lambda: box.files.exists("ticks"))
+        box.pause()
+        with pytest.raises(fumehood.SandboxPaused, match="would run"):
+            box.snapshot()
+        box.resume()
+        assert box.files.exists("ticks")
+
+
 async def run(options, command):
     supervisor = await Supervisor.start(options)
     try:

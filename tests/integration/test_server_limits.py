@@ -218,6 +218,27 @@ async def test_unread_answers_are_held_as_they_were_printed(here, monkeypatch):
         assert result["stdout"] == result["stderr"] == "\0" * 8_000_000
 
 
+async def test_displays_past_a_keys_share_are_dropped(here, monkeypatch):
+    api = here.client()
+    ok(await api.post("/v1/sandboxes", json={"name": "box"}))
+    code = "class A:\n  def _repr_html_(self): return '\\0' * 3_000_000\ndisplay(A()); 42"
+    async with AsyncSandbox(**api.remote) as remote:
+        assert (await remote.run(code)).displays[0].data == "\0" * 3_000_000
+    monkeypatch.setattr(holdings, "MOST", 1 << 20)
+    result = ok(await api.post(f"{BOX}/run", json={"code": code}))
+    assert (result["value"], result["truncated"]) == ("42", True)
+    assert "text/html" not in [it["mime"] for it in result["displays"]]
+
+
+async def test_the_snapshot_of_a_killed_diff_is_no_baseline(here):
+    api = here.client()
+    ok(await api.post("/v1/sandboxes", json={"name": "box"}))
+    await api.tenant.get("box").snapshot(api.tenant.scratch_snapshot)
+    assert ok(await api.get("/v1/snapshots"))["snapshots"] == []
+    ok(await api.post(f"{BOX}/diff"))
+    assert await api.tenant.snapshots.list() == []
+
+
 async def test_an_id_means_one_sandbox_and_an_upload_can_spare_a_file(here):
     api, other = here.client(), here.client("b")
     old = "id:" + ok(await api.post("/v1/sandboxes", json={"name": "box"}))["id"]

@@ -101,6 +101,7 @@ class Relay:
         if is_new:
             self._outer = h11.Connection(h11.CLIENT, 2 * messages.LONGEST_HEAD)
         added, note = await gate.headers_for(route.host, route.port, method, resolved, secure)
+        route.has_credential = bool(added)
         masked = gate.policy.has_credential(route.host, route.port)
         guarded = masked or gate.policy.checks_requests(route.host, route.port)
         line = (resolved if guarded else target.path) + target.query

@@ -36,6 +36,8 @@ class Route:
         """Set once bytes pass unread."""
         self.request: tuple[str, str] | None = None
         """The method and path of the request in flight."""
+        self.has_credential = False
+        """Whether that request was given one."""
         self.sends = False
         """Whether that request has a body, or opens a WebSocket."""
         self.reusable = False
@@ -83,7 +85,7 @@ class Route:
             await self.admit()
 
     async def admit_request(self, method: str, path: str) -> None:
-        self.request = (method, path)
+        self.request, self.has_credential = (method, path), False
         verdict = self.gate.policy.request(self.host, self.port, method, path, self.sends)
         self._verdict = _APPROVED if self._asked and verdict.rule else await self._settled(verdict)
 
@@ -144,6 +146,9 @@ class Route:
         for verdict in verdicts:
             if not verdict.allowed:
                 return Refusal(f"closed by a change of rules: {verdict.reason}")
+        request = self.request if self.has_credential else None
+        if request and not policy.credentials_for(host, port, *request):
+            return Refusal(f"closed, since the credential for {host} was withdrawn")
         must_read = policy.checks_requests(host, port) or (
             self.tunnel == "tls" and policy.has_credential(host, port)
         )

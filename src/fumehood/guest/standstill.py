@@ -70,6 +70,9 @@ async def hold(channel: Channel, request: dict[str, Any]) -> None:
     global of_pause
     of_pause = of_pause or Standstill()
     await of_pause.begin()
+    waking = b"signal: %d/" % signal.SIGCONT
+    if any(waking in linux.read_file(f"/proc/{pid}/timers") for pid in trees.scan()):
+        raise state.Refusal("EBUSY")  # Only the freeze holds it, so there must be no thaw.
 
 
 async def go(channel: Channel, request: dict[str, Any]) -> None:

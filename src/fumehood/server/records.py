@@ -4,7 +4,7 @@ import os
 from collections import deque
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fumehood.audit import chain
 from fumehood.server.tenant import NAME_LABEL
@@ -13,15 +13,22 @@ WINDOW = 16 << 20
 """How much of the log's end is searched."""
 
 
-def latest(
-    path: Path, owner: str, name: str | None, since: float, before: int, limit: int
-) -> list[dict[str, Any]]:
-    """The last `limit` records with a `seq` under `before`, oldest first. It blocks.
+class Subject(NamedTuple):
+    """The sandboxes that started under `name`, no earlier than `since`."""
 
-    With `name`, they are those of the sandboxes that started under it, no earlier than `since`.
-    """
+    name: str
+    since: float = 0.0
+    running_as: str | None = None
+    """The audit's id for one whose start may be too far back to be found."""
+
+
+def latest(
+    path: Path, owner: str, subject: Subject | None, before: int, limit: int
+) -> list[dict[str, Any]]:
+    """The last `limit` records with a `seq` under `before`, oldest first. It blocks."""
     found: deque[dict[str, Any]] = deque(maxlen=limit)
-    label, starts = f"{NAME_LABEL}={name}", set()
+    name, since, running_as = subject or Subject("")
+    label, starts = f"{NAME_LABEL}={name}", {running_as} - {None}
     try:
         with open(path, "rb") as file:
             file.seek(max(os.fstat(file.fileno()).st_size - WINDOW, 0))
@@ -34,7 +41,7 @@ def latest(
             continue
         if label in record.get("labels", ()) and _time_of(record) >= since:
             starts.add(record.get("sandbox"))
-        if record["seq"] < before and (name is None or record.get("sandbox") in starts):
+        if record["seq"] < before and (subject is None or record.get("sandbox") in starts):
             found.append(record)
     return list(found)
 

@@ -46,6 +46,8 @@ class Tenant:
         self.policy = Policy(key, service.defaults, service.config)
         self.audit_path = Path(service.defaults.audit or service.folder / f"audit/{key.id}.jsonl")
         self.snapshots = SnapshotStore(owner=key.id)
+        self.scratch_snapshot = f"diff-{key.id}"
+        """The name of the one that a diff takes. A kill may leave it, until the next diff."""
         self.reading_audit = asyncio.Lock()
         self.listing = asyncio.Semaphore(_LISTINGS_AT_ONCE)
         """Held until a folder's listing has been sent."""
@@ -189,6 +191,9 @@ class Tenant:
         message = f"this key's snapshots may hold {most} in all; delete one"
         raise Refused(429, "quota", message, _QUOTA_RETRY_SECONDS)
 
+    async def list_snapshots(self) -> list[Snapshot]:
+        return [it for it in await self.snapshots.list() if it.name != self.scratch_snapshot]
+
     async def find_snapshot(self, reference: str) -> Snapshot:
         try:
             return await self.snapshots.find(reference)
@@ -211,10 +216,10 @@ class Tenant:
             self._coming[kind] -= count
 
     async def _snapshot_space_left(self) -> int:
-        return self.key.max_snapshot_space - sum(it.size for it in await self.snapshots.list())
+        return self.key.max_snapshot_space - sum(it.size for it in await self.list_snapshots())
 
     async def _stored(self, kind: Stored) -> int:
-        return len(self.records() if kind == "sandboxes" else await self.snapshots.list())
+        return len(self.records() if kind == "sandboxes" else await self.list_snapshots())
 
     def _require_own(self, options: Options) -> None:
         if options.owner != self.owner:

@@ -45,6 +45,7 @@ class Answer:
         self._display_room = MAX_DISPLAY_BYTES
         self._lines_left = _MAX_LINES
         self._line = bytearray()
+        self._longest_line = _MAX_LINE
 
     @property
     def value(self) -> str | None:
@@ -62,6 +63,11 @@ class Answer:
         chosen = [(min(formats, key=_rank), formats) for formats in self._displays if formats]
         return [Display(mime, formats[mime], formats) for mime, formats in chosen]
 
+    def refuse_displays(self) -> None:
+        """From now on, keep only what a value or an error needs."""
+        self._display_room = 0
+        self._longest_line = 6 * self._text_room + 1024
+
     def feed(self, data: bytes) -> None:
         if self._lines_left <= 0:
             self.dropped = True
@@ -75,7 +81,7 @@ class Answer:
         self._hold(rest)
 
     def _hold(self, data: bytes) -> None:
-        self._line += data[: _MAX_LINE - len(self._line)]
+        self._line += data[: max(self._longest_line - len(self._line), 0)]
 
     def _take(self, line: bytearray) -> None:
         words = line[:256].split(b" ", 2)

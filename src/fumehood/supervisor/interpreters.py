@@ -71,9 +71,12 @@ class Cell(Running):
         super()._arm(slack + GRACE_SECONDS)
 
     def _hear_control(self, data: bytes) -> None:
+        if holding := self.output.holding:
+            if holding.has_room(len(data)):
+                holding.add(len(data))
+            else:
+                self._answer.refuse_displays()
         self._answer.feed(data)
-        if self.output.holding:
-            self.output.holding.add(len(data))
 
     async def _conclude(self) -> Result:
         answer, context = self._answer, self._context

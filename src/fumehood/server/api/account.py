@@ -36,12 +36,15 @@ async def audit(request: web.Request) -> web.Response:
     tenant, query = request[TENANT], request.query
     limit = shapes.count_in(query, "limit", 100, 1, 1000)
     before = shapes.count_in(query, "before", 1 << 53, 1, 1 << 53)
-    name, since = query.get("sandbox"), 0.0
+    name = query.get("sandbox")
+    subject = None if name is None else records.Subject(name)
     if name and name.startswith(BY_ID):  # All who had its name before had gone when it was made.
-        record = tenant.get(name).record
-        name, since = record.name, record.created
+        member = tenant.get(name)
+        recording = member.supervisor and member.supervisor.link.recording
+        running_as = recording.recorder.sandbox if recording else None
+        subject = records.Subject(member.record.name, member.record.created, running_as)
     async with tenant.reading_audit:
         found = await asyncio.to_thread(
-            records.latest, tenant.audit_path, tenant.owner, name, since, before, limit
+            records.latest, tenant.audit_path, tenant.owner, subject, before, limit
         )
     return web.json_response({"records": found})

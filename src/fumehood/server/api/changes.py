@@ -48,7 +48,8 @@ async def diff(request: web.Request) -> web.Response:
 
 
 async def _compare(tenant: Tenant, member: Member, before: str | None, exclude: list[str]) -> Any:
-    now = await member.snapshot()
+    await tenant.snapshots.delete(tenant.scratch_snapshot)
+    now = await member.snapshot(tenant.scratch_snapshot)
     try:
         async with tenant.snapshots.session() as session:
             return await session.run(differences.between, session.database, before, now.id, exclude)

@@ -100,7 +100,7 @@ async def take_snapshot(request: web.Request) -> web.Response:
 
 @routes.get("/v1/snapshots")
 async def list_snapshots(request: web.Request) -> web.Response:
-    found = await request[TENANT].snapshots.list()
+    found = await request[TENANT].list_snapshots()
     return web.json_response({"snapshots": list(map(_snapshot_json, found))})
 
 

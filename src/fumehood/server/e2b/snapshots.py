@@ -40,7 +40,7 @@ async def take(request: web.Request) -> web.Response:
 @routes.get("/snapshots")
 async def list_snapshots(request: web.Request) -> web.Response:
     tenant, query = request[TENANT], request.query
-    found = await tenant.snapshots.list()
+    found = await tenant.list_snapshots()
     if "sandboxID" in query:
         names = {it.name for it in tenant.records() if it.id == query["sandboxID"]}
         found = [it for it in found if it.source in names]
