@@ -18,7 +18,7 @@ LEFT_OUT_ON_PROVIDERS = {
     **dict.fromkeys(
         (
             *("test_memory", "test_memory_is_named", "test_a_memory_kill_never_takes_the_guest"),
-            *("test_a_disk_larger_than_memory_is_polled", "test_a_busy_sandbox_still_answers"),
+            "test_a_busy_sandbox_still_answers",
             "test_options_that_differ_are_named_and_those_left_out_are_the_stored_ones",
         ),
         "less memory than the smallest machine's is refused; test_providers.py tests the poll",

@@ -15,7 +15,6 @@ LEFT_OUT = {
     "test_packages": "`packages` is refused",
     "test_network_clients": "its sandboxes get their tools by mounts",
     "test_mounts_and_the_firewalls_files_are_not_copied": "a machine shares no folder of the host",
-    "test_a_disk_larger_than_memory_is_polled": "the cap is hard, and test_microvm.py tests that",
     "test_a_copy_is_of_one_moment_and_the_processes_go_on": "they go on in the copy too",
     **dict.fromkeys(
         ("test_each_chart_comes_once_with_its_own_cell", "test_rich_objects"),

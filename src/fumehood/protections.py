@@ -13,6 +13,9 @@ class Protection:
     """The means that enforces it; where it is not enforced, what stands in for it or why not."""
     remedy: str = ""
     """How to close the gap, where there is one."""
+    waived: bool = False
+    """Whether the gap gives only a warning, even if its option was given. That is so for a `disk`
+    that the host cannot watch, since the option also says how much room to provide."""
 
 
 class Protections(Mapping[str, Protection]):

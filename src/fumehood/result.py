@@ -58,7 +58,7 @@ class Result:
     """The code's own; 128 plus the signal if one ended it; 124 on timeout; 137 out of memory."""
     status: Status = "exited"
     limit: str | None = None
-    """The option that was hit: timeout, memory, pids, disk or max_output."""
+    """The option that was hit: timeout, memory, pids, disk or max_output; or host_disk."""
     truncated: bool = False
     """Whether output past `max_output`, or a display past its limits, was dropped."""
     duration: float = 0.0

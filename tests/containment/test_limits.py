@@ -190,49 +190,8 @@ def test_a_zip_bomb_fills_only_its_own_disk(options):
         assert box.exec(Script("import os; os.remove('zeros')")).ok
 
 
-@pytest.mark.parametrize(
-    "keep",
-    ["pass", "os.unlink(name)", "os.chmod(f'd{n}', 0)"],
-    ids=["plain", "deleted but open", "in a closed folder"],
-)
-def test_a_disk_larger_than_memory_is_polled(options, keep):
-    code = f"""if 1:
-        import os, sys, time
-        held = []
-        for n in range(int(sys.argv[1])):
-            os.makedirs(f"d{{n}}", exist_ok=True)
-            held.append(open(name := f"d{{n}}/f", "wb", 0))
-            held[-1].write(b"1" * (4 << 20))
-            {keep}
-        time.sleep(float(sys.argv[2]))
-    """
-    with sandbox(options, disk="140m", memory="256m") as box:
-        assert "polled" in box.protections["disk"].by
-        assert box.exec(Script(code, args=["20", "0.2"])).ok
-        assert box.exec("chmod -R u+rwx .; rm -r d*").ok
-        result = box.exec(Script(code, args=["50", "25"]))
-        assert (result.ok, result.limit) == (False, "disk")
-        assert box.exec("chmod -R u+rwx .; rm -r d*").ok
-
-
-@pytest.mark.backends("docker")
-def test_code_cannot_halt_the_poll_by_stopping_a_command_as_it_starts(options):
-    stopper = """if 1:
-        import contextlib, os, signal
-        print("begun")
-        while True:
-            with contextlib.suppress(OSError):
-                os.kill(-1, signal.SIGSTOP)
-    """
-    with sandbox(options, disk="140m", memory="256m") as box:
-        next(box.spawn(Script(stopper), timeout=60).stream())
-        for _ in range(40):
-            box.exec(["true"], timeout=0.05)
-        assert box.alive  # A guest that missed those deadlines would have been destroyed.
-
-
 @pytest.mark.backends("native")
-def test_the_poll_leaves_a_closed_folder_closed(options):
+def test_the_count_leaves_a_closed_folder_closed(options):
     with sandbox(options, disk="140m", memory="256m") as box:
         box.exec("mkdir -p a/b; head -c 8M /dev/zero >a/b/f; chmod =0 a/b; chmod =100 a")
         eventually(lambda: box.stats().disk >= 8 << 20)

@@ -212,7 +212,7 @@ def test_a_folder_cannot_cover_a_file(options, tmp_path):
         fumehood.Sandbox(**options, mounts={tmp_path: "/etc/passwd"})
 
 
-def test_the_disk_poll_leaves_the_users_files_alone(options, tmp_path):
+def test_the_disks_guard_leaves_the_users_files_alone(options, tmp_path):
     with open(tmp_path / "large", "wb") as file:
         os.posix_fallocate(file.fileno(), 0, 80 << 20)
     (tmp_path / "closed").mkdir(mode=0)

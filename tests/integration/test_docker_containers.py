@@ -104,7 +104,7 @@ def test_stored_folders_belong_to_the_user(options, user, ids):
     with fumehood.Sandbox(**options, memory="256m", disk="1g", user=user) as box:
         result = box.exec("touch /workspace/a /tmp/a ~/a /dev/shm/a && echo $(id -u) $(id -g)")
         assert result.stdout == f"{ids}\n", result.stderr
-        assert "polled" in box.protections["disk"].by
+        assert "watched from the host" in box.protections["disk"].by
 
 
 @pytest.mark.parametrize("folder", ["/workspace", "/tmp"])

@@ -242,7 +242,7 @@ def test_a_writable_folder_on_the_nodes_disk_is_a_gap(here, monkeypatch):
         found["spec"]["containers"][0]["volumeMounts"].append({"name": "data", "mountPath": "/mnt"})
         return found
 
-    with fumehood.Sandbox(**here, disk="2g") as box:
+    with fumehood.Sandbox(**here, disk="200m") as box:
         assert all(it.enforced for it in box.protections.values())
     monkeypatch.setattr(plan.Plan, "manifest", with_a_volume)
     with pytest.raises(fumehood.FumehoodError, match=r"nothing caps /mnt"):

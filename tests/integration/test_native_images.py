@@ -158,9 +158,9 @@ def test_an_image_that_loads_the_agents_files_into_the_guest_is_refused(tmp_path
 
 @pytest.mark.parametrize(
     ("variable", "is_enforced"),
-    [("LD_LIBRARY_PATH=/workspace/lib", False), ("PATH=/workspace/bin:bin", True)],
+    [("LD_LIBRARY_PATH=/workspace/lib", os.geteuid() == 0), ("PATH=/workspace/bin:bin", True)],
 )
-async def test_a_polled_disk_is_not_claimed_where_stored_code_runs_in_the_guest(
+async def test_only_root_claims_the_disk_where_stored_code_runs_in_the_guest(
     tmp_path, variable, is_enforced
 ):
     options = resolve(

@@ -106,31 +106,6 @@ async def test_lost_storage_never_looks_empty(kept):
         await run(kept, "true")
 
 
-@pytest.mark.slow
-async def test_a_quiet_sandbox_walks_its_files_less_and_is_still_capped(kept):
-    folder = storage.folder_of(kept.storage) / "files/workspace"
-    # Roomy, since what other tests write to this disk brings a walk on too.
-    supervisor = await Supervisor.start(replace(kept, disk=1 << 30))
-    try:
-        box = fumehood.AsyncSandbox._around(supervisor)
-        grow = "fallocate -l 600M a; fallocate -l 600M b"
-        writer = await box.spawn(f"mkdir d; read go; {grow}; sleep 80")
-        await asyncio.to_thread(eventually, (folder / "d").exists)
-        walks = 0
-        (folder / "d").chmod(0)
-        for _ in range(12):  # Each walk opens and closes a closed folder, which changes its ctime.
-            changed = (folder / "d").stat().st_ctime_ns
-            await asyncio.sleep(1.2)
-            walks += (folder / "d").stat().st_ctime_ns != changed
-        assert 1 <= walks <= 6
-        (folder / "late").write_bytes(bytes(1 << 20))
-        assert (await supervisor.stats()).disk >= 1 << 20
-        await writer.write("\n")
-        assert (await writer.wait()).limit == "disk"
-    finally:
-        await supervisor.close()
-
-
 @needs_root
 @pytest.mark.slow
 def test_an_ordinary_user_keeps_a_named_sandbox(as_nobody):  # noqa: F811
@@ -222,7 +197,8 @@ async def test_a_paused_sandbox_has_gone_before_its_killed_owners_files_are_used
     """)
     try:
         assert owner.stdout.readline() == "paused\n"
-        warden, _template, *inside = descendants(owner.pid)
+        warden, template, *_ = descendants(owner.pid)
+        inside = descendants(template)
         if warden_too:
             os.kill(warden, signal.SIGKILL)
     finally:

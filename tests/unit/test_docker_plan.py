@@ -146,7 +146,7 @@ def test_the_guest_loads_the_filter_where_the_engine_would_not(engine):
     ("options", "enforced", "words"),
     [
         ({}, True, "7/16 for /tmp"),
-        ({"disk": 4096 * MIB}, True, "polled"),
+        ({"disk": 4096 * MIB}, False, "only root on the engine"),
         ({"disk": 4096 * MIB, "profile": "strict"}, False, "can be run"),
         ({"readonly_root": False}, False, "writable root"),
     ],
@@ -237,7 +237,9 @@ def test_what_rests_on_a_guest_that_earlier_code_can_change_is_not_claimed(
     options = Options(runtime="runsc", storage="ab", **more)
     plan = Plan(options, ENGINE, Image("image", "sha256:1", variables=variables), user)
     assert {
-        name for name, it in protections_of(plan, ALL_LIMITS).items() if not it.enforced
+        name
+        for name, it in protections_of(plan, ALL_LIMITS, guarded=True).items()
+        if not it.enforced
     } == lost
 
 

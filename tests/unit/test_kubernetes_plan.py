@@ -110,10 +110,6 @@ def test_an_image_that_looks_for_code_where_the_code_writes():
             plan.Plan(options, "name").check_facts(venv)
 
 
-def test_the_guest_polls_the_disk_under_another_runtime():
-    assert "watch_disk" in planned(runtime="gvisor").guest_setup(FACTS)
-
-
 def test_a_crowded_node_may_try_its_pull_again():
     def waiting(message):
         state = {"waiting": {"reason": "ErrImagePull", "message": message}}

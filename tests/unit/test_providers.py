@@ -178,14 +178,14 @@ def test_the_claims_follow_what_the_machine_is():
     powers = {"privileges", "syscalls", "pids"}
     assert gaps(E2BMachine) == gaps(DaytonaMachine) == set()
     assert gaps(DaytonaMachine, {"memory": "512m"}) == {"memory"}  # A poll is no limit.
-    assert gaps(DaytonaMachine, {"resources": "small"}) == set()
-    assert gaps(DaytonaMachine, {"resources": "small", "memory": "256m"}) == {"memory"}
+    assert gaps(DaytonaMachine, {"resources": "small"}) == {"disk"}  # It is not a tmpfs.
+    assert gaps(DaytonaMachine, {"resources": "small", "memory": "256m"}) == {"memory", "disk"}
     assert (
         gaps(E2BMachine, {"memory": "512m"}) == gaps(DaytonaMachine, memory=2 << 30) == {"memory"}
     )
     assert gaps(E2BMachine, cpus=2) == gaps(E2BMachine, {"cpus": 0.5}) == {"cpus"}
-    assert gaps(E2BMachine, namespaces=False) == set()
-    assert gaps(E2BMachine, namespaces=False, root=False, filtered=False) == powers
+    assert gaps(E2BMachine, namespaces=False) == {"disk"}
+    assert gaps(E2BMachine, namespaces=False, root=False, filtered=False) == {*powers, "disk"}
     assert gaps(DaytonaMachine, namespaces=False) == {*powers, "disk"}
 
 

@@ -6,11 +6,14 @@ Every feature is written once, above this interface.
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, Protocol
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
 
 from fumehood.errors import BackendUnavailable, ConfigError
 from fumehood.options import Options
 from fumehood.protections import Protections
+
+if TYPE_CHECKING:
+    from fumehood.backends.disk.watch import Watch
 
 WORKSPACE = "/workspace"
 SANDBOX_UID = 1000
@@ -40,6 +43,12 @@ class Ending:
     """A clause for an error message, such as "the container exited with status 1"."""
     limit: str | None = None
     """The option whose limit ended the whole sandbox, if one did."""
+
+    @property
+    def remedy(self) -> str:
+        if self.limit == "host_disk":
+            return "make room there, and start a new one"
+        return "start a new one" + (f" with a higher `{self.limit}`" if self.limit else "")
 
 
 class Usage(NamedTuple):
@@ -77,10 +86,19 @@ class Boundary(ABC):
     """If not, `pause` is never called: a named sandbox is stopped, and started again."""
     ends_unseen: bool = False
     """Whether nothing on the host could show that `release` has yet to be done."""
+    disk: "Watch | None" = None
+    """The guard of its folders, where they have no hard cap and the host can see them."""
 
     def limit_hits(self) -> Mapping[str, int] | None:
         """How often `memory` and `pids` were hit so far, or None where only the guest can tell."""
         return None
+
+    async def room(self, disk: int, wanted: int | None = None) -> int | None:
+        """How much a file call may write, which `wanted` estimates. None under a hard cap."""
+        if self.disk:
+            return await self.disk.settle(disk // 2 if wanted is None else wanted)
+        claim = self.protections.get("disk")
+        return disk if claim and claim.waived else None
 
     def hides_command(self, name: str) -> bool:
         """Whether the user could expect this command here, because the host has it."""

@@ -275,6 +275,8 @@ def _print_json(result: Result, more: Mapping[str, object]) -> None:
 
 
 def limit_line(limit: str, box: Sandbox) -> str:
+    if limit == "host_disk":
+        return "the code was stopped, since the host's disk is nearly full; make room there"
     value, flag = getattr(box.options, limit), OPTIONS[limit].flag
     if limit == "timeout":
         return f"timed out after {value:g}s; raise the limit with {flag}, or use {flag} none"

@@ -6,7 +6,7 @@ import _socket
 import os
 from resource import RUSAGE_SELF, getrusage
 
-from . import job, loop, trees, usage
+from . import job, loop, state, trees
 from .linux import signal
 
 TYPE_CHECKING = False
@@ -73,6 +73,8 @@ def take() -> Child:
     """A child for a job. The caller closes its descriptors."""
     global _spare
     child, _spare = _spare, None
+    if "stored" in state.setup:
+        reap_now()  # The host may have killed it, with all the code.
     if child and child.ended.is_set:
         for fd in child.descriptors():
             os.close(fd)
@@ -81,7 +83,6 @@ def take() -> Child:
         trees.send_signal({child.pid}, signal.SIGCONT)  # Code may have stopped all that it could.
     child = child or Child()
     trees.issue(child.tag)
-    usage.expect_code()
     return child
 
 
@@ -94,7 +95,6 @@ def start_directly(request: dict[str, Any]) -> Child | None:
     except (OSError, ValueError):
         return None  # A fork meets the same fault, and reports it.
     trees.issue(child.tag)
-    usage.expect_code()
     return child
 
 

@@ -18,13 +18,12 @@ if TYPE_CHECKING:
 
     from ..wire.channels import Channel
 
-BLOCK = 4096  # What an entry is charged, where the disk's cap is a polled one.
-
 _KINDS = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
 _ROWS_AT_ONCE = 256
 
 
 async def write(channel: Channel, request: dict[str, Any]) -> None:
+    room = usage.Room(request)
     with Place(request["path"], request.get("roots", ()), make_folders=True) as place:
         mode = _mode_to_keep(place)
         file = NewFile(place.folder, place.name, 0o666 if mode is None else mode)
@@ -32,8 +31,7 @@ async def write(channel: Channel, request: dict[str, Any]) -> None:
             if mode is not None:
                 os.fchmod(file.fd, mode)
             while (piece := await channel.receive()) and piece[1]:
-                if usage.room_on_disk() is not None:
-                    await usage.reserve(max(len(piece[1]), BLOCK))
+                room.take(len(piece[1]))
                 file.write(piece[1])
             file.commit(request.get("replace", True))
         except BaseException:
@@ -89,8 +87,6 @@ async def entries(channel: Channel, request: dict[str, Any]) -> None:
 
 async def mkdir(channel: Channel, request: dict[str, Any]) -> None:
     with Place(request["path"], request["roots"], make_folders=request["parents"]) as place:
-        if usage.room_on_disk() is not None:
-            await usage.reserve(BLOCK)
         try:
             os.mkdir(place.name, dir_fd=place.folder)
         except FileExistsError:
@@ -118,7 +114,7 @@ async def move(channel: Channel, request: dict[str, Any]) -> dict[str, Any]:
             ) as destination:
                 if destination.holds_a_root:
                     raise Refusal("root")
-                await _move(source, destination)
+                await _move(source, destination, usage.Room(request))
         except Refusal as refusal:
             return {"error": refusal.code, "about": "destination"}
         except OSError as error:
@@ -130,7 +126,7 @@ def as_line(row: list[Any]) -> bytes:
     return frames.encode_message({"row": row}) + b"\n"
 
 
-async def _move(source: Place, destination: Place) -> None:
+async def _move(source: Place, destination: Place, room: usage.Room) -> None:
     try:
         os.rename(
             source.name, destination.name, src_dir_fd=source.folder, dst_dir_fd=destination.folder
@@ -140,7 +136,7 @@ async def _move(source: Place, destination: Place) -> None:
             raise
         from . import transfers
 
-        await transfers.move_by_copying(source, destination)
+        await transfers.move_by_copying(source, destination, room)
 
 
 def _entry(folder: int, name: str, path: str) -> list[Any]:

@@ -104,8 +104,8 @@ def can_start_directly(job: dict[str, Any]) -> bool:
         and not job["tty"]
         and state.setup.keys().isdisjoint(("join", "seccomp", "max_tasks", "agent"))
         and job["env"].keys().isdisjoint(("PATH", "FUMEHOOD_FUNCTIONS_FOLDER"))
-        # Code could stop the child before its exec, and with it the guest and its polls.
-        and (state.setup.keys().isdisjoint(("watch_disk", "watch_memory")) or _is_alone())
+        # Code could stop the child before its exec, and with it the guest and its poll.
+        and ("watch_memory" not in state.setup or _is_alone())
     )
 
 
@@ -160,8 +160,8 @@ def _lower_limits() -> None:
     if "max_tasks" in state.setup:
         ours = 1 + ("carrier" in state.setup)
         _lower(resource.RLIMIT_NPROC, state.setup["max_tasks"] + ours)
-    if "watch_disk" in state.setup:
-        _lower(resource.RLIMIT_FSIZE, state.setup["watch_disk"][0])
+    if "stored" in state.setup:
+        _lower(resource.RLIMIT_FSIZE, state.setup["stored"][0])
 
 
 def _lower(limit: int, value: int) -> None:

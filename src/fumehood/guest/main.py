@@ -10,7 +10,7 @@ A back end describes its sandbox in `setup`. Every key is optional:
     max_tasks     RLIMIT_NPROC for the code, where no cgroup counts its tasks
     join          descriptors of cgroups that each child enters
     read_cgroup   whether to read limit hits from /sys/fs/cgroup
-    watch_disk    (bytes, folders): a cap to poll
+    stored        (bytes, folders) where those have no hard cap: the largest file, and what to count
     watch_memory  bytes: a cap to poll
     home          HOME, where the guest's Python was started without it
     agent         (name, uid, gid) of the code, where the guest starts as root; see keeper.py

@@ -254,6 +254,10 @@ async def kill(channel: Channel, request: dict[str, Any]) -> None:
         trees.send_signal(set(trees.members(tag, leader, others)), request["signal"])
 
 
+async def stop_all(channel: Channel, request: dict[str, Any]) -> None:
+    stop_everything(request["limit"])
+
+
 async def resize(channel: Channel, request: dict[str, Any]) -> None:
     current = _running.get(request["id"])
     if current and current.terminal is not None:

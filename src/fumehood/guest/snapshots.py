@@ -56,12 +56,11 @@ async def send(channel: Channel, request: dict[str, Any]) -> dict[str, Any] | No
 
 
 async def fill(channel: Channel, request: dict[str, Any]) -> dict[str, Any]:
-    filler = Filler(Places(request["mounts"]))
+    filler, room = Filler(Places(request["mounts"])), usage.Room(request)
     try:
         while (page := await channel.receive()) and page[1]:
             records = list(listing.records(page[1]))
-            if usage.room_on_disk() is not None:
-                await usage.reserve(sum(map(_room_for, records)))
+            room.take(sum(map(_room_for, records)))
             for record in records:
                 filler.add(record)
             await loop.sleep(0)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from . import linux, state, trees, usage
+from . import linux, loop, sizes, state, trees
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -14,15 +14,17 @@ if TYPE_CHECKING:
 
 
 async def report(channel: Channel, request: dict[str, Any]) -> dict[str, int]:
-    found = {"disk": await _disk(), "processes": len(trees.scan())}
+    found = {"processes": len(trees.scan())}
+    if request["disk"]:
+        found["disk"] = await _disk()
     if state.setup.get("read_cgroup"):
         found["memory"] = _number("memory.current") or _number("memory/memory.usage_in_bytes")
         microseconds = linux.read_counter("/sys/fs/cgroup/cpu.stat", b"usage_usec")
         found["cpu_ns"] = 1000 * microseconds or _number("cpuacct/cpuacct.usage")
     elif "watch_memory" in state.setup:
         pids = trees.scan()
-        sizes = (linux.read_counter(f"/proc/{pid}/smaps_rollup", b"Pss_Anon:") for pid in pids)
-        found["memory"] = 1024 * sum(sizes)
+        used = (linux.read_counter(f"/proc/{pid}/smaps_rollup", b"Pss_Anon:") for pid in pids)
+        found["memory"] = 1024 * sum(used)
         found["cpu_ns"] = sum(map(_ticks, (*pids, os.getpid()))) * 10**9 // os.sysconf("SC_CLK_TCK")
     return found
 
@@ -37,8 +39,14 @@ def _number(name: str) -> int:
 
 
 async def _disk() -> int:
-    if usage.room_on_disk() is not None:
-        return await usage.stored_bytes()
+    if "stored" in state.setup:
+        total = 0
+        for folder in state.setup["stored"][1]:
+            for number, size in enumerate(sizes.walk(folder, state.mounted)):
+                total += size
+                if number % 512 == 0:
+                    await loop.sleep(0)
+        return total
     used = {}
     for folder in ("/workspace", "/tmp", "/dev/shm"):
         info = os.stat(folder)

@@ -8,10 +8,10 @@ import stat
 
 from ..wire import tree
 from . import loop, removal, usage
-from .files import BLOCK
 from .new_file import drop_note, noted_name
 from .packing import Packer
 from .paths import Place, failure
+from .sizes import BLOCK
 from .unpacking import Unpacker
 
 TYPE_CHECKING = False
@@ -22,11 +22,14 @@ if TYPE_CHECKING:
 
 
 async def put(channel: Channel, request: dict[str, Any]) -> dict[str, Any]:
+    room = usage.Room(request)
     with Place(request["path"], request["roots"], make_folders=True) as place:
         unpacker = Unpacker(place.folder, place.name, file_name=request["name"], umask=_umask())
         try:
             while (piece := await channel.receive()) and piece[1]:
-                await _feed(unpacker, piece[1])
+                room.take(len(piece[1]) + BLOCK * sum(1 for _ in tree.records(piece[1])))
+                unpacker.feed(piece[1])
+                await loop.sleep(0)
             unpacker.finish()
         except OSError as error:
             return _failed(error)
@@ -58,14 +61,14 @@ async def get(channel: Channel, request: dict[str, Any]) -> dict[str, Any]:
     return {}
 
 
-async def move_by_copying(source: Place, destination: Place) -> None:
+async def move_by_copying(source: Place, destination: Place, room: usage.Room) -> None:
     """Between file systems. The copy takes its name only once it is whole."""
     folder, copy = destination.folder, noted_name(destination.folder)
     try:
         if stat.S_ISLNK(source.stat().st_mode):
             os.symlink(os.readlink(source.name, dir_fd=source.folder), copy, dir_fd=folder)
         else:
-            await _copy(source.open(), Unpacker(folder, copy, umask=_umask()))
+            await _copy(source.open(), Unpacker(folder, copy, umask=_umask()), room)
         os.rename(copy, destination.name, src_dir_fd=folder, dst_dir_fd=folder)
     except BaseException:
         loop.Task(_discard(os.dup(folder), copy))  # A cancelled task cannot wait.
@@ -74,11 +77,13 @@ async def move_by_copying(source: Place, destination: Place) -> None:
     await removal.remove(source.folder, source.name, recursive=True)
 
 
-async def _copy(root: int, unpacker: Unpacker) -> None:
+async def _copy(root: int, unpacker: Unpacker, room: usage.Room) -> None:
     batches = Packer(1 << 63).batches(root)
     try:
         for batch in batches:
-            await _feed(unpacker, batch)
+            room.take(len(batch))
+            unpacker.feed(batch)
+            await loop.sleep(0)
         unpacker.finish()
     finally:
         batches.close()
@@ -96,13 +101,6 @@ async def _discard(folder: int, name: str) -> None:
     finally:
         drop_note(name)
         os.close(folder)
-
-
-async def _feed(unpacker: Unpacker, batch: bytes) -> None:
-    if usage.room_on_disk() is not None:
-        await usage.reserve(len(batch) + BLOCK * sum(1 for _ in tree.records(batch)))
-    unpacker.feed(batch)
-    await loop.sleep(0)
 
 
 def _umask() -> int:

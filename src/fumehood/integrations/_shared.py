@@ -15,6 +15,7 @@ _LIMITS = {
     "memory": "it ran out of memory",
     "pids": "it hit the limit on processes and threads",
     "disk": "the disk is full",
+    "host_disk": "the host's disk is nearly full",
 }
 
 _log = logging.getLogger("fumehood.integrations")

@@ -223,7 +223,7 @@ def _is_traced() -> bool:
 def _refuse_or_warn_of_gaps(protections: Protections, options: Options) -> None:
     gaps = {name: item for name, item in protections.items() if not item.enforced}
     for name, gap in gaps.items():
-        if name in options.asked:
+        if name in options.asked and not gap.waived:
             raise BackendUnavailable(_describe({name: gap}, protections.backend))
     news = {name: gap for name, gap in gaps.items() if (protections.backend, name) not in _warned}
     if news:

@@ -65,10 +65,13 @@ class FileCalls:
         for start in range(0, len(paths), _PIPELINED_WRITES):
             with ExitStack() as stack:
                 sent = []
-                for path in paths[start : start + _PIPELINED_WRITES]:
+                group = paths[start : start + _PIPELINED_WRITES]
+                room = await self._room(sum(len(files[path]) for path in group))
+                for path in group:
                     channel = stack.enter_context(
-                        self._channel("files.write", path, replace=replace)
+                        self._channel("files.write", path, replace=replace, room=room)
                     )
+                    room = room and room - len(files[path])
                     await self._send(channel, files[path])
                     channel.end()
                     sent.append((channel, path))
@@ -102,6 +105,8 @@ class FileCalls:
 
     async def change(self, action: str, path: str, **arguments: object) -> None:
         """`action` is mkdir, remove or move."""
+        if action == "move":  # Between file systems, that is a copy.
+            arguments["room"] = await self._room()
         with self._channel(f"files.{action}", path, **arguments) as channel:
             await self._reply(channel, path, _LONG_JOB_SECONDS, arguments.get("destination"))
 
@@ -137,7 +142,9 @@ class FileCalls:
         self, path: str, batches: AsyncIterable[bytes], file_name: str = ""
     ) -> Transfer:
         """Unpack a tree stream at `path`. A lone file goes into a folder there as `file_name`."""
-        with self._channel("transfers.put", path, name=file_name) as channel:
+        with self._channel(
+            "transfers.put", path, name=file_name, room=await self._room()
+        ) as channel:
             async for batch in batches:
                 await self._send(channel, batch)
                 if channel.closed:
@@ -168,6 +175,9 @@ class FileCalls:
         """End a sandbox whose guest has sent nonsense, and return the error to raise."""
         self._link.abort(Ending(f"its guest broke the protocol ({how})"))
         return self._link.gone()
+
+    async def _room(self, wanted: int | None = None) -> int | None:
+        return await self._link.boundary.room(self._options.disk, wanted)
 
     def _channel(self, op: str, path: str, **arguments: object) -> AbstractContextManager[Channel]:
         return self._link.channel(op, path=path, roots=self._options.file_roots, **arguments)
@@ -237,6 +247,8 @@ class FileCalls:
             case "ENOSPC" | "EDQUOT":
                 size = format_size(self._options.disk)
                 problem = f"The sandbox's disk of {size} is full; remove files or raise `disk`"
+                if (disk := self._link.boundary.disk) and disk.host_is_fuller:
+                    problem = "The host's disk is nearly full; make room there"
                 return OSError(errno.ENOSPC, problem, path)
             case "ENXIO":
                 return OSError(errno.ENXIO, "Not a regular file or a folder", path)

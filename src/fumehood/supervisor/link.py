@@ -167,6 +167,16 @@ class Link:
             raise ConfigError(one_line(refusal))
         if isinstance(failed := hello.get("preload_failed"), dict):
             raise ConfigError(launch.preload_failure(failed.get("module"), failed.get("message")))
+        if disk := self.boundary.disk:
+            disk.on_end = lambda it: self.wind_down(it) if it.limit else self.abort(it)
+            disk.on_hit = lambda limit: self.tell("processes.stop_all", limit=limit)
+            await disk.settle()  # No code runs before its guard does.
+            if disk.ending:
+                raise BackendUnavailable(f"the sandbox did not start: {disk.ending.reason}")
+
+    def limit_hits(self) -> dict[str, int]:
+        disk = self.boundary.disk
+        return {**(self.boundary.limit_hits() or {}), **(disk.hits if disk else {})}
 
     def open(self, op: str, **arguments: object) -> Channel:
         if self.paused and op not in _KEPT_FOR_RESUME and op != "snapshots.send":
@@ -396,9 +406,8 @@ def _is_last_call(op: str, arguments: dict[str, Any]) -> bool:
 
 
 def ended(ending: Ending, kept: str | None) -> SandboxGone:
-    remedy = f" with a higher `{ending.limit}`" if ending.limit else ""
     work = f"; {kept_as(kept)}" if kept else ""
-    return SandboxGone(f"the sandbox has ended: {ending.reason}; start a new one{remedy}{work}")
+    return SandboxGone(f"the sandbox has ended: {ending.reason}; {ending.remedy}{work}")
 
 
 def kept_as(id: str | None) -> str | None:

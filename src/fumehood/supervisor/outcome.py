@@ -10,11 +10,14 @@ SIGKILL = 9
 TIMEOUT_EXIT_CODE = 124
 KILLED_EXIT_CODE = 128 + SIGKILL
 _NOT_FOUND_EXIT_CODE = 127
+_TOO_LARGE_EXIT_CODE = 128 + 25  # SIGXFSZ.
+_TOO_LARGE = b"File too large"
+_LIMITS = ("memory", "pids", "disk", "host_disk", "shm")
 
 # The kernel keeps no count of these. The words can only suggest `limit`, never change `status`.
 _SYMPTOMS = {
     "pids": (b"can't start new thread", b"fork: Resource temporarily unavailable"),
-    "disk": (b"No space left on device", b"no space left on device", b"File too large"),
+    "disk": (b"No space left on device", b"no space left on device", _TOO_LARGE),
 }
 
 
@@ -27,26 +30,41 @@ def build(
     elapsed: float,
     hit: Collection[str],
     alone: bool,
+    stored: bool = False,
+    guarded: bool = False,
 ) -> Result:
-    """`hit` are limits that the host saw hit; unless `alone`, perhaps by another process."""
+    """`hit` are limits that the host saw hit; unless `alone`, perhaps by another process.
+
+    `stored` is whether /dev/shm is apart from `disk`. A `guarded` disk kills, and is never full.
+    """
     signal = int(_bounded(report.get("signal"), 64))
     exit_code = 128 + signal if signal else int(_bounded(report.get("code"), 255))
     status: Status = "signalled" if signal else "exited"
     killed_for = report.get("killed_for")
     claimed = report["hit"] if isinstance(report.get("hit"), list) else []
 
+    if guarded:
+        claimed = ["host_disk" if it == "disk" else it for it in claimed]
+    elif not stored:
+        claimed = ["disk" if it == "shm" else it for it in claimed]
+    symptoms = {**_SYMPTOMS, "disk": (_TOO_LARGE,)} if guarded or "shm" in claimed else _SYMPTOMS
+
     def was_hit(limit: str) -> bool:
-        if limit == killed_for:
+        if limit == killed_for or (
+            limit == "disk" and stored and exit_code == _TOO_LARGE_EXIT_CODE
+        ):
             return True
         if limit in hit or limit in claimed:
             return alone or (exit_code == KILLED_EXIT_CODE if limit == "memory" else exit_code != 0)
-        return exit_code != 0 and any(words in stderr[-4096:] for words in _SYMPTOMS.get(limit, ()))
+        return exit_code != 0 and any(words in stderr[-4096:] for words in symptoms.get(limit, ()))
 
-    limit = next(filter(was_hit, ("memory", "pids", "disk")), "max_output" if truncated else None)
+    limit = next(filter(was_hit, _LIMITS), "max_output" if truncated else None)
     if killed_for in ("timeout", "lifetime"):
         status, exit_code, limit = "timeout", TIMEOUT_EXIT_CODE, killed_for
     elif limit == "memory" and exit_code != 0:
         status, exit_code = "out_of_memory", KILLED_EXIT_CODE
+    elif limit == "shm":  # Its size is a share of that. Nothing was killed.
+        limit = "memory"
     return Result(
         stdout_bytes=stdout,
         stderr_bytes=stderr,

@@ -81,8 +81,9 @@ class Running:
             holding = Holding(options.owner, launch.size())
         self.output = Output(options.max_output, followable=followable, holding=holding)
         self._link = link
+        self._stored = options.stored
         self._owns_host = not options.owner  # What a server has installed is not a key's to learn.
-        self._hits_before = {} if link.untouched else link.boundary.limit_hits() or {}
+        self._hits_before = {} if link.untouched else link.limit_hits()
         self._network_mark = link.attempts.mark()
         self._began = link.clock.time()
         self._overdue = False
@@ -206,7 +207,9 @@ class Running:
             # Whole or not at all, so that the tools can keep it from a model.
             if note and self.output.stderr.total + len(note) <= self.output.stderr.cap:
                 await self.output.append(1, note)
-        hits = self._link.boundary.limit_hits() or {}
+        if (disk := self._link.boundary.disk) and self._link.alive:
+            await disk.settle()  # Or the next command would pay for what this one wrote.
+        hits = self._link.limit_hits()
         return outcome.build(
             report,
             stdout=self.output.stdout.finish(),
@@ -215,6 +218,8 @@ class Running:
             elapsed=self._link.clock.time() - self._began,
             hit=[limit for limit in hits if hits[limit] > self._hits_before.get(limit, 0)],
             alone=self.alone,
+            stored=self._stored,
+            guarded=disk is not None,
         )
 
     async def _report_for_lost_sandbox(self) -> dict[str, Any]:

@@ -194,7 +194,8 @@ def _fault(reply: dict[str, Any], cause: str | None = None) -> str:
 async def _fill(supervisor: "Supervisor", session: Session, snapshot: Row) -> list[str]:
     """Return a line for what could not be filled."""
     link = supervisor.link
-    with link.channel("snapshots.fill", mounts=_mounts(supervisor.options)) as channel:
+    room = await link.boundary.room(supervisor.options.disk, supervisor.options.disk)
+    with link.channel("snapshots.fill", mounts=_mounts(supervisor.options), room=room) as channel:
         with suppress(ChannelClosed):
             async with aclosing(session.stream(_with_data(session.database, snapshot))) as groups:
                 async for group in groups:

@@ -25,8 +25,10 @@ async def measure(link: Link) -> Stats:
     told: dict[str, int] = {}
     if not link.paused:
         with link.unnoticed():
-            reply = await link.call("stats.report")
+            reply = await link.call("stats.report", disk=not link.boundary.disk)
         told = {name: it for name, it in reply.items() if type(it) is int and 0 <= it < 1 << 62}
+        if link.boundary.disk:
+            told["disk"] = await link.boundary.disk.used()
     cpu_time = told["cpu_ns"] / 1e9 if "cpu_ns" in told else None
     return Stats(
         cpu_time=cpu_time if usage.cpu_time is None else usage.cpu_time,

@@ -48,6 +48,8 @@ def trouble(result: Result, options: Options) -> list[str]:
         notes.append(f"Hit the limit of {options.pids} processes and threads. Start fewer.")
     elif result.limit == "disk":
         notes.append(f"Hit the disk limit of {size(options.disk)}. Remove files, or write less.")
+    elif result.limit == "host_disk":
+        notes.append("Stopped, since the host's disk is nearly full. Remove files.")
     refused = {
         attempt.reason if attempt.host in attempt.reason else f"{attempt.host}: {attempt.reason}": 0
         for attempt in result.network

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 import re
+import sys
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
@@ -120,7 +122,6 @@ class ContainerBoundary(Boundary):
             limits = plan.check(created, warnings)
             self._id = created["Id"]
             self._since = str(int(datetime.fromisoformat(created["Created"]).timestamp()) - 1)
-            self.protections = protections_of(plan, limits)
             if not plan.podman:
                 await self._hand_over_volumes(plan)
             self.stream = self._attached = AttachStream(await engine.attach(self._id))
@@ -131,8 +132,13 @@ class ContainerBoundary(Boundary):
                 await self._hand_over_volumes(plan)
             if plan.keeps_root:  # Its history has earlier runs in it.
                 self._since = f"{datetime.fromisoformat(await self._started()).timestamp():.6f}"
+            if plan.options.stored and sys.platform == "linux" and os.geteuid() == 0:
+                from fumehood.backends.docker.disk import start_guard
+
+                self.disk = start_guard(plan, await engine.call("GET", f"{container.path}/json"))
         except EngineRefused as error:
             raise _explain_refusal(error, plan) from error
+        self.protections = protections_of(plan, limits, guarded=bool(self.disk))
         mounts.check_unchanged(plan.options.binds)
         if plan.tests_python:
             await self._hear_fitness(plan)
@@ -174,7 +180,8 @@ class ContainerBoundary(Boundary):
     async def _set_paused(self, paused: bool) -> None:
         path = self._container.path
         try:
-            await self._engine.call("POST", f"{path}/{'pause' if paused else 'unpause'}")
+            async with self.disk.held() if self.disk else contextlib.nullcontext():
+                await self._engine.call("POST", f"{path}/{'pause' if paused else 'unpause'}")
         except EngineRefused:
             found = await self._engine.find(f"{path}/json")
             if not found or found["State"]["Status"] != ("paused" if paused else "running"):
@@ -249,6 +256,8 @@ class ContainerBoundary(Boundary):
 
     async def _remove(self) -> None:
         try:
+            if self.disk:
+                self.disk.close()
             if self._watching:
                 self._watching.cancel()
                 await asyncio.wait([self._watching])

@@ -119,7 +119,8 @@ class Plan:
     def _security_options(self) -> list[str]:
         if not self.engine_filters:
             return ["no-new-privileges"]
-        profile = json.dumps(seccomp.engine_profile(self.options.syscalls))
+        options = self.options
+        profile = json.dumps(seccomp.engine_profile(options.syscalls, guarded_disk=options.stored))
         return ["no-new-privileges", f"seccomp={profile}"]
 
     def settings(self, labels: Mapping[str, str]) -> dict[str, Any]:
@@ -236,7 +237,9 @@ class Plan:
         if options.agent_user:
             setup |= agent.guest_setup(options.agent_user, self.user.uid, self.user.gid)
         if not self.engine_filters:
-            setup["seccomp"] = seccomp.program(self.engine.architecture, options.syscalls)
+            setup["seccomp"] = seccomp.program(
+                self.engine.architecture, options.syscalls, guarded_disk=options.stored
+            )
         if self.on_host_kernel and limits:
             setup["read_cgroup"] = True
         if not self.on_host_kernel or "pids" not in limits:
@@ -244,8 +247,7 @@ class Plan:
         if "memory" not in limits:
             setup["watch_memory"] = options.memory
         if options.stored:
-            room = options.disk - self._pages("/dev/shm") * _PAGE
-            setup["watch_disk"] = (room, list(self.volumes))
+            setup["stored"] = (options.disk, list(self.volumes))
         if options.binds:
             # Other kernels number the inodes in their own way.
             verify = self.on_host_kernel and mounts.shares_our_kernel(self.engine)

@@ -1,13 +1,24 @@
 """What holds in a container, given its plan and the limits that the engine kept. No I/O."""
 
+from dataclasses import replace
+
 from fumehood.backends import agent, seccomp
+from fumehood.backends.disk import watch
 from fumehood.backends.docker.images import open_search_path
 from fumehood.backends.docker.plan import Plan
 from fumehood.backends.isolation import kernel_of
 from fumehood.protections import Protection, Protections
 
+_UNSEEN = Protection(
+    False,
+    "which only root on the engine's machine can watch",
+    "use backend='native' or 'microvm', or keep disk at half of memory or less",
+    waived=True,
+)
 
-def protections_of(plan: Plan, limits: frozenset[str]) -> Protections:
+
+def protections_of(plan: Plan, limits: frozenset[str], *, guarded: bool = False) -> Protections:
+    """`guarded` is whether a guard on this machine watches its volumes."""
     options = plan.options
     root = "a read-only root" if options.readonly_root else "a writable root of its own"
     capabilities = ", ".join(plan.capabilities) or "no capabilities"
@@ -30,7 +41,7 @@ def protections_of(plan: Plan, limits: frozenset[str]) -> Protections:
         "pids": Protection(
             True, "the container's cgroup" if plan.on_host_kernel else "RLIMIT_NPROC inside"
         ),
-        "disk": _disk_protection(plan),
+        "disk": _disk_protection(plan, guarded),
     }
     if options.agent_user:
         items["privileges"] = agent.protection(options.agent_user, plan.user.uid)
@@ -38,7 +49,7 @@ def protections_of(plan: Plan, limits: frozenset[str]) -> Protections:
         by_guest = {
             "syscalls": not plan.engine_filters,
             "pids": not plan.on_host_kernel,
-            "disk": options.stored and items["disk"].enforced,
+            "disk": options.stored and items["disk"].enforced and not plan.engine_filters,
         }
         for name in filter(by_guest.get, by_guest):
             by = f"{items[name].by}, but the code may have changed the guest's Python"
@@ -73,10 +84,12 @@ def _why_guest_is_unsure(plan: Plan) -> str | None:
     return f"use an image without {found}" if found else None
 
 
-def _disk_protection(plan: Plan) -> Protection:
+def _disk_protection(plan: Plan, guarded: bool) -> Protection:
     options = plan.options
+    claim = Protection(True, "")
     if options.stored:
-        by = "engine volumes, polled by the guest"
+        claim = watch.protection(options.syscalls) if guarded else _UNSEEN
+        by = f"engine volumes, {claim.by}"
     else:
         by = "tmpfs caps: 1/2 for /workspace, 7/16 for /tmp, 1/16 for /dev/shm"
         if options.agent_user:
@@ -91,4 +104,4 @@ def _disk_protection(plan: Plan) -> Protection:
     if options.stored and not options.executable_disk:
         by += ", from which files can be run"
         return Protection(False, by, "keep disk at half of memory or less")
-    return Protection(True, by)
+    return replace(claim, by=by)

@@ -203,7 +203,7 @@ class Plan:
             "lease": LEASE_SECONDS,
         }
         if options.stored or options.runtime:  # Another kernel may not heed a tmpfs's size.
-            setup["watch_disk"] = (options.disk, [WORKSPACE, "/tmp", self._home])
+            setup["stored"] = (options.disk, [WORKSPACE, "/tmp", self._home])
         if options.agent_user:
             setup |= agent.guest_setup(self._user, self.uid, self.uid)
         else:
@@ -217,7 +217,11 @@ class Plan:
             network = "a NetworkPolicy, checked against a canary; it may still reach its own node"
         disk = Protection(True, "one tmpfs; only memory limits the number of files")
         if options.stored:
-            disk = Protection(True, "volumes, polled by the guest")
+            by = "volumes, which the kubelet checks only now and then, and a claim's not at all"
+            disk = Protection(False, by, "keep disk at half of memory or less", waived=True)
+        elif options.runtime:
+            by = "a tmpfs whose size another kernel may not heed; `memory` still bounds it"
+            disk = Protection(False, by, "rely on `memory`, or leave `runtime` out", waived=True)
         if others := sorted(set(facts.disks) - {WORKSPACE, self._home, "/tmp"}):
             by = f"nothing caps {one_line(others[0], 80)}, which is on the node's disk"
             disk = Protection(False, by, "use an image with no VOLUME")
@@ -318,8 +322,7 @@ class Plan:
             {"name": "accounts", "downwardAPI": {"items": accounts}},
         ]
         if options.stored:
-            # The guest's poll acts first. Eviction is for a guest that fails to.
-            volumes.append({"name": "disk", "emptyDir": {"sizeLimit": str(2 * options.disk)}})
+            volumes.append({"name": "disk", "emptyDir": {"sizeLimit": str(options.disk)}})
         if options.storage:
             source = {"claimName": claim_name(options.storage)}
             volumes.append({"name": "kept", "persistentVolumeClaim": source})

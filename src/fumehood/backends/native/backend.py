@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future
+from contextlib import nullcontext
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
@@ -38,6 +39,10 @@ class NativeBoundary(Boundary):
         self.stream = self._stream = SocketStream(ticket.stream)
         self.protections = _protections(ticket.warden, options.stored, options.syscalls)
         self._ticket = ticket
+        if ticket.guard:
+            from fumehood.backends.disk.watch import Watch
+
+            self.disk = Watch(ticket.guard)
         self.let_go_of_image: Callable[[], None] = lambda: None
         self._writes_to_host = options.stored or any(bind.writable for bind in options.binds)
         self.ends_unseen = not (options.stored or options.binds or options.image)
@@ -61,10 +66,12 @@ class NativeBoundary(Boundary):
         return self._cgroups.usage()
 
     async def pause(self) -> None:
-        await self._cgroups.freeze()
+        async with self.disk.held() if self.disk else nullcontext():
+            await self._cgroups.freeze()
 
     async def resume(self) -> None:
-        self._cgroups.thaw()
+        async with self.disk.held() if self.disk else nullcontext():
+            self._cgroups.thaw()
 
     def hides_command(self, name: str) -> bool:
         import shutil
@@ -118,6 +125,8 @@ class NativeBoundary(Boundary):
 
     def _close(self) -> None:
         self._stream.stop_watching()
+        if self.disk:
+            self.disk.close()
         self._ticket.close()
         self.let_go_of_image()
 
@@ -210,7 +219,7 @@ class NativeBackend(Backend):
         more: dict[str, Any] | None = None,
         lock: int | None = None,
     ) -> NativeBoundary:
-        program = _seccomp_program(options.syscalls)
+        program = _seccomp_program(options.syscalls, options.stored)
         # The source of a bind may be replaced while a spare waits.
         spares = 0 if options.binds or options.storage else options.spares
         failure = ""
@@ -254,8 +263,8 @@ async def _start_warden(key: Key) -> Warden:
 
 
 @lru_cache(maxsize=16)
-def _seccomp_program(extra: tuple[str, ...]) -> bytes:
-    return seccomp.program(os.uname().machine, extra)
+def _seccomp_program(extra: tuple[str, ...], stored: bool) -> bytes:
+    return seccomp.program(os.uname().machine, extra, guarded_disk=stored)
 
 
 def _request(options: Options, program: bytes, warden: Warden) -> dict[str, Any]:
@@ -278,10 +287,11 @@ def _request(options: Options, program: bytes, warden: Warden) -> dict[str, Any]
         storage.mkdir(exist_ok=True)
         bound = {bind.target for bind in options.binds}
         stored = [scratch_folders(key.home)[name] for name in ("workspace", "home", "tmp")]
-        guest["watch_disk"] = (options.disk, [path for path in stored if path not in bound])
+        guest["stored"] = (options.disk, [path for path in stored if path not in bound])
     request: dict[str, Any] = {
         "limits": {"memory": options.memory, "pids": options.pids, "cpus": options.cpus},
         "storage": storage and str(storage),
+        "disk": options.disk,
         "sandbox": {
             "uid": SANDBOX_UID,
             "seccomp": program,
@@ -332,16 +342,15 @@ def _protections(
         "memory": by_cgroup("memory", "use is only polled"),
         "cpus": by_cgroup("cpu", "the code can use every core"),
         "pids": pids,
-        "disk": Protection(
-            True,
-            "polled, so a fast writer can overshoot"
-            if stored
-            else "one tmpfs, capped in bytes and inodes",
-        ),
+        "disk": Protection(True, "one tmpfs, capped in bytes and inodes"),
     }
-    if exposed and stored:
-        by = "polled, but earlier code may have changed the guest's Python"
-        items["disk"] = Protection(False, by, f"use an image without {exposed}")
+    if stored:
+        from fumehood.backends.disk import watch
+
+        items["disk"] = watch.protection(syscalls)
+        if exposed and report["host_id"] is None:
+            by = "earlier code may have changed the guest, into which only root can look"
+            items["disk"] = Protection(False, by, f"use an image without {exposed}")
     if warden.key.agent:
         from fumehood.backends import agent
 

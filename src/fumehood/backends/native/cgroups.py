@@ -96,7 +96,7 @@ class Hierarchy:
 def set_up(name: str, *, delegated: bool) -> list[Hierarchy]:
     """Make a cgroup called `name` wherever we may. `delegated`: ours was made for us alone."""
     made = []
-    for version, mount, own, controllers in _own_cgroups():
+    for version, mount, own, controllers in of_process("self"):
         try:
             parent = own if version == 1 else _parent_with_controllers(mount, own, delegated)
             if parent is None or not (
@@ -150,10 +150,11 @@ def mounts() -> list[tuple[int, str, str, list[str]]]:
     return found
 
 
-def _own_cgroups() -> list[tuple[int, str, str, list[str]]]:
+def of_process(pid: int | str) -> list[tuple[int, str, str, list[str]]]:
+    """Each of its cgroups: version, mount point, folder and controllers."""
     found = []
     mounted = mounts()
-    for line in os.fsdecode(read_file("/proc/self/cgroup")).splitlines():
+    for line in os.fsdecode(read_file(f"/proc/{pid}/cgroup")).splitlines():
         _, names, path = line.split(":", 2)
         for version, point, top, options in mounted:
             same = version == 1 and names.split(",")[0] in options if names else version == 2

@@ -2,12 +2,14 @@
 
 import asyncio
 import time
+from functools import cached_property
 from typing import Any
 
 from fumehood.backends.base import Usage
+from fumehood.backends.disk.suspect import Freezer
 from fumehood.backends.native import remedies
 from fumehood.errors import BackendUnavailable, ConfigError
-from fumehood.guest.linux import read_counter, read_file, write_file
+from fumehood.guest.linux import read_counter, read_file
 
 _FREEZE_SECONDS = 20
 
@@ -28,7 +30,7 @@ class Cgroups:
         self._wanted_frozen = True
         try:
             # Asked each time, since version 1 misses a process that is just going to sleep.
-            while self._wanted_frozen and self._set(frozen=True) and not self._is_frozen():
+            while self._wanted_frozen and self._set(frozen=True) and not self._freezer.is_frozen():
                 waited = time.monotonic() - began
                 if waited > _FREEZE_SECONDS:
                     raise BackendUnavailable(
@@ -63,21 +65,11 @@ class Cgroups:
         return int(text) if text else None
 
     def _set(self, *, frozen: bool) -> bool:
-        """False if the sandbox has gone."""
-        folder = self._folders["freezer"]
         try:
-            if self._versions["freezer"] == 2:
-                write_file(f"{folder}/cgroup.freeze", str(int(frozen)))
-            else:
-                write_file(f"{folder}/freezer.state", "FROZEN" if frozen else "THAWED")
-        except FileNotFoundError:
-            return False
+            return self._freezer.set(frozen=frozen)
         except OSError as error:
             raise BackendUnavailable(f"cannot write {error.filename}: {error.strerror}") from None
-        return True
 
-    def _is_frozen(self) -> bool:
-        folder = self._folders["freezer"]
-        if self._versions["freezer"] == 2:
-            return bool(read_counter(f"{folder}/cgroup.events", b"frozen"))
-        return read_file(f"{folder}/freezer.state") == b"FROZEN\n"
+    @cached_property
+    def _freezer(self) -> Freezer:
+        return Freezer(self._folders["freezer"])

@@ -107,8 +107,8 @@ def _start_in_image(image: dict[str, Any], stream: int, setup: dict[str, Any]) -
     _lower(resource.RLIMIT_CORE, 1)
     if "max_tasks" in setup:
         _lower(resource.RLIMIT_NPROC, setup["max_tasks"] + _GUEST_TASKS)
-    if "watch_disk" in setup:
-        _lower(resource.RLIMIT_FSIZE, max(setup["watch_disk"][0], 16 << 20))
+    if "stored" in setup:
+        _lower(resource.RLIMIT_FSIZE, max(setup["stored"][0], 16 << 20))
 
     bundle = kernel.memory_file(b"guest")
     os.write(bundle, image["bundle"] + marshal.dumps(setup, 4))

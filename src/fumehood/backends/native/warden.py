@@ -5,7 +5,8 @@ long enough to clean up, so that even `kill -9` leaves nothing. It never reads f
 
 The owner sends each request with two sockets: the guest's end of the stream, and a leash. When
 the owner's end of the leash closes, the sandbox is removed; ours closes once that is done.
-A sandbox with storage comes with its lock too, which we hold until then.
+A sandbox with folders on the disk comes with a socket for their guard, which is a fork of ours.
+One with storage comes with its lock too, which we hold until it is removed.
 """
 
 from __future__ import annotations
@@ -44,9 +45,13 @@ class Sandbox:
         request: dict[str, Any],
         stream: int,
         leash: int,
+        guard: int | None = None,
         lock: int | None = None,
     ) -> None:
         self._warden = warden
+        self._request = request
+        self._guard = guard
+        self._guards_pid = 0
         self._lock = lock
         self._name: str = request["name"]
         self._folder: str | None = request["folder"]
@@ -62,6 +67,7 @@ class Sandbox:
             self._ask_template(request, opened)
         except OSError as error:
             self._tell(messages.describe(error))
+            self._close_guard()
         finally:
             for descriptors in opened.values():
                 for fd in descriptors:
@@ -147,13 +153,49 @@ class Sandbox:
                 self._sign_lock(self._lock, self._process)
             if self._unwanted:
                 kernel.kill_process(self._process)
+            elif self._guard is not None:
+                self._start_guard(self._guard, self._process)
         elif message is not None:
             self._tell(message)
         else:
             self._warden.forget(self._builder.fileno())
             self._builder.close()
             self._builder = None
+            self._close_guard()
             self.remove()
+
+    def _start_guard(self, owner: int, process: int) -> None:
+        """As a fork of ours, it may look into folders that the code has closed."""
+        from ..disk.guard import Guard
+
+        freezers = (it.path for it in self._warden.hierarchies if "freezer" in it.controllers)
+        terms = {
+            "cap": self._request["disk"],
+            "cpus": self._request["limits"]["cpus"],
+            "folders": [*filter(None, (self._folder, self._request.get("kept")))],
+            "freezer": next((f"{path}/{self._name}" for path in freezers), None),
+            "pid": linux.read_counter(f"/proc/self/fdinfo/{process}", b"Pid:"),
+            "sees_code": True,
+        }
+        try:
+            self._guards_pid = os.fork()
+            if self._guards_pid == 0:
+                try:
+                    signal.set_wakeup_fd(-1)
+                    os.dup2(owner, 0)
+                    os.dup2(process, 1)
+                    linux.close_above(2)
+                    Guard(terms, 0, 1).run()
+                finally:
+                    os._exit(0)
+        except OSError:
+            pass  # The owner sees the socket close, and runs no code.
+        self._close_guard()
+
+    def _close_guard(self) -> None:
+        if self._guard is not None:
+            os.close(self._guard)
+            self._guard = None
 
     def _sign_lock(self, lock: int, process: int) -> None:
         try:
@@ -166,6 +208,11 @@ class Sandbox:
         self._warden.forget(self._process)
         os.close(self._process)
         self._process = None
+        try:
+            if self._guards_pid:  # It ends by itself now, unless it has been stopped.
+                os.kill(self._guards_pid, signal.SIGCONT)
+        except OSError:
+            pass
         self.remove()
 
     def _tell(self, failure: str) -> None:
@@ -298,7 +345,7 @@ class Warden:
         request, descriptors = messages.receive(self._owner)
         if request is None:
             self._retire()
-        elif len(descriptors) == (3 if request.get("kept") else 2):
+        elif len(descriptors) == 2 + bool(request["folder"]) + bool(request.get("kept")):
             self.sandboxes.add(Sandbox(self, request, *descriptors))
         else:  # We are out of descriptors. The owner sees the stream end.
             for fd in descriptors:

@@ -31,12 +31,15 @@ class Ticket:
     name: str
     stream: socket.socket
     leash: socket.socket
+    guard: socket.socket | None = None
     ordered: float = field(default_factory=time.monotonic)
 
     def close(self) -> None:
         for end in (self.stream, self.leash):
             hang_up(end)
             end.close()
+        if self.guard:
+            self.guard.close()
 
 
 class Warden:
@@ -72,7 +75,9 @@ class Warden:
             return self._order(request, lock)
         fitting = []
         for made_for, spare in self._spares:
-            if made_for == request and not hung_up(spare.stream):
+            if made_for == request and not any(
+                it and hung_up(it) for it in (spare.stream, spare.guard)
+            ):
                 fitting.append((made_for, spare))
             else:
                 spare.close()
@@ -101,6 +106,8 @@ class Warden:
         for _, spare in self._spares:
             spare.stream.close()
             spare.leash.close()
+            if spare.guard:
+                spare.guard.close()
 
     def _order(self, request: dict[str, Any], *locks: int, spare: bool = False) -> Ticket:
         self._forks += 1
@@ -110,16 +117,17 @@ class Warden:
         try:
             ends += socket.socketpair()
             ends += socket.socketpair(type=socket.SOCK_SEQPACKET)
-            stream, far_stream, leash, far_leash = ends
+            ends += socket.socketpair(type=socket.SOCK_SEQPACKET) if folder else ()
+            stream, leash, *guard = ends[::2]
             order = {**request, "name": name, "folder": folder, "spare": spare}
-            messages.send(self._socket, order, [far_stream.fileno(), far_leash.fileno(), *locks])
+            messages.send(self._socket, order, [*(end.fileno() for end in ends[1::2]), *locks])
             del ends[::2]
         finally:
             for end in ends:
                 end.close()
         stream.setblocking(False)
         leash.setblocking(False)
-        return Ticket(self, name, stream, leash)
+        return Ticket(self, name, stream, leash, next(iter(guard), None))
 
     def _launch(self, *, delegated: bool) -> None:
         self._delegated = delegated

@@ -62,7 +62,7 @@ def _confine(terms: dict[str, Any]) -> tuple[dict[str, Any], dict[str, bool]]:
         setup["home"], os.environ["USER"] = own_home, os.path.basename(own_home)
         setup["max_tasks"] += _tasks_of(os.getuid()) - 1  # The kernel counts them against it.
     if terms["stored"] or not has_namespaces:
-        setup["watch_disk"] = (terms["disk"], ["/workspace", "/tmp", setup["home"]])
+        setup["stored"] = (terms["disk"], ["/workspace", "/tmp", setup["home"]])
     os.chdir("/workspace")
     os.setsid()
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)

@@ -189,14 +189,14 @@ class Plan:
         return Protection(False, by, "ask for that many, or use a smaller template or snapshot")
 
     def _disk(self, facts: Facts) -> Protection:
-        if facts.namespaces:
-            stored = self.options.stored
-            return Protection(
-                True, "the machine's disk, polled by the guest" if stored else "one tmpfs"
-            )
-        if not self.options.executable_disk:
+        if facts.namespaces and not self.options.stored:
+            return Protection(True, "one tmpfs")
+        if not (facts.namespaces or self.options.executable_disk):
             return Protection(False, "files that the code writes can be run", _USE_ROOT)
-        return Protection(True, "/workspace, /tmp and the home folder, polled by the guest")
+        remedy = "keep disk at half of memory or less" if facts.namespaces else _USE_ROOT
+        return Protection(
+            False, "only the size of the machine's own disk bounds it", remedy, waived=True
+        )
 
 
 def _cannot(name: str, option: str, reason: str) -> ConfigError:

@@ -9,12 +9,12 @@ from fumehood.errors import BackendUnavailable, ConfigError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable
+    from collections.abc import Iterable, Mapping
 
 __all__ = ["VERSION", "checked", "engine_profile", "fingerprint", "program"]
 
 _ARCHITECTURES = {"x86_64": "x86_64", "amd64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
-_EPERM, _ENOSYS = 1, 38  # Linux's numbers, whatever the caller's system is.
+_EPERM, _ENOSYS, _EOPNOTSUPP = 1, 38, 95  # Linux's numbers, whatever the caller's system is.
 
 # Little-endian `struct sock_filter`s. The first lacks its operand, the call's number.
 _SKIP_ONE_UNLESS_EQUAL = b"\x15\x00\x00\x01"
@@ -35,7 +35,7 @@ def checked(extra: "Iterable[str]") -> list[str]:
     return calls
 
 
-def program(arch: str, extra: "Iterable[str]" = ()) -> bytes:
+def program(arch: str, extra: "Iterable[str]" = (), *, guarded_disk: bool = False) -> bytes:
     """The `sock_filter` array for `arch`, also allowing the `extra` calls with any arguments."""
     machine = _ARCHITECTURES.get(arch.lower())
     if machine is None:
@@ -48,10 +48,37 @@ def program(arch: str, extra: "Iterable[str]" = ()) -> bytes:
         for name in checked(extra)
         if name in numbers  # So that one configuration serves both architectures.
     )
+    if guarded_disk:
+        added += _for_guarded_disk(numbers)
     return ABI_CHECK[machine] + added + FILTER[machine]
 
 
-def engine_profile(extra: "Iterable[str]" = ()) -> dict[str, object]:
+def _for_guarded_disk(numbers: dict[str, int]) -> bytes:
+    """It finds the call's number loaded, and leaves it so."""
+    import struct
+
+    from fumehood.backends.seccomp.allowlist import PUNCH_HOLE, RESERVING_IOCTLS
+
+    # Each row: operation, rows to skip if so, rows to skip if not, operand.
+    load, if_equal, count = 0x20, 0x15, len(RESERVING_IOCTLS)
+    second_argument, number = (load, 0, 0, 24), (load, 0, 0, 0)
+    unsupported = (0x06, 0, 0, 0x50000 | _EOPNOTSUPP)
+    ioctls = [
+        (if_equal, count - at - 1, at == count - 1, it) for at, it in enumerate(RESERVING_IOCTLS)
+    ]
+    checks = {
+        "fallocate": [second_argument, (if_equal, 1, 0, PUNCH_HOLE), unsupported, number],
+        "landlock_create_ruleset": [unsupported],
+        "ioctl": [second_argument, *ioctls, unsupported, number],
+    }
+    return b"".join(
+        struct.pack("<HBBI", *row)
+        for name, check in checks.items()
+        for row in ((if_equal, 0, len(check), numbers[name]), *check)
+    )
+
+
+def engine_profile(extra: "Iterable[str]" = (), *, guarded_disk: bool = False) -> dict[str, object]:
     """The same filter in the JSON format of Docker and Podman."""
     from fumehood.backends.seccomp import allowlist, rules
 
@@ -59,17 +86,24 @@ def engine_profile(extra: "Iterable[str]" = ()) -> dict[str, object]:
     allow = {"action": "SCMP_ACT_ALLOW"}
     refuse = {"action": "SCMP_ACT_ERRNO", "errnoRet": _EPERM}
     absent = {"action": "SCMP_ACT_ERRNO", "errnoRet": _ENOSYS}
+    unsupported = {"action": "SCMP_ACT_ERRNO", "errnoRet": _EOPNOTSUPP}
+    ruled: dict[str, list[tuple[list[rules.Rule], Mapping[str, object]]]] = {
+        name: [(allowing, allow), (refusing, refuse)]
+        for name, (allowing, refusing) in rules.by_argument().items()
+    }
+    for name, (allowing, lacking) in rules.for_guarded_disk().items() if guarded_disk else ():
+        ruled[name] = [(allowing, allow), *ruled.get(name, [])[1:], (lacking, unsupported)]
     entries: list[dict[str, object]] = [
         {"names": sorted(calls), **action}
         for calls, action in (
-            (set(rules.names(allowlist.ALLOWED)) | added, allow),
+            (set(rules.names(allowlist.ALLOWED)) - set(ruled) | added, allow),
             (set(rules.names(allowlist.REFUSED)) - added, refuse),
             (set(rules.names(allowlist.ABSENT)) - added, absent),
         )
         if calls
     ]
     fields = ("index", "op", "value", "valueTwo")
-    for name, (allowing, refusing) in rules.by_argument().items():
+    for name, groups in ruled.items():
         if name not in added:
             entries += [
                 {
@@ -77,7 +111,7 @@ def engine_profile(extra: "Iterable[str]" = ()) -> dict[str, object]:
                     **action,
                     "args": [dict(zip(fields, c, strict=True)) for c in rule],
                 }
-                for group, action in ((allowing, allow), (refusing, refuse))
+                for group, action in groups
                 for rule in group
             ]
     return {

@@ -154,6 +154,14 @@ AF_NETLINK, NETLINK_ROUTE = 16, 0
 # ioctl: TIOCSTI and TIOCLINUX type into a terminal, for another process to read as its input.
 REFUSED_IOCTLS = (0x5412, 0x541C)
 
+# Where a guard on the host watches `disk`, nothing may take space faster than writing does, or
+# keep a deleted file where the guard cannot see it, as a Landlock rule does. These then answer
+# EOPNOTSUPP, as on a system that lacks them: fallocate, unless it punches a hole; Landlock; and
+# the ioctls RESVSP, RESVSP64, ZERO_RANGE, ALLOCSP, ALLOCSP64 and FSSETXATTR (XFS's extent size).
+PUNCH_HOLE = 3
+RESERVING_IOCTLS = (0x40305828, 0x4030582A, 0x40305839, 0x4030580A, 0x40305824, 0x401C5820)
+PAST_THE_DISK_GUARD = ("fallocate", "ioctl", "landlock_create_ruleset", "io_uring_setup", "mount")
+
 # personality: plain Linux, and the query. Other values switch off address randomisation or make
 # data executable.
 PERSONALITIES = (0, 0xFFFFFFFF)

@@ -45,6 +45,19 @@ def by_argument() -> dict[str, tuple[list[Rule], list[Rule]]]:
     }
 
 
+def for_guarded_disk() -> dict[str, tuple[list[Rule], list[Rule]]]:
+    """The allowing and the unsupported rules of the calls that differ there."""
+    reserving = allowlist.RESERVING_IOCTLS
+    return {
+        "fallocate": _only(1, allowlist.PUNCH_HOLE),
+        "landlock_create_ruleset": ([], [[]]),
+        "ioctl": (
+            [[_masked(1, *it)] for it in _all_but((*allowlist.REFUSED_IOCTLS, *reserving))],
+            [[_masked(1, LOWER_HALF, request)] for request in reserving],
+        ),
+    }
+
+
 def _is(index: int, value: int) -> Comparison:
     return index, "SCMP_CMP_EQ", value, 0
 

@@ -43,7 +43,7 @@ class Files(FileCalls):
     async def upload(self, path: str, pieces: AsyncIterable[bytes]) -> None:
         """It appears whole or not at all, and is never all in our memory."""
         total = 0
-        with self._channel("files.write", path) as channel:
+        with self._channel("files.write", path, room=await self._room()) as channel:
             async for piece in pieces:
                 if (total := total + len(piece)) > self.max_file:
                     raise self.too_large(path)
