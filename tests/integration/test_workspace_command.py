@@ -179,6 +179,29 @@ def test_a_disk_with_too_little_room_is_left_as_it_was(root, tmp_path):
         assert says in done.stderr
 
 
+LISTERS = {
+    "s.py": "import mine, pathlib\nprint(*pathlib.Path(__file__).parent.rglob('*.txt'))",
+    "s.js": "console.log(require.resolve('./d/a.txt').replace(/.*(?=.d.a)/, __dirname))",
+    "s.sh": 'find "$(dirname "$0")" -name "*.txt"',
+}
+
+
+@pytest.mark.parametrize(
+    ("script", "flags", "place"),
+    [
+        *((name, ["--workspace=."], "/workspace/tools") for name in LISTERS),
+        ("s.py", ["--workspace=.", "--env=PYTHONHASHSEED=1"], "/workspace/tools"),
+        ("s.py", ["--workspace=tools", "--workspace-mode=readonly"], "/workspace"),
+        ("s.py", ["--mount=.:/data"], "/data/tools"),
+        ("s.py", ["--file=tools/d/a.txt", "--file=tools/mine.py"], "/workspace/tools"),
+    ],
+)
+def test_a_script_runs_from_its_own_place(root, script, flags, place):
+    make(root / "tools", {script: LISTERS[script].encode(), "d/a.txt": b"", "mine.py": b""})
+    done = fumehood("run", "--backend=native", f"tools/{script}", *flags)
+    assert done.stdout == f"{place}/d/a.txt\n"
+
+
 def test_a_shell_ends_with_the_review(root):
     dialogue = [(b"ready", b"echo new | tee a b; exit\n"), (b"[d]iscard: ", b"y\n")]
     shown = on_a_terminal(["shell", *EXEC[1:], "sh", "-c", "echo ready; exec sh"], dialogue)

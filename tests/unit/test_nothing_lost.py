@@ -8,7 +8,7 @@ import shutil
 
 import pytest
 from reviews import begin, changes, changes_between, finish
-from workspaces import Link, Program, described, found, git, make, repository
+from workspaces import Link, Program, described, found, make, repository
 
 from fumehood import ConfigError, FumehoodError, PolicyDenied
 from fumehood.workspace import store

@@ -16,15 +16,11 @@ from reviews import begin, changes, changes_between
 from workspaces import Link, Program, described, found, git, make, repository
 
 from fumehood import ApplyConflict, ConfigError, FumehoodError, PolicyDenied
-from fumehood.guest.packing import Packer
-from fumehood.options import resolve
 from fumehood.wire import tree as wire_tree
 from fumehood.wire.frames import ProtocolError
 from fumehood.workspace import comparison, store
 from fumehood.workspace.apply import apply, undo
-from fumehood.workspace.baseline import Baseline
 from fumehood.workspace.changes import Edit
-from fumehood.workspace.comparison import Comparison
 from fumehood.workspace.hunks import hunks
 from fumehood.workspace.ignored import Ignored
 from fumehood.workspace.patch import patch

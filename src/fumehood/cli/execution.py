@@ -206,13 +206,16 @@ def read_files(entries: Iterable[str], max_file: int) -> dict[str, bytes]:
     for entry in dict.fromkeys(entries):
         path, _, name = entry.rpartition(":")
         if not (path and name) or os.path.exists(entry):
-            path, name = entry, os.path.normpath(entry).replace(os.sep, "/")
-            if os.path.isabs(path) or name.startswith("../"):
-                name = os.path.basename(path)
+            path, name = entry, name_inside(entry)
         if name in contents:
             raise ConfigError(f"two files would be called {name!r}; rename one: --file PATH:NAME")
         contents[name] = read_limited(path, max_file, "raise the limit with --max-file")
     return contents
+
+
+def name_inside(path: str) -> str:
+    name = os.path.normpath(path).replace(os.sep, "/")
+    return os.path.basename(path) if os.path.isabs(path) or name.startswith("../") else name
 
 
 def feed_input(process: Process) -> None:

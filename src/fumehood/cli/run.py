@@ -7,11 +7,13 @@ from typing import Any
 
 import click
 
+from fumehood.backends.base import WORKSPACE
 from fumehood.cli.execution import (
     apply_flag,
     copy_out_flag,
     execute,
     file_flag,
+    name_inside,
     patch_flag,
     prepare,
     read_limited,
@@ -19,7 +21,9 @@ from fumehood.cli.execution import (
 from fumehood.cli.flags import json_flag, name_flag, sandbox_flags
 from fumehood.cli.networking import ask_flag, learn_flag, publish_flag
 from fumehood.errors import ConfigError
+from fumehood.options import Options
 from fumehood.options.values import quoted
+from fumehood.workspace.folder import is_within
 
 _BY_EXTENSION = {
     ".py": "python",
@@ -88,8 +92,25 @@ def command(
         code = read_limited(0 if path == "-" else path, MAX_CODE, "send data with --file")
         name = None if path == "-" else os.path.basename(path)
         language = language or _language_of(name or "", code)
+        if name and os.path.isfile(path):
+            name = _place_inside(path, options) or name
+            # Among the files that it is given, it goes in as one of them.
+            if files and not (options.workspace or options.mounts or flags["name"]):
+                files += (path,) * (name_inside(path) not in map(name_inside, files))
+                name = f"{WORKSPACE}/{name_inside(path)}"
     script = Script(code, language_name(language or "python"), name=name, args=words)
     return execute(script, options, flags, files=files, as_json=as_json, images=images)
+
+
+def _place_inside(path: str, options: Options) -> str | None:
+    """Where the sandbox would have this file. A stored workspace is most often this folder."""
+    shared = [(str(mount.source), str(mount.target)) for mount in options.mounts]
+    folder, name = os.path.split(os.path.abspath(path))
+    path = os.path.join(os.path.realpath(folder), name)
+    for source, target in (*shared, (options.workspace or ".", WORKSPACE)):
+        if is_within(path, source := os.path.realpath(source)):
+            return target + path.removeprefix(source).replace(os.sep, "/")
+    return None
 
 
 def _refuse_what_is_no_file(path: str) -> None:

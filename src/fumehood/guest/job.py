@@ -211,11 +211,12 @@ def _run(job: dict[str, Any]) -> NoReturn:
         _execute(job["argv"])
     script = job["script"]
     if script["language"] == "python" and not needs_exec:
+        own = scripts.own_place(script, job["code"])
         try:
-            path = scripts.save(script["folder"], script["name"], job["code"])
+            path = own or scripts.save(script, job["code"])
         except OSError:
             path = script["name"]  # On a full disk, code that makes room must still run.
-        python_main.run(path, job["code"], script["args"], last=job["last"])
+        python_main.run(path, job["code"], script["args"], is_own=bool(own), last=job["last"])
     _execute(scripts.command(script, job["code"], _shell()))
 
 

@@ -35,13 +35,16 @@ class _Marker:
         names["__fumehood_marker__"] = self
 
 
-def run(path: str, code: bytes, arguments: list[str], *, last: bool) -> NoReturn:
+def run(path: str, code: bytes, arguments: list[str], *, is_own: bool, last: bool) -> NoReturn:
     names = vars(start_afresh([path, *arguments]))
+    working_folder = sys.path[0]
+    if is_own and (folder := os.path.dirname(os.path.realpath(path))) != working_folder:
+        sys.path.insert(0, folder)
     names.update(__file__=path, __loader__=SourceFileLoader("__main__", path))
     if sys.version_info < (3, 15):
         names["__cached__"] = None
     inherited = set(sys.modules) - {"__main__"}
-    own_folders = (sys.path[0] + "/", os.path.dirname(path) + "/")
+    own_folders = (working_folder + "/", os.path.dirname(path) + "/")
 
     pid, status = os.getpid(), 0
     try:

@@ -33,7 +33,7 @@ class Script:
     language: str = "python"
     _: KW_ONLY
     name: str | None = None
-    """The file name that tracebacks show."""
+    """The file name that tracebacks show. If it leads to this very code, it runs from there."""
     args: Sequence[str] = ()
 
 
@@ -137,12 +137,12 @@ def _script(script: Script) -> tuple[dict[str, Any], bytes]:
     code = code.removeprefix(_BOM)
     if language == "bash" and code.partition(b"\n")[0].endswith(b"\r"):
         code = code.replace(b"\r\n", b"\n")
-    name = posixpath.basename(as_word(script.name or "", "the script's name"))
+    name = as_word(script.name or "", "the script's name")
     if isinstance(script.args, str):
         raise ConfigError("args must be a list of words, not one str")
     described = {
         "language": language,
-        "name": name if name.strip(".") else _FILE_NAMES[language],
+        "name": name if posixpath.basename(name).strip(".") else _FILE_NAMES[language],
         "args": [as_word(word, "each of args") for word in script.args],
     }
     return {"script": described}, code

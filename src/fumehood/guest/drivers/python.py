@@ -236,7 +236,7 @@ class Newcomers:
         if self._folder not in sys.path:  # Ahead of the system's packages, as Python puts it.
             theirs = [at for at, entry in enumerate(sys.path) if entry.endswith("-packages")]
             sys.path.insert(min(theirs, default=len(sys.path)), self._folder)
-        importlib.invalidate_caches()
+        _forget_listings()
         site.addsitedir(self._folder)
         return True
 
@@ -246,9 +246,18 @@ class Newcomers:
             return None
         # Libraries try many imports that fail, so look again only once in a cell.
         if not self.refresh() and not looked:
-            importlib.invalidate_caches()
+            _forget_listings()
         self._looked = True
         return PathFinder.find_spec(name)
+
+
+def _forget_listings() -> None:
+    """Not `importlib.invalidate_caches`, which imports modules: one of them may be half loaded."""
+    for entry, finder in list(sys.path_importer_cache.items()):
+        if finder is None:
+            del sys.path_importer_cache[entry]
+        elif hasattr(finder, "invalidate_caches"):
+            finder.invalidate_caches()
 
 
 class Interpreter:
