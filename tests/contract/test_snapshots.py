@@ -211,8 +211,8 @@ async def test_a_paused_sandbox_runs_nothing_while_its_files_are_read(options, s
             box, "(while :; do echo >>ticks; done) >/dev/null 2>&1 & until [ -s ticks ]; do :; done"
         )
         await supervisor.pause()
-        (size,) = {(await take(supervisor)).size for _ in range(4)}
-        assert size > 4 and supervisor.paused
+        size, *later = [(await take(supervisor)).size for _ in range(4)]
+        assert later == [size] * 3 and size > 4 and supervisor.paused
         await supervisor.resume()
         await sh(box, f"until [ $(wc -c <ticks) -gt {size} ]; do sleep 0.01; done")
         assert (await box.exec("sleep 60", timeout=0.2)).status == "timeout"

@@ -8,6 +8,7 @@ from aiohttp import web
 
 from fumehood.errors import ConfigError, RateLimited
 from fumehood.fleet import Member
+from fumehood.server import answers
 from fumehood.server.api import differences, shapes
 from fumehood.server.gateway import TENANT
 from fumehood.server.tenant import Tenant
@@ -20,7 +21,7 @@ _under_way: WeakKeyDictionary[Tenant, asyncio.Task[Any]] = WeakKeyDictionary()
 
 
 @routes.post("/v1/sandboxes/{name}/diff")
-async def diff(request: web.Request) -> web.Response:
+async def diff(request: web.Request) -> web.StreamResponse:
     tenant, member = request[TENANT], shapes.member_of(request)
     body = await shapes.body_of(request, snapshot=str, exclude=list)
     exclude = body.get("exclude", [])
@@ -44,7 +45,7 @@ async def diff(request: web.Request) -> web.Response:
     _under_way[tenant] = task = asyncio.create_task(_compare(tenant, member, before, exclude))
     task.add_done_callback(ended)
     # It goes on if the client leaves, or nothing would delete that snapshot.
-    return web.json_response(await asyncio.shield(task))
+    return await answers.send(request, await asyncio.shield(task))
 
 
 async def _compare(tenant: Tenant, member: Member, before: str | None, exclude: list[str]) -> Any:

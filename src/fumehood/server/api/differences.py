@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fumehood.errors import FumehoodError
+from fumehood.long_json import Text
 from fumehood.snapshots.database import Database, Row
 from fumehood.wire import listing
 from fumehood.workspace import names, risky
@@ -74,7 +75,7 @@ def between(database: Database, before: str | None, after: str, exclude: list[st
                     "kind": "modified" if old and new else "added" if new else "deleted",
                     "risky": reason is not None,
                     "reason": reason,
-                    "patch": patch,
+                    "patch": patch and Text(patch),
                 }
             )
         total += 1
