@@ -51,3 +51,11 @@ class AuditError(FumehoodError):
 
 class ProtectionWarning(UserWarning):
     """A default protection cannot be enforced here. `Sandbox.protections` says what holds."""
+
+
+def would_need(work: str, backend: str) -> BackendUnavailable:
+    """For `fumehood doctor`, which changes nothing."""
+    return BackendUnavailable(
+        f"it would first have to {work}; run one sandbox with --backend {backend} and the same"
+        " options, which does that"
+    )

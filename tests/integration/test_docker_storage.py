@@ -152,7 +152,11 @@ async def test_lost_storage_never_looks_empty(stored):
     await output(options, "echo 1 >a")
     receipt = home.state_folder() / "docker-storage-v1" / options.storage
     docker("rm", "-v", f"fumehood.root.{options.storage}")
+    receipt.with_suffix(".root").touch()  # As after a kill, which leaves the root unsaved.
     with pytest.raises(BackendUnavailable, match=r"installed packages, is gone.*\.root$"):
+        await Supervisor.start(options)
+    docker("rmi", f"fumehood-root:{options.storage}")
+    with pytest.raises(BackendUnavailable, match=r"installed packages, is gone.*\.saved$"):
         await Supervisor.start(options)
     docker("volume", "rm", f"fumehood-{options.storage}-workspace")
     with pytest.raises(BackendUnavailable, match=r"-workspace, which has .* is gone"):
@@ -264,7 +268,7 @@ def own_engine(folder):
 @only_runc
 @pytest.mark.timeout(600)
 @pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("dockerd"), reason="it starts an engine")
-async def test_storage_outlives_gc_and_a_restart_of_the_engine(options, monkeypatch):
+async def test_storage_outlives_gc_a_prune_and_a_restart_of_the_engine(options, monkeypatch):
     await output(resolve(options), "true")  # Which builds the default image.
     # Not under tmp_path, which is too long for the engine's sockets.
     with tempfile.TemporaryDirectory() as folder, monkeypatch.context() as patch:
@@ -288,5 +292,15 @@ async def test_storage_outlives_gc_and_a_restart_of_the_engine(options, monkeypa
             await registry.get("docker").collect_garbage()
             kept = [await output(each, "cat a ~/a /opt/a") for each in both]
             assert kept == ["1\n" * 2, "1\n" * 3]
+            async with running(both[1]) as (box, supervisor):
+                await box.exec("echo 2 >/tmp/a")
+                await supervisor.link.boundary.capture("pruned")
+            own = ["-H", f"unix://{folder}/docker.sock"]
+            assert "fumehood.root." in docker(*own, "ps", "-a")
+            docker(*own, "system", "prune", "--force")
+            assert "fumehood.root." not in docker(*own, "ps", "-a")
+            copy = replace(both[1], storage=uuid.uuid4().hex, capture="pruned")
+            kept = [await output(each, "cat a ~/a /opt/a /tmp/a") for each in (*both, copy)]
+            assert kept == ["1\n" * 2, "1\n" * 3 + "2\n", "1\n"]
     with pytest.raises(BackendUnavailable, match="is another"):
         await Supervisor.start(both[0])

@@ -87,6 +87,19 @@ def test_no_working_back_end_is_a_failure_with_the_remedy(monkeypatch, tmp_path)
     assert "DOCKER_HOST" in ran.stdout and "No back end works" in ran.stdout
 
 
+@pytest.mark.backends("docker")
+@pytest.mark.parametrize("words", [[], ["--image", "127.0.0.1:9/absent:1"]], ids=["ours", "given"])
+def test_it_builds_and_pulls_nothing_and_says_what_it_would_need(words, monkeypatch, tmp_path):
+    # With another base, the default image has another name. A fetch would reach only loopback.
+    monkeypatch.setenv("FUMEHOOD_BASE_IMAGE", "127.0.0.1:9/absent:1")
+    monkeypatch.setenv("FUMEHOOD_HOME", str(tmp_path))
+    for backend in ("docker", "native") if words else ("docker",):
+        ran = doctor("--json", "--backend", backend, *words)
+        errors = [report["error"] for report in json.loads(ran.stdout)["backends"]]
+        assert errors and all("would first have to" in it and "absent:1" in it for it in errors)
+    assert [path for path in tmp_path.rglob("*") if not path.is_dir()] == []
+
+
 def test_runc_versions():
     fixed = ["1.2.8", "1.2.10", "1.3.3-0ubuntu1", "1.4.0-rc.3", "1.4.0", "1.5.0-rc.1", "2.0.0"]
     unfixed = ["1.0.0-rc93", "1.1.15+ds1", "1.2.7", "1.3.2", "1.4.0-rc.2", "1.4.0~rc1", "?"]

@@ -1,8 +1,11 @@
 """The holder's own life: its start, its exit, and what it takes from the client that starts it."""
 
 import os
+import shutil
 import signal
 import stat
+import sys
+import venv
 from pathlib import Path
 
 import pytest
@@ -122,3 +125,35 @@ def test_results_wait_for_the_next_client(home):
         assert len(ended) == 16 and not any(it.running for it in ended)
         assert all(it.command.endswith(f" {it.wait().stdout.strip()}") for it in ended)
         assert box.processes() == []
+
+
+def test_a_named_sandbox_runs_on_its_own_clients_python(home, tmp_path):
+    def project(name):
+        venv.create(tmp_path / name, symlinks=True)
+        (site,) = (tmp_path / name).glob("lib/*/site-packages")
+        (site / f"only_in_{name}.py").touch()
+        # The client needs fumehood. These folders are not shown to a sandbox.
+        (site / "client.pth").write_text(
+            "\n".join([str(Path(fumehood.__file__).parents[1]), *sys.path])
+        )
+        return str(tmp_path / name / "bin/python")
+
+    def seen(python, name, then="close"):
+        look = "import glob, sys; print(*glob.glob(sys.prefix + '/../*/lib/*/*/only_in_*.py'))"
+        code = f"""
+            import fumehood
+            box = fumehood.Sandbox.open({name!r})
+            print(box.exec(fumehood.Script({look!r})).stdout)
+            box.{then}()
+        """
+        return [Path(it).stem for it in python_output(code, python=python).split()]
+
+    first, second = project("first"), project("second")
+    assert seen(first, "one") == ["only_in_first"]
+    holder = holder_of(home)
+    assert seen(second, "two", then="stop") == ["only_in_second"]
+    assert holder_of(home) == holder
+    stop_holder(home)
+    assert seen(first, "two", then="stop") == ["only_in_second"]
+    shutil.rmtree(tmp_path / "second")
+    assert seen(first, "two") == ["only_in_first"]

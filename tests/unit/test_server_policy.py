@@ -13,7 +13,8 @@ from fumehood.attempts import AttemptLog
 from fumehood.firewall.ceiling import CappedPolicy
 from fumehood.firewall.gate import Gate
 from fumehood.firewall.policy import Policy as Firewall
-from fumehood.options import Options, parse_option, remote, resolve
+from fumehood.fleet import codec
+from fumehood.options import Options, parse_option, python, remote, resolve
 from fumehood.options.table import OPTIONS
 from fumehood.server import grants, policy, rules
 from fumehood.server.keys import Key, KeyStore
@@ -215,6 +216,12 @@ def test_a_stored_sandbox_is_held_to_a_server_that_has_been_tightened():
     tighter = policy_of({"isolation": "gvisor", "allowed_images": ["registry.example.com"]})
     options = tighter.enforce(policy_of().vet({}))
     assert (options.isolation, options.allowed_images) == ("gvisor", ("registry.example.com",))
+
+
+def test_a_client_cannot_choose_the_servers_python():
+    sent = codec.from_wire(codec.to_wire(Options(python=python.ours())))
+    assert sent.python == python.ours()
+    assert policy_of({}).vet_options(sent).python is None
 
 
 def test_a_disk_that_the_client_worked_out_is_kept_within_the_limits():

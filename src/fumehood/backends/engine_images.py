@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fumehood.errors import BackendUnavailable, ConfigError
+from fumehood.errors import BackendUnavailable, ConfigError, would_need
 from fumehood.images import Image, sources
 from fumehood.images.work import Work, shown
 from fumehood.options import Options
@@ -46,6 +46,8 @@ async def name_in_engine(engine: Engine, options: Options) -> str | None:
     # The archive's own names are left out: they would replace those of the engine's user.
     name = f"{_LOADED}:{image.id}"
     if not await engine.find(f"images/{name}/json"):
+        if options.as_found:
+            raise would_need(f"load {image.name} into the engine", "docker")
         await _load(engine, image, name)
     return name
 

@@ -9,7 +9,7 @@ from dataclasses import asdict, fields
 from typing import Any
 
 from fumehood.errors import ConfigError, FunctionError
-from fumehood.options import Options, functions, network, values
+from fumehood.options import Options, functions, network, python, values
 from fumehood.options.network_credentials import Credential
 from fumehood.options.rate_limiter import RateLimiter
 from fumehood.options.table import OPTIONS
@@ -73,7 +73,10 @@ def from_stored(document: object) -> Options:
 
 def _document(options: Options, encoded: dict[str, Any]) -> dict[str, Any]:
     asked = sorted(options.asked.intersection(NAMES))
-    return {"version": VERSION, "options": encoded, "asked": asked, "engine": options.engine}
+    found = {"version": VERSION, "options": encoded, "asked": asked, "engine": options.engine}
+    if options.python:
+        found["python"] = options.python._asdict() | {"prefixes": list(options.python.prefixes)}
+    return found
 
 
 def _options(document: object, decoder: "_Decoder") -> Options:
@@ -98,7 +101,13 @@ def _options(document: object, decoder: "_Decoder") -> Options:
     if not isinstance(keys, dict) or not all(isinstance(it, str) for it in keys.values()):
         raise ConfigError("a provider's key is not text; set its variable again")
     decoded = decoder.decode(encoded)
-    return Options(**decoded, asked=frozenset(asked), engine=engine, provider_keys=keys)
+    return Options(
+        **decoded,
+        asked=frozenset(asked),
+        engine=engine,
+        python=python.from_json(found.get("python")),
+        provider_keys=keys,
+    )
 
 
 class _Encoder:

@@ -1,6 +1,7 @@
 """A named sandbox's options: those that are stored, and the secrets that are only held."""
 
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -63,6 +64,9 @@ class Settings:
         taken.pop("timeout", None)
         taken["env"] = {**self.options.env, **given.env}
         taken["functions"] = {**self.options.functions, **given.functions}
+        own = self.options.python
+        if given.python and not (own and os.path.exists(own.executable)):
+            taken["python"] = given.python  # Its creator's has gone, or was never recorded.
         self.options = replace(self.options, **taken)
         self._stored["options"]["functions"] = dict.fromkeys(taken["functions"])
 

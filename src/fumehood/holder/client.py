@@ -20,7 +20,7 @@ from fumehood.backends.base import container_options
 from fumehood.backends.providers.settings import own_keys
 from fumehood.errors import BackendUnavailable, ProtectionWarning
 from fumehood.holder import sockets
-from fumehood.options import Options
+from fumehood.options import Options, python
 
 _PACKAGE_PARENT = os.path.abspath(os.path.join(__file__, "../../.."))
 # The first process exits at once, so that the holder is no one's child to wait for.
@@ -58,6 +58,7 @@ def is_running() -> bool:
 
 def _prepare(options: Options) -> Options:
     """Do what depends on this process's environment, which the holder does not have."""
+    options = replace(options, python=python.ours())
     if options.allow or options.packages or options.image:
         _warn_of_logins()
     if options.has_mounts:

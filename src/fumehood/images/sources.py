@@ -11,7 +11,7 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Protocol
 
-from fumehood.errors import ConfigError, PolicyDenied
+from fumehood.errors import ConfigError, PolicyDenied, would_need
 from fumehood.images import cache
 from fumehood.images.image import Image, held, pinned
 from fumehood.images.work import BadImage, Progress, Work
@@ -76,8 +76,14 @@ async def ensure(
     if image and (image.name, image.record.owner) == (name, owner) and _has(image.record, sha256):
         return image
     image = held(cache.read_record(cache.name_path(name, architecture, owner)))
-    if is_archive(name):
-        if not image or image.record.stamp != _stamp(name) or not _has(image.record, sha256):
+    is_stale = is_archive(name) and not (
+        image and image.record.stamp == _stamp(name) and _has(image.record, sha256)
+    )
+    if options.as_found:
+        if not image or is_stale:
+            raise would_need(f"fetch and unpack the image {name}", options.backend)
+    elif is_archive(name):
+        if not image or is_stale:
             image = await load(name, Work(architecture, "", progress), sha256)
     elif not image or image.record.source == "engine":
         engine = None if owner else engine

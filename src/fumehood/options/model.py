@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from fumehood.options.mounts import Bind, Mount
     from fumehood.options.network_credentials import Credential
+    from fumehood.options.python import HostPython
     from fumehood.options.rate_limiter import Limit, RateLimiter
     from fumehood.options.services import Service
     from fumehood.options.tokens import Tokens
@@ -34,6 +35,10 @@ class Internals:
     """For a back end: the name of its `Capture` that a new sandbox, or new storage, starts from."""
     engine: str | None = field(default=None, repr=False)
     """For a back end: where sandboxes go, as its `locate` found in the client's environment."""
+    python: "HostPython | None" = field(default=None, repr=False)
+    """For a back end: the Python of the holder's client. None stands for this process's."""
+    as_found: bool = field(default=False, repr=False)
+    """For a back end: fetch, build and remove nothing, and refuse if that would be needed."""
     provider_keys: Mapping[str, str] = field(default_factory=dict, repr=False)
     """For the holder: the client's keys, by their API's address. They are never stored."""
     ceiling: tuple[str, ...] | None = field(default=None, repr=False)

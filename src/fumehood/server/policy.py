@@ -115,7 +115,7 @@ class Policy:
             value = getattr(options, name)
             if name in options.asked or (name != "disk" and value != getattr(_UNSET, name)):
                 given[name] = value
-        for name in ("asked", "owner", "engine", *_CLIENTS_OWN):
+        for name in ("asked", "owner", "engine", "python", *_CLIENTS_OWN):
             given.pop(name, None)
         if given.get("backend") in ("remote", "auto"):
             del given["backend"]

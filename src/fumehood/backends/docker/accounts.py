@@ -18,7 +18,7 @@ from fumehood.backends.docker.images import (
     resolve_user,
 )
 from fumehood.backends.text import one_line
-from fumehood.errors import BackendUnavailable, ConfigError
+from fumehood.errors import BackendUnavailable, ConfigError, would_need
 from fumehood.options import Options
 
 _REPOSITORY = "fumehood-agent"
@@ -42,7 +42,9 @@ async def agent_in(engine: Engine, image: Image, options: Options, name: str) ->
     return user
 
 
-async def with_account(engine: Engine, image: Image, name: str, user: User) -> Image:
+async def with_account(
+    engine: Engine, image: Image, name: str, user: User, *, as_found: bool = False
+) -> Image:
     digest = hashlib.sha256(f"1 {image.id} {name} {user}".encode()).hexdigest()
     derived = f"{_REPOSITORY}:{digest[:24]}"
     if found := await find_image(engine, derived):
@@ -52,6 +54,8 @@ async def with_account(engine: Engine, image: Image, name: str, user: User) -> I
     after = agent.accounts(name, user.uid, user.gid, before[0], before[1], shell)
     if after == before:
         return image
+    if as_found:
+        raise would_need(f"make an image with the account {name}", "docker")
     container = Container(engine)
     try:
         await container.create({"Image": image.id, "Cmd": ["none"], "Labels": owner_labels()})

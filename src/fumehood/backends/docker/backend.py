@@ -14,7 +14,7 @@ from fumehood.backends.docker.engine import Engine
 from fumehood.backends.docker.images import Image, ensure_image, find_image, resolve_user
 from fumehood.backends.docker.plan import Plan
 from fumehood.backends.docker.storage import Storage
-from fumehood.errors import BackendUnavailable, ConfigError
+from fumehood.errors import BackendUnavailable, ConfigError, would_need
 from fumehood.options import Options
 
 _SWEEP_SECONDS = 2
@@ -45,6 +45,8 @@ class DockerBackend(Backend):
                     boundary.storage = Storage(engine, options.storage)
                     await boundary.storage.open()
                 plan = await self._plan(engine, options, boundary.storage, lend)
+                if fill and options.as_found:
+                    raise would_need("fill the volume with the lent Python again", "docker")
                 if fill:
                     await lent.fill(engine)
                 await boundary.start(plan)
@@ -85,16 +87,21 @@ class DockerBackend(Backend):
         if options.agent_user and engine.report.product == "Podman":
             # It gives a tmpfs only to the container's own user, who would be root.
             raise ConfigError("`agent_user` does not work on Podman; use Docker, or leave it out")
-        await self._sweep_once(engine)
+        if not options.as_found:
+            await self._sweep_once(engine)
         image = await _image_for(engine, options, storage)
         if name := options.agent_user:
             user = await accounts.agent_in(engine, image, options, name)
-            image = await accounts.with_account(engine, image, name, user)
+            image = await accounts.with_account(
+                engine, image, name, user, as_found=options.as_found
+            )
         elif options.user is None:
             user = mounts.user_for(options.binds, engine.report)
         else:
             user = await resolve_user(engine, image, options.user)
         lend = lend or (options.image is not None and lent.is_needed(image))
+        if options.as_found and lend and not await engine.find(f"volumes/{lent.volume_name()}"):
+            raise would_need(f"fill a volume with a Python for {image.name}", "docker")
         return Plan(options, engine.report, image, user, lend)
 
     async def _sweep_once(self, engine: Engine) -> None:
@@ -114,14 +121,20 @@ async def _image_for(engine: Engine, options: Options, storage: Storage | None) 
         admit(options)
     if storage and (image := await find_image(engine, storage.root_image)):
         return replace(image, name=options.image or image.name)
+    if storage and storage.saved_receipt.exists():
+        raise BackendUnavailable(
+            f"the image {storage.root_image}, which has this sandbox's installed packages, is gone"
+            f" from the engine; to start without them, delete {storage.saved_receipt}"
+        )
     if options.capture is not None:
         image = await roots.find_capture(engine, options.capture)
     elif options.image is None:
-        image = await ensure_image(engine, None)
+        image = await ensure_image(engine, None, as_found=options.as_found)
     else:
         from fumehood.backends.engine_images import name_in_engine
 
-        image = await ensure_image(engine, await name_in_engine(engine, options))
+        name = await name_in_engine(engine, options)
+        image = await ensure_image(engine, name, as_found=options.as_found)
         image = replace(image, name=options.image)
     if storage:
         await roots.tag(engine, image.id, storage.root_image)

@@ -268,6 +268,13 @@ class ContainerBoundary(Boundary):
                     with contextlib.suppress(BackendUnavailable):
                         await prepare_to_kill(self._engine, self._container.path)
                 await self._container.remove()
+                if self.storage and self._attached and self._plan.keeps_root:
+                    plan = self._plan
+                    # If this fails, the stopped container still has it all.
+                    with contextlib.suppress(BackendUnavailable, ConfigError):
+                        await roots.put_away(
+                            self._engine, self.storage, plan.image, plan.settings({})
+                        )
             finally:
                 if self.storage:
                     await self.storage.claim.remove()

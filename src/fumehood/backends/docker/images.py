@@ -20,7 +20,7 @@ from fumehood.backends.base import SANDBOX_UID
 from fumehood.backends.docker.container import Container, owner_labels
 from fumehood.backends.docker.engine import Engine, EngineRefused
 from fumehood.backends.text import one_line
-from fumehood.errors import BackendUnavailable, ConfigError
+from fumehood.errors import BackendUnavailable, ConfigError, would_need
 from fumehood.options import Options
 
 _DOCKERFILE = Path(__file__).with_name("Dockerfile")
@@ -56,13 +56,16 @@ def our_image() -> str:
     return f"fumehood:{hashlib.sha256(recipe).hexdigest()[:12]}"
 
 
-async def ensure_image(engine: Engine, name: str | None) -> Image:
+async def ensure_image(engine: Engine, name: str | None, *, as_found: bool = False) -> Image:
     """The image `name`, pulled if it is missing; or, for None, our own, built if it is missing."""
     wanted = name or our_image()
     if {"", ".", ".."} & set(wanted.split("/")):  # It goes into the path of a URL.
         raise ConfigError(f"{wanted!r} is not an image name; write one such as python:3.12-slim")
     if image := await find_image(engine, wanted):
         return image
+    if as_found:
+        base = _base() or "its Debian base"
+        raise would_need(f"pull {name}" if name else f"build {wanted} from {base}", "docker")
     async with _alone(wanted):
         if image := await find_image(engine, wanted):
             return image

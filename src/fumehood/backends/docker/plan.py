@@ -268,7 +268,9 @@ class Plan:
     def _mounts(self) -> list[dict[str, Any]]:
         volume = {"Type": "volume", "VolumeOptions": {"NoCopy": True}}
         found: list[dict[str, Any]] = [{**volume, "Target": folder} for folder in self.volumes]
-        parts = {WORKSPACE: "workspace", self.home: "home"}
+        parts = {WORKSPACE: "workspace", self.home: "home"} | (
+            {"/tmp": "tmp"} if self.keeps_root else {}
+        )
         for mount in found:
             if self.options.storage and mount["Target"] in parts:
                 mount["Source"] = volume_name(self.options.storage, parts[mount["Target"]])

@@ -1,4 +1,4 @@
-"""Writable roots that outlive a run: kept as a stopped container, or captured as an image."""
+"""Writable roots that outlive a run: kept for a named sandbox, or captured for a snapshot."""
 
 import contextlib
 import hashlib
@@ -65,31 +65,52 @@ async def kept(
 ) -> tuple[Container, list[str]]:
     """The stopped container with the storage's root, and any warnings. Hold the claim first."""
     root = Container(engine, storage.root_name, kept=True)
-    described = json.dumps({**settings, "Image": None}, sort_keys=True)
-    digest = hashlib.sha256(described.encode()).hexdigest()
     if found := await engine.find(f"{root.path}/json"):
         root.adopt(found["Id"])
         await root.stop()
-        if found["Config"]["Labels"].get(_SETTINGS_LABEL) == digest:
-            if not storage.root_receipt.exists():
-                await storage.sign(storage.root_receipt)
-            return root, []
-        # A container's settings are fixed, and ours have changed, as in an upgrade.
-        await save(engine, root.path, image, storage.root_image)
-        storage.root_receipt.unlink(missing_ok=True)
-        await containers.remove(engine, root.path)
-        root = Container(engine, storage.root_name, kept=True)
+        # A container's settings are fixed, and ours change, as in an upgrade.
+        is_current = found["Config"]["Labels"].get(_SETTINGS_LABEL) == _digest(settings)
+        warnings: list[str] = []
+        if not is_current:
+            root, warnings = await put_away(engine, storage, image, settings)
     elif storage.root_receipt.exists():
         raise BackendUnavailable(
-            f"the container {root.name}, which has this sandbox's installed packages, is gone from "
-            f"the engine; to start without them, delete {storage.root_receipt}"
+            f"the container {root.name}, which has this sandbox's latest installed packages, is "
+            f"gone from the engine; to start without them, delete {storage.root_receipt}"
         )
     else:
         await tag(engine, image.id, storage.root_image)
-    labels = {**settings["Labels"], _SETTINGS_LABEL: digest}
-    warnings = await root.create({**settings, "Image": storage.root_image, "Labels": labels})
+        root, warnings = await _create(engine, storage, settings)
     await storage.sign(storage.root_receipt)
     return root, warnings
+
+
+async def put_away(
+    engine: Engine, storage: Storage, image: Image, settings: dict[str, Any]
+) -> tuple[Container, list[str]]:
+    """Save the stopped root as its image, since `docker system prune` removes stopped containers.
+
+    The new container that takes its place keeps `docker image prune --all` off that image.
+    """
+    path = f"containers/{storage.root_name}"
+    await save(engine, path, image, storage.root_image)
+    await storage.sign(storage.saved_receipt)
+    storage.root_receipt.unlink(missing_ok=True)
+    await containers.remove(engine, path)
+    return await _create(engine, storage, settings)
+
+
+async def _create(
+    engine: Engine, storage: Storage, settings: dict[str, Any]
+) -> tuple[Container, list[str]]:
+    root = Container(engine, storage.root_name, kept=True)
+    labels = {**settings["Labels"], _SETTINGS_LABEL: _digest(settings)}
+    return root, await root.create({**settings, "Image": storage.root_image, "Labels": labels})
+
+
+def _digest(settings: dict[str, Any]) -> str:
+    described = json.dumps({**settings, "Image": None}, sort_keys=True)
+    return hashlib.sha256(described.encode()).hexdigest()
 
 
 async def save(engine: Engine, path: str, base: Image, name: str) -> int:

@@ -1,7 +1,7 @@
 """What a sandbox keeps on the engine between its containers, and who may use it now.
 
-The workspace and the home folder are volumes. A writable root is a container that is started
-again and again. An engine makes a missing volume without a word, so receipts on our side say
+The workspace and the home folder are volumes. A writable root is a container that is saved as
+an image at each stop. An engine makes a missing volume without a word, so receipts on our side say
 what must be there.
 """
 
@@ -48,6 +48,8 @@ class Storage:
         self.root_image = f"fumehood-root:{name}"
         self.receipt = home.state_folder() / _RECEIPTS / name
         self.root_receipt = self.receipt.with_suffix(".root")
+        """There while the container may have changes that the image lacks."""
+        self.saved_receipt = self.receipt.with_suffix(".saved")
         self._holds = False
 
     async def open(self) -> None:
@@ -110,12 +112,12 @@ class Storage:
             await asyncio.sleep(0.1)
         await containers.prepare_to_kill(engine, f"containers/{self.root_name}")
         await containers.remove(engine, f"containers/{self.root_name}")
-        for name in names:
+        for name in (*names, volume_name(self._name, "tmp")):
             await containers.remove(engine, f"volumes/{name}")
         with contextlib.suppress(EngineRefused):  # There is none, or another container uses it.
             await engine.call("DELETE", f"images/{self.root_image}")
-        self.root_receipt.unlink(missing_ok=True)
-        self.receipt.unlink(missing_ok=True)
+        for receipt in (self.root_receipt, self.saved_receipt, self.receipt):
+            receipt.unlink(missing_ok=True)
 
     async def sign(self, receipt: Path) -> None:
         text = json.dumps({"url": self._engine.endpoint.url, "id": self._engine.report.id})

@@ -98,7 +98,7 @@ async def resume(state: Path, shape: Shape, disks: Sequence[int]) -> Qemu:
     return qemu
 
 
-async def require_kvm(kernel: Kernel) -> None:
+async def require_kvm(kernel: Kernel, *, remember: bool = True) -> None:
     """/dev/kvm can be there and not work, as in many virtual machines. So boot a kernel on it."""
     remedy = "run on a machine with KVM, or set accelerator='emulation', which is far slower"
     if not os.access("/dev/kvm", os.R_OK | os.W_OK):
@@ -116,11 +116,15 @@ async def require_kvm(kernel: Kernel) -> None:
     this_boot = Path("/proc/sys/kernel/random/boot_id").read_text()
     name = keeping.name_for(this_boot, host.stamp(host.program("qemu"), kernel.path))
     place = keeping.cached("probes") / name
-    with suppress(FileNotFoundError):
-        failed = (place / "failure").stat()
-        if failed.st_size and time.time() - failed.st_mtime > _RETRY_KVM_SECONDS:
-            keeping.remove(place)
-    if failure := (await keeping.once(place, probe) / "failure").read_text():
+    if remember:
+        with suppress(FileNotFoundError):
+            failed = (place / "failure").stat()
+            if failed.st_size and time.time() - failed.st_mtime > _RETRY_KVM_SECONDS:
+                keeping.remove(place)
+        failure = (await keeping.once(place, probe) / "failure").read_text()
+    else:
+        failure = await _why_not(kernel, "kvm")
+    if failure:
         raise BackendUnavailable(f"KVM does not work here ({failure}); {remedy}")
 
 

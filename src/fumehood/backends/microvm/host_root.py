@@ -7,12 +7,11 @@ import os
 import shlex
 import shutil
 import subprocess
-import sys
-import sysconfig
 from pathlib import Path
 
 from fumehood.backends.microvm import host
 from fumehood.backends.microvm.inside.layout import LENT
+from fumehood.options.python import HostPython
 
 PYTHON = "/usr/local/bin/python3"
 
@@ -45,14 +44,14 @@ _LEFT_OUT = shutil.ignore_patterns(
 )
 
 
-def recipe() -> object:
+def recipe(python: HostPython) -> object:
     """What changes when the root should be made again."""
-    sources = [__file__, _python(), host.program("busybox"), *_tools().values()]
+    sources = [__file__, python.base, host.program("busybox"), *_tools().values()]
     others = (_LOADER, *(path for path in _DATA.split() if path.endswith(".crt")))
     return host.stamp(*sources, *filter(os.path.exists, others))
 
 
-def fill(root: Path) -> None:
+def fill(root: Path, python: HostPython) -> None:
     for name in ("bin", "sbin", "lib", "lib64"):
         (root / "usr" / name).mkdir(parents=True)
         (root / name).symlink_to(f"usr/{name}")
@@ -67,18 +66,18 @@ def fill(root: Path) -> None:
         elif os.path.exists(source):
             shutil.copy2(source, target)
 
-    python, tools, busybox = _python(), _tools(), host.program("busybox")
-    extensions = sysconfig.get_config_var("DESTSHARED") or ""
-    programs = [python, busybox, *tools.values(), *map(str, Path(extensions).glob("*.so"))]
+    tools, busybox = _tools(), host.program("busybox")
+    extensions = Path(python.extensions).glob("*.so") if python.extensions else ()
+    programs = [python.base, busybox, *tools.values(), *map(str, extensions)]
     libraries = host.libraries_of(*programs)
-    for source in (python, sysconfig.get_path("stdlib"), *libraries, *_DATA.split()):
+    for source in (python.base, python.stdlib, *libraries, *_DATA.split()):
         copy(source)
     for name, source in {**tools, "busybox": busybox}.items():
         copy(source, f"/usr/bin/{name}")
 
     applets = subprocess.run([busybox, "--list"], capture_output=True, text=True).stdout.split()
     links = {f"/usr/bin/{name}": "busybox" for name in applets}
-    links |= {PYTHON: python, PYTHON[:-1]: python, "/var/tmp": "/tmp"}
+    links |= {PYTHON: python.base, PYTHON[:-1]: python.base, "/var/tmp": "/tmp"}
     links["/usr/lib/ssl/certs"] = "/etc/ssl/certs"
     for place, target in links.items():
         if not os.path.lexists(link := root / place.lstrip("/")):
@@ -94,18 +93,14 @@ def fill(root: Path) -> None:
                 path.chmod(0o755 if path.stat().st_mode & 0o100 else 0o644)
 
 
-def lender(root: Path) -> str:
+def lender(root: Path, python: HostPython) -> str:
     """A script that runs this root's Python from `LENT`, whatever libraries the image has."""
     folders = sorted({path.parent for path in root.rglob("lib*.so*")})
     libraries = ":".join(f"{LENT}/{folder.relative_to(root)}" for folder in folders)
     loader = LENT + _LOADER
-    words = shlex.join([loader, "--library-path", libraries, LENT + _python()])
+    words = shlex.join([loader, "--library-path", libraries, LENT + python.base])
     shell = "/bin/sh" if host.libraries_of(host.program("busybox")) else f"{LENT}/bin/busybox sh"
     return f'#!{shell}\nexec {words} "$@"\n'
-
-
-def _python() -> str:
-    return os.path.realpath(getattr(sys, "_base_executable", sys.executable))
 
 
 def _tools() -> dict[str, str]:

@@ -13,7 +13,9 @@ from typing import TYPE_CHECKING
 
 from fumehood.backends.microvm import disks, host, host_root, keeping
 from fumehood.backends.microvm.inside.layout import LENT_PYTHON
+from fumehood.errors import would_need
 from fumehood.options import Options
+from fumehood.options.python import ours
 
 if TYPE_CHECKING:
     from fumehood.images import Image
@@ -65,7 +67,7 @@ def read(folder: Path) -> Root:
 
 async def find(options: Options) -> Root:
     if options.image is None:
-        return replace(await _of_host(), lender="")
+        return replace(await _of_host(options), lender="")
     from fumehood.backends.engine_images import ensure_image
 
     # Storage keeps the disk itself, so it needs no pin on the image.
@@ -73,6 +75,8 @@ async def find(options: Options) -> Root:
     try:
 
         async def make(folder: Path) -> None:
+            if options.as_found:
+                raise would_need(f"make a root disk from {options.image}", "microvm")
             await keeping.to_the_end(lambda: _make_from(image, folder))
 
         root = read(await image.derive("microvm-root-v1", make))
@@ -80,22 +84,25 @@ async def find(options: Options) -> Root:
         image.release()
     if root.python:
         return root
-    lent = await _of_host()
+    lent = await _of_host(options)
     return replace(root, disks=(*root.disks, *lent.disks), python=LENT_PYTHON, lender=lent.lender)
 
 
-async def _of_host() -> Root:
-    name = keeping.name_for(host_root.recipe())
+async def _of_host(options: Options) -> Root:
+    python = options.python or ours()
+    name = keeping.name_for(host_root.recipe(python))
 
     def make(folder: Path) -> None:
         keeping.sweep(folder.parent, most=3)
-        host_root.fill(tree := folder / "tree")
+        host_root.fill(tree := folder / "tree", python)
         disks.make_root_disk(disk := folder / "root0", tree)
-        lender = host_root.lender(tree)
+        lender = host_root.lender(tree, python)
         Root(f"host:{name}", (disk,), host_root.PYTHON, {}, lender=lender)._describe(folder)
         shutil.rmtree(tree)
 
     place = keeping.cached("roots") / name
+    if options.as_found and not place.exists():
+        raise would_need("make a root disk from this machine's programs", "microvm")
     return read(await keeping.once(place, lambda it: keeping.to_the_end(lambda: make(it))))
 
 

@@ -17,7 +17,7 @@ async def start(options: Options) -> MicroVMBoundary:
     host.check_programs()
     kernel = kernels.find(options.kernel)
     if options.accelerator == "kvm":
-        await booting.require_kvm(kernel)
+        await booting.require_kvm(kernel, remember=not options.as_found)
 
     kept = None if options.storage is None else storage.folder_of("storage", options.storage)
     if kept and options.storage_exists:
@@ -60,7 +60,8 @@ async def _start(
         if capture:
             qemu = await booting.resume(capture / storage.STATE, shape, disks)
         else:
-            qemu = await booting.warm(booting.Recipe(options, kernel, root, shape), disks)
+            boot = booting.cold if options.as_found else booting.warm
+            qemu = await boot(booting.Recipe(options, kernel, root, shape), disks)
         seconds = booting.BOOT_SECONDS[options.accelerator]
         for_engine = 2 * seconds * options.docker
         async with qemu.starting(seconds + for_engine, "check `image` and `memory`"):

@@ -159,7 +159,12 @@ class NativeBackend(Backend):
             key = key._replace(account=options.account)
         if options.image:
             return await self._create_in_image(options, key._replace(preload=()))
-        return await self._create_on_storage(options, key)
+        if options.python and not os.path.exists(options.python.executable):
+            raise BackendUnavailable(
+                f"this sandbox's Python, {options.python.executable!r}, is gone; open it again"
+                " from another"
+            )
+        return await self._create_on_storage(options, key._replace(python=options.python))
 
     async def remove_storage(self, options: Options) -> None:
         from fumehood.backends.native import storage
@@ -356,7 +361,8 @@ def _protections(
 
         items["privileges"] = agent.protection(warden.key.agent, SANDBOX_UID)
     # With no image, what the code runs on is this Python and this system.
-    image = warden.key.root.id if warden.key.root else f"host:{sys.version}:{os.uname().machine}"
+    version = warden.key.python.version if warden.key.python else sys.version
+    image = warden.key.root.id if warden.key.root else f"host:{version}:{os.uname().machine}"
     fingerprint = partial(seccomp.fingerprint, syscalls, image)
     return Protections(items, backend="native", isolation="process", fingerprint=fingerprint)
 

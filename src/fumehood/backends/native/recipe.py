@@ -1,7 +1,6 @@
 """What a template is made from, as the owner tells it to a warden."""
 
 import os
-import sys
 from typing import Any, NamedTuple
 
 from fumehood.backends import launch
@@ -9,6 +8,7 @@ from fumehood.backends.base import SANDBOX_UID
 from fumehood.backends.native import identity
 from fumehood.backends.native.confine import HOME, LENT, scratch_folders
 from fumehood.errors import ConfigError
+from fumehood.options.python import HostPython, ours
 
 _SYSTEM_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 
@@ -36,6 +36,7 @@ class Key(NamedTuple):
     agent: str | None = None
     root: Root | None = None
     account: str | None = None
+    python: HostPython | None = None
 
     @property
     def home(self) -> str:
@@ -43,18 +44,20 @@ class Key(NamedTuple):
 
 
 def config(name: str, key: Key, delegated: bool) -> dict[str, Any]:
-    prefixes = sorted({sys.prefix, sys.exec_prefix, sys.base_prefix, sys.base_exec_prefix})
+    python = key.python or ours()
     user = key.agent or key.account or "sandbox"
     common = launch.base_environment(key.home, key.threads) | {"USER": user}
     # The sandbox's Python comes first.
-    path = dict.fromkeys([os.path.dirname(_python()), f"{key.home}/.local/bin", *_SYSTEM_PATH])
+    path = dict.fromkeys(
+        [os.path.dirname(python.executable), f"{key.home}/.local/bin", *_SYSTEM_PATH]
+    )
     environment = common | {"PATH": ":".join(path)}
-    if f"{sys.base_prefix}/lib" in os.environ.get("LD_LIBRARY_PATH", "").split(":"):
-        environment["LD_LIBRARY_PATH"] = f"{sys.base_prefix}/lib"
+    if python.library_path:
+        environment["LD_LIBRARY_PATH"] = python.library_path
     return {
         "name": name,
-        "python": _python(),
-        "prefixes": prefixes,
+        "python": python.executable,
+        "prefixes": list(python.prefixes),
         "preload": list(key.preload),
         "environment": environment,
         "uid": SANDBOX_UID,
@@ -95,11 +98,3 @@ def _image(root: Root, key: Key, common: dict[str, str]) -> dict[str, Any]:
         "arguments": [*flags, "-c", launch.BOOTSTRAP],
         "environment": common | own | {"PATH": ":".join(path), "HOME": "/nonexistent"},
     }
-
-
-def _python() -> str:
-    """Started as `../venv/bin/python`, its path passes through a folder that is not in view."""
-    folder, name = os.path.split(sys.executable)
-    return (
-        os.path.join(os.path.realpath(folder), name) if "/../" in sys.executable else sys.executable
-    )

@@ -25,6 +25,7 @@ def command(as_json: bool, **flags: Any) -> int:
     """Start a sandbox on each back end that there is, and try each protection from inside.
 
     The probes aim only at a file, a process and a loopback port that the doctor makes itself.
+    It builds and fetches nothing, and says what a back end would need first.
     The exit code is 1 if there is a gap, or if no back end works.
     """
     from fumehood.cli.doctor.examine import examine_all

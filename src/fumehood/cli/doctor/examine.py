@@ -20,6 +20,7 @@ from fumehood.sandbox.background import call
 
 # A cluster or a provider is never touched unasked.
 _LOCAL = ("native", "docker", "microvm")
+_NOT_FOR_PROBES = ("packages", "setup", "services", "snapshot", "workspace", "mounts")
 _UNEXPECTED_GAP = (
     "undo any option that weakens the sandbox; if there is none, report this to fumehood "
     "and run no untrusted code on this back end"
@@ -58,6 +59,9 @@ def examine_all(options: Options) -> Iterator[Report]:
         names = ["docker"]
     if not set(names) <= {*registry.names(), *places.ELSEWHERE}:
         registry.get(options.backend)  # A misspelt name is the user's error, and not a finding.
+    # The config file may ask for what installs, runs or writes something.
+    unasked: dict[str, Any] = {name: getattr(Options(), name) for name in _NOT_FOR_PROBES}
+    options = dataclasses.replace(options, **unasked, as_found=True)
     with probes.canaries() as canaries:
         for name in names:
             chosen = dataclasses.replace(options, backend=name)

@@ -73,6 +73,7 @@ class Builder:
             spares=0,
             isolation=options.isolation,
             engine=options.engine,
+            python=options.python,
             **{name: getattr(options, name) for name in _RECORDING},
             asked=options.asked & {"memory", "cpus", "pids"},
         )

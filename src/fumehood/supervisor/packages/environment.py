@@ -6,7 +6,6 @@ import asyncio
 import hashlib
 import os
 import stat
-import sys
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +16,7 @@ from fumehood.backends.base import container_options
 from fumehood.errors import ConfigError
 from fumehood.options import Options
 from fumehood.options.mounts import PACKAGE_FOLDERS, Bind
+from fumehood.options.python import ours
 from fumehood.supervisor.packages.builder import Builder
 from fumehood.supervisor.packages.cache import Entry
 
@@ -41,7 +41,8 @@ async def with_environment(kind: type[Supervisor], options: Options) -> Options:
     builder = await asyncio.to_thread(Builder, options)
     try:
         if options.backend == "native":
-            python = f"{sys.executable} {sys.version} {os.uname().machine}"
+            host = (None if options.image else options.python) or ours()
+            python = f"{host.executable} {host.version} {os.uname().machine}"
             if options.image:
                 from fumehood.backends.engine_images import ensure_image
 

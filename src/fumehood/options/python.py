@@ -1,0 +1,44 @@
+"""Which of the host's Pythons a sandbox with no image runs on."""
+
+import os
+import sys
+from typing import Any, NamedTuple
+
+
+class HostPython(NamedTuple):
+    executable: str
+    version: str
+    prefixes: tuple[str, ...]
+    library_path: str
+    """What LD_LIBRARY_PATH must have for it to start."""
+    base: str
+    """The real program, outside any virtual environment."""
+    stdlib: str
+    extensions: str
+
+
+def ours() -> HostPython:
+    executable = sys.executable
+    if "/../" in executable:  # Its path passes through a folder that a sandbox will not see.
+        folder, name = os.path.split(executable)
+        executable = os.path.join(os.path.realpath(folder), name)
+    libraries = f"{sys.base_prefix}/lib"
+    return HostPython(
+        executable,
+        sys.version,
+        tuple(sorted({sys.prefix, sys.exec_prefix, sys.base_prefix, sys.base_exec_prefix})),
+        libraries if libraries in os.environ.get("LD_LIBRARY_PATH", "").split(":") else "",
+        os.path.realpath(getattr(sys, "_base_executable", sys.executable)),
+        os.path.dirname(os.__file__),
+        next((path for path in sys.path if path.endswith("/lib-dynload")), ""),
+    )
+
+
+def from_json(found: Any) -> HostPython | None:
+    """None unless it has the right form."""
+    if not isinstance(found, dict) or set(found) != set(HostPython._fields):
+        return None
+    prefixes, rest = found["prefixes"], [found[name] for name in found if name != "prefixes"]
+    if not isinstance(prefixes, list) or not all(isinstance(it, str) for it in (*prefixes, *rest)):
+        return None
+    return HostPython(**{**found, "prefixes": tuple(prefixes)})
