@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 
 import pytest
-from support import cgroups_of, python_output
+from support import cgroups_of, eventually, python_output
 
 import fumehood
 from fumehood import Script
@@ -15,6 +15,9 @@ from fumehood.guest.linux import read_file
 
 native = pytest.mark.backends("native")
 SCRATCH = {"/workspace", "/tmp", "/dev/shm", "/home/sandbox"}
+MEMORY = ("memory.max", "memory.limit_in_bytes")
+SWAP = ("memory.swap.max", "memory.memsw.limit_in_bytes")
+CPU = ("cpu.max", "cpu.cfs_quota_us")
 # A process can be under 16 sets of rules, so the room that is left tells how many it has.
 LANDLOCK_ROOM = """
 import ctypes, struct
@@ -82,11 +85,33 @@ def test_the_cgroups_hold_the_limits_that_were_asked_for(box, options):
     if not (box.protections["cpus"].enforced and box.protections["memory"].enforced):
         pytest.skip("this user has no cgroups")
 
-    def values(*names):
-        files = (Path(folder, name) for folder in cgroups_of(os.getpid()) for name in names)
-        return {word for file in files for word in read_file(str(file)).decode().split()}
+    def limits(**given):
+        """Of the cgroups that a new sandbox's code is in, by the file's name."""
+        with fumehood.Sandbox(**options, **given) as sandbox:
+            sandbox.spawn(["sleep", mark := f"600.{os.getpid()}"])
+            found = {}
+            for folder in eventually(lambda: cgroups_running(f"sleep\0{mark}\0".encode())):
+                for name in (*MEMORY, *SWAP, *CPU):
+                    # The code's own cgroup may leave a limit to the sandbox's, above it.
+                    words = (read_file(f"{it}/{name}").split() for it in (folder, folder.parent))
+                    if numbers := [int(it[0]) for it in words if it and it[0].isdigit()]:
+                        found[name] = min(numbers)
+            return found
 
-    with fumehood.Sandbox(**options, cpus=0.37, memory="77m"):
-        assert "37000" in values("cpu.max", "cpu.cfs_quota_us")
-        swap = values("memory.swap.max", "memory.memsw.limit_in_bytes")
-    assert not swap or swap & {"0", str(77 << 20)}  # Some kernels keep no account of swap.
+    for cpus, memory in ((0.37, 77 << 20), (0.61, 99 << 20)):
+        found = limits(cpus=cpus, memory=memory)
+        assert [found[name] for name in CPU if name in found] == [round(cpus * 100_000)]
+        assert [found[name] for name in MEMORY if name in found] == [memory]
+        swap = [found[name] for name in SWAP if name in found]
+        # Only a kernel that keeps no account of swap may set no limit on it.
+        accounts = any(Path(it, name).exists() for it in cgroups_of(os.getpid()) for name in SWAP)
+        assert swap == ([0 if SWAP[0] in found else memory] if accounts else [])
+
+
+def cgroups_running(command):
+    return [
+        Path(folder)
+        for folder in cgroups_of(os.getpid())
+        for pid in read_file(f"{folder}/cgroup.procs").decode().split()
+        if read_file(f"/proc/{pid}/cmdline") == command
+    ]

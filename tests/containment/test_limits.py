@@ -126,10 +126,16 @@ def test_cpus(options):
             last = now
         print(running / (last - began))
     """
-    assert float(run(code, options, cpus=0.1).stdout) < 0.16
-    with sandbox(options, cpus=1) as box:
-        # Other tests can take the CPU for a while.
-        eventually(lambda: float(box.exec(Script(code)).stdout) > 0.16, 90)
+    with sandbox(options, cpus=0.1) as slow, sandbox(options, cpus=1) as quick:
+
+        def is_told_apart():
+            """A busy machine holds code back too, so only a run beside a faster one counts."""
+            both = [box.spawn(Script(code)) for box in (slow, quick)]
+            held, free = (float(process.wait().stdout) for process in both)
+            assert 0 < held < 0.16
+            return free > 0.25
+
+        eventually(is_told_apart, 100)
 
 
 def test_pids(options):

@@ -8,11 +8,12 @@ import threading
 
 import pytest
 import workspaces
-from support import eventually
+from support import eventually, python_process
 
 import fumehood
 from fumehood import home
 from fumehood.workspace.binds import BindPlan
+from fumehood.workspace.git_guard import _is_mounted
 
 GIT = ["git", "-c", "user.name=Test", "-c", "user.email=test@example.com"]
 SECRETS = (".env", "app/.env", ".ssh/id", "deploy/.aws/credentials")
@@ -146,6 +147,25 @@ def test_the_last_sandbox_to_end_leaves_the_repository_as_it_was(options, tmp_pa
     assert set(tmp_path.rglob("*")) == before[0]
     ours = [path for path in home.state_folder().glob("covers-*/*") if path not in before[1]]
     assert ours == []
+
+
+@pytest.mark.backends("native", "docker", "gvisor")
+def test_a_killed_owner_leaves_the_repository_as_it_was(options, tmp_path):
+    root = repository(tmp_path / "a project")
+    before, bound = set(root.rglob("*")), {**options, "workspace": str(root)}
+    owner = python_process(f"""
+        import fumehood
+        box = fumehood.Sandbox(**{bound}, workspace_mode="direct")
+        box.spawn("while :; do echo ../aside > .git/commondir; done")
+        print(flush=True)
+        input()
+    """)
+    with owner:
+        owner.stdout.readline()
+        assert _is_mounted(str(root.resolve() / ".git/commondir"))
+        owner.kill()
+    eventually(lambda: set(root.rglob("*")) == before, 60)
+    assert not _is_mounted(str(root.resolve() / ".git/commondir"))
 
 
 @pytest.mark.backends("native")

@@ -151,22 +151,25 @@ def test_blocked_calls_are_capped_even_once_abandoned_and_stall_nothing_else(opt
     entered, release = [], threading.Event()
 
     def hold():
-        entered.append(1)
+        entered.append(release.is_set())
         release.wait(60)
 
+    async def ping():
+        pass
+
     flood = Script("await Promise.all([...Array(40)].map(() => hold()))", "javascript")
-    with fumehood.Sandbox(**options, functions=[hold]) as busy:
+    with fumehood.Sandbox(**options, functions=[hold, ping]) as busy:
         first = busy.spawn(flood)
         eventually(lambda: len(entered) == 16)
         assert value(box, "search('a', 1)") == ["a0"]
         first.kill()
-        second = busy.spawn(Script("print('calling'); hold()"))
+        # Two later calls have been answered, so this one has surely reached the host.
+        late = "const call = hold(); await ping(); await ping(); console.log(); await call"
+        second = busy.spawn(Script(late, "javascript"))
         next(second.stream())
-        time.sleep(0.1)
-        assert len(entered) == 16
         release.set()
         assert second.wait().ok
-        assert len(entered) == 17
+    assert entered == [False] * 16 + [True]
 
 
 @native

@@ -1,6 +1,7 @@
 """Python runs in a fork of the guest. It must behave as `python script.py` does there."""
 
 import re
+import sys
 import textwrap
 
 import pytest
@@ -153,6 +154,23 @@ def test_preloaded_modules_are_there_with_fresh_random_numbers(rich_options):
         results = [box.exec(Script(code)) for _ in range(2)]
     results.append(fumehood.run(code, **options))
     assert len({number for result in results for number in result.stdout.split()}) == 6
+
+
+@pytest.mark.backends("native")
+@pytest.mark.parametrize("share", [pytest.param(1, marks=pytest.mark.slow), 12])
+def test_each_standard_module_can_be_the_first_import(options, share):
+    """The default tier tries a twelfth of them, and those that an import hook is apt to load."""
+    names = sorted(sys.stdlib_module_names - {"antigravity", "this"})[::share]
+    failures = {}
+    with fumehood.Sandbox(**options) as box:
+        for name in {*names, "pathlib", "zipfile", "email", "inspect", "subprocess", "tempfile"}:
+            code = f"import {name}"
+            results = box.exec(Script(code)), box.run(code)
+            box.reset_context()
+            if not all(it.ok for it in results) and box.exec([sys.executable, "-c", code]).ok:
+                failures[name] = results
+        assert box.run("import json").ok and not box.run("import no_such_module").ok
+    assert failures == {}
 
 
 def test_thread_pools_follow_the_cpu_share(rich_options):

@@ -54,7 +54,8 @@ def check(data):
 
 
 def _review(root, said):
-    before, options = described(root), Options(workspace=str(root), max_file=1000)
+    before = described(root)
+    options = Options(workspace=str(root), max_file=1000, asked=frozenset({"max_file"}))
     baseline = Baseline(options)
     with opened(root) as fd:
         for batch in Packer(1000).batches(fd, baseline.to_copy):

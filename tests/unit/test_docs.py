@@ -42,14 +42,29 @@ def test_the_readme_lists_every_page():
     assert {str(page.relative_to(ROOT)) for page in PAGES} - listed == {"README.md"}
 
 
+def cited_tests():
+    found = (re.findall(r"(tests/[\w/]+\.py)::(\w+)", page.read_text()) for page in PAGES)
+    return {pair for pairs in found for pair in pairs}
+
+
 def test_cited_tests_exist():
-    cited = [
-        found
-        for page in PAGES
-        for found in re.findall(r"(tests/[\w/]+\.py)::(\w+)", page.read_text())
-    ]
+    cited = cited_tests()
     assert len(cited) > 20
     assert [pair for pair in cited if f"def {pair[1]}(" not in (ROOT / pair[0]).read_text()] == []
+
+
+def test_no_promise_rests_on_a_test_that_gets_a_second_try():
+    retried = set()
+    for path in ROOT.glob("tests/**/test_*.py"):
+        tree = ast.parse(path.read_text())
+        marks = [it for it in ast.walk(tree) if getattr(it, "attr", None) == "timing"]
+        for node in tree.body:
+            if found := [it for it in getattr(node, "decorator_list", ()) if it in marks]:
+                retried.add((str(path.relative_to(ROOT)), node.name))
+                marks.remove(found[0])
+        assert not marks, f"{path}: mark each test by itself"
+    assert retried and not retried & cited_tests()
+    assert [it for it in retried if it[0].startswith("tests/containment")] == []
 
 
 @each_page

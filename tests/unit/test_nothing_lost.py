@@ -231,6 +231,15 @@ def test_a_baseline_with_no_ignored_files_is_held_against_the_folder(tmp_path):
     assert risks(finish(compared, copy)) == {"out/new": False, "out/other": True}
 
 
+def test_a_review_leaves_the_hosts_reserve_and_saves_what_fits(tmp_path, monkeypatch):
+    before = {"same": b"x" * 50, "moves": b"y" * 2000}
+    after = {"same": b"x" * 50, "moved": b"y" * 2000, "small": b"z" * 900}
+    assert not any(risks(changes(tmp_path / "roomy", before, after)).values())
+    usage = shutil.disk_usage(tmp_path)._replace(total=1 << 40, free=8000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    assert risks(changes(tmp_path, before, after)) == {"moved": True, "moves": True, "small": False}
+
+
 def test_a_roll_back_that_fails_lists_the_files_and_the_way_on(tmp_path, monkeypatch):
     before, after = dict.fromkeys("abcd", b"old"), dict.fromkeys("abcd", b"new")
     edits, write, room = changes(tmp_path, before, after), Target.write, iter(range(2))

@@ -32,10 +32,11 @@ def test_secrets_are_found_by_name_and_by_content(tmp_path):
 
 def test_names_that_real_projects_use(tmp_path):
     secret = """schema-registry.key schema-registry.env template-service.env dist.env sample.p12
-        .env.email-template .env.dist.local .env.production.local .env.example.real .dev.vars.staging
-        config/master.key config/credentials/production.key prod.tfstate terraform.tfstate.backup
+        .env.email-template .env.dist.local .env.production.local .env.example.real
+        .dev.vars.staging config/master.key config/credentials/production.key prod.tfstate
         terraform.tfvars android/key.properties release.keystore .secrets .vault_pass.txt .Renviron
-        dev.kubeconfig local.settings.json .sentryclirc .vscode/sftp.json db.secret"""
+        terraform.tfstate.backup dev.kubeconfig
+        local.settings.json .sentryclirc .vscode/sftp.json db.secret"""
     plain = """.env.example .ENV.Sample .env.dist .env-example .env_template .env.production.example
         prod.env.example server.key.example terraform.tfvars.example .secrets.baseline secrets.py
         templates/secrets.yaml src/vite-env.d.ts environment.yml keys.json variables.tf"""

@@ -44,6 +44,8 @@ class Session:
         self._member: Member | None = None
         self._own: Supervisor | None = None
         """An unnamed sandbox, or a named one while the client fills it."""
+        self._remains: Supervisor | None = None
+        """Has the files of an unnamed one that has died, while the client saves its work."""
         self._followed: Supervisor | None = None
         self._policy: Options | None = None
         self._runs = self._policies = 0
@@ -114,7 +116,7 @@ class Session:
         return "paused" if self._member.state == "paused" and not supervisor else "stopped"
 
     def _live(self) -> Supervisor:
-        supervisor = self._supervisor
+        supervisor = self._remains or self._supervisor
         if self._left or not (supervisor or self._member):
             raise SandboxGone("the sandbox has been closed; open it again")
         if supervisor and (supervisor.link.alive or not self._member):
@@ -201,9 +203,13 @@ class Session:
 
     async def _let_client_rescue(self) -> None:
         """The baseline is the client's, so only it can tell what to keep."""
+        own = self._own
+        if own and own.link.remains and (link := await own.link.remains):
+            self._remains = Supervisor(link.boundary, own.options, link)
         with suppress(FumehoodError, TimeoutError):
             async with asyncio.timeout(_RESCUE_SECONDS):
                 await self.peer.call("rescue")
+        self._remains = None
 
     async def _populate(self, supervisor: Supervisor) -> None:
         self._own = supervisor

@@ -121,6 +121,10 @@ class Boundary(ABC):
         """
         return None
 
+    async def reopen(self) -> "Boundary | None":
+        """After it has died, and before `destroy`: another that takes over its /workspace."""
+        return None
+
     @abstractmethod
     async def why_ended(self) -> Ending:
         """Explain, in bounded time, a stream that ended before `destroy`. Never raises."""

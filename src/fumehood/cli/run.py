@@ -23,7 +23,6 @@ from fumehood.cli.networking import ask_flag, learn_flag, publish_flag
 from fumehood.errors import ConfigError
 from fumehood.options import Options
 from fumehood.options.values import quoted
-from fumehood.workspace.folder import is_within
 
 _BY_EXTENSION = {
     ".py": "python",
@@ -108,7 +107,7 @@ def _place_inside(path: str, options: Options) -> str | None:
     folder, name = os.path.split(os.path.abspath(path))
     path = os.path.join(os.path.realpath(folder), name)
     for source, target in (*shared, (options.workspace or ".", WORKSPACE)):
-        if is_within(path, source := os.path.realpath(source)):
+        if path.startswith(os.path.join(source := os.path.realpath(source), "")) or path == source:
             return target + path.removeprefix(source).replace(os.sep, "/")
     return None
 

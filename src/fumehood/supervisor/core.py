@@ -39,9 +39,9 @@ _warned: set[tuple[str, str]] = set()
 
 
 class Supervisor:
-    def __init__(self, boundary: Boundary, options: Options) -> None:
+    def __init__(self, boundary: Boundary, options: Options, link: Link | None = None) -> None:
         self.options = options
-        self.link = Link(boundary)
+        self.link = link or Link(boundary)
         self.network = Network(self.link, options)
         self.processes = ProcessTable(self.link, options)
         self.files = FileCalls(self.link, options)
@@ -202,10 +202,9 @@ class Supervisor:
         return unseen
 
     async def close(self, *, hurry: bool = False) -> None:
-        review, self.review = self.review, None  # Which frees the disk that its baseline takes.
+        self.review = None  # Which frees the disk that its baseline takes.
         await self.link.close(hurry=hurry)
-        if review:
-            await review.rescued()
+        await self.link.saved()
         if self.link.recording:
             await self.link.recording.settle()
 

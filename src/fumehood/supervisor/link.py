@@ -68,6 +68,8 @@ class Link:
         """Saves the sandbox's work if it ends by anything but `close`."""
         self.kept: str | None = None
         """The id that the work was saved under."""
+        self.remains: asyncio.Task[Link | None] | None = None
+        """After a sudden end, a sandbox that has its files, and lasts until they are saved."""
         self.untouched = True
         """Whether nothing has been asked of the guest yet."""
         self.services: dict[str, Service] = {}
@@ -86,6 +88,7 @@ class Link:
         self._stopping = asyncio.Event()
         self._hurry = False
         self._winding_down: Ending | None = None
+        self._saving: asyncio.Task[None] | None = None
         self._clean_ups: list[Callable[[], None]] = []
         self._silent_beats = 0
         self._heartbeat = self.loop.call_later(HEARTBEAT_SECONDS, self._beat)
@@ -263,6 +266,11 @@ class Link:
         self.begin_to_close(hurry=hurry)
         await asyncio.shield(self._life)
 
+    async def saved(self) -> None:
+        """Wait for the work of a sandbox that has died. `close` cannot: that work may need it."""
+        if self._saving:
+            await asyncio.wait([self._saving])
+
     def begin_to_close(self, *, hurry: bool) -> None:
         if not self._winding_down:
             self._hurry = hurry and self.alive
@@ -279,6 +287,24 @@ class Link:
             await save()
         finally:
             self.abort(ending)
+
+    async def _reopen(self) -> "Link | None":
+        with suppress(FumehoodError):
+            if boundary := await self.boundary.reopen():
+                link = Link(boundary)
+                link._winding_down = self.ending
+                with suppress(FumehoodError):  # Its calls then fail.
+                    await link.greet()
+                return link
+        return None
+
+    async def _save_remains(self, save: Saving) -> None:
+        try:
+            await save()
+        finally:
+            if self.remains and (link := await self.remains):
+                link.abort()
+                await link.close()
 
     async def _see_through(self, change: Coroutine[Any, Any, None]) -> None:
         task = self.loop.create_task(change)
@@ -329,12 +355,15 @@ class Link:
             pass  # The loop is shutting down. It waits for the clean-up below.
         self.abort()
         if self.before_end and self.ending is not CLOSED:
-            _keep(self.loop.create_task(self.before_end()))  # It may yet save what it last saw.
+            if not self._winding_down:
+                self.remains = self.loop.create_task(self._reopen())
+            self._saving = self.loop.create_task(self._save_remains(self.before_end))
+            _keep(self._saving)
         self._heartbeat.cancel()
         for pump in pumps:
             pump.cancel()
         try:
-            await asyncio.wait(pumps)
+            await asyncio.wait([*pumps, *filter(None, [self.remains])])
         finally:
             try:
                 await (self.boundary.release() if self._hurry else self.boundary.destroy())

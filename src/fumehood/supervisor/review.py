@@ -121,6 +121,10 @@ class BaseReview(ABC):
     def _patience(self) -> AbstractContextManager[None]:
         return nullcontext()
 
+    async def _turn_to_remains(self) -> None:
+        """For a sandbox in another process, that process does it."""
+        return
+
     async def baseline(self) -> Baseline:
         return await _in_thread(self._load)
 
@@ -210,6 +214,7 @@ class BaseReview(ABC):
         try:
             with suppress(FumehoodError, OSError):
                 await self._life.halt()
+            await self._turn_to_remains()
             kept = await self._keep()
         except (FumehoodError, OSError) as error:
             if not self.is_quiet:
@@ -378,6 +383,11 @@ class Review(BaseReview):
 
     def _patience(self) -> AbstractContextManager[None]:
         return self._link.patience(_LOOK_SECONDS)
+
+    async def _turn_to_remains(self) -> None:
+        if self._link.remains and (link := await self._link.remains):
+            self._link, self._processes = link, ProcessTable(link, self._given)
+            self._files = FileCalls(link, self._given)
 
     async def _execute(self, launch: Launch) -> Result:
         return await self._processes.execute(f"git-{os.urandom(8).hex()}", launch)

@@ -9,12 +9,15 @@ a deleted file has moved there.
 """
 
 import os
+import shutil
 import stat
 from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
+from fumehood.backends.disk import reserve
 from fumehood.errors import FumehoodError
+from fumehood.home import state_folder
 from fumehood.options import Options
 from fumehood.options.values import format_size
 from fumehood.wire import tree
@@ -28,6 +31,7 @@ from fumehood.workspace.risky import judged
 
 MAX_NEW = 250_000
 MAX_LISTING = 128 << 20
+_SOME_ROOM = 32 << 20  # For the edits of a sandbox that was stopped at the host's reserve.
 
 
 class _Listing(NamedTuple):
@@ -52,6 +56,9 @@ class Comparison:
         self._largest = options.max_file if "max_file" in options.asked else options.disk
         self._named = {place for path in named for place in (path, *parents(path))}
         self._spool = Spool.temporary()
+        # Half of what is over the reserve, since the changes are then stored under their id too.
+        disk = shutil.disk_usage(state_folder())
+        self._room = max((disk.free - reserve(disk.total)) // 2, min(_SOME_ROOM, disk.free // 8))
         self._found: dict[str, Version | None] = {}
         self._unread: dict[str, str] = {}
         self._unread_sizes: dict[str, int | None] = {}
@@ -98,7 +105,7 @@ class Comparison:
             if self._unfinished is not None:
                 self._extend(self._unfinished, payload)
                 if kind == tree.LAST:
-                    self._unfinished = None
+                    self._finish(self._unfinished)
                 continue
             self._records += 1
             if depth > len(self._open_folders) or self._records > self._most_records():
@@ -111,7 +118,9 @@ class Comparison:
                 mode |= stat.S_IFLNK if kind == tree.LINK else stat.S_IFREG
                 self._found[path] = Version(mode, self._spool, self._spool.size, 0)
                 self._extend(path, payload)
-                self._unfinished = path if kind == tree.FIRST else None
+                self._unfinished = path
+                if kind != tree.FIRST:
+                    self._finish(path)
             elif kind != tree.SKIPPED and path not in self._visited:
                 raise ProtocolError("a file was sent that was not asked for")
             elif kind == tree.FIRST:
@@ -127,7 +136,7 @@ class Comparison:
             for path, why in self._unread.items()
         ]
         for path, new in self._found.items():
-            if path not in self._unread and not same(old := baseline.version(path), new):
+            if path not in self._unread and ((old := baseline.version(path)) or new):
                 edits.append(Edit(path, old, new))
         edits = [self._placed(edit) for edit in edits]
         self._differing |= {edit.remade for edit in edits if edit.remade} - self._named
@@ -306,9 +315,18 @@ class Comparison:
         if path not in self._unread and (version := self._found.get(path)):
             if version.size + len(payload) > self.wanted[path]:
                 self._leave_unread(path, self._over_max_file())
+            elif self._spool.size + len(payload) > self._room:
+                self._leave_unread(path, "the host's disk has no room for it; free some")
             else:
                 self._spool.append(payload)
                 self._found[path] = version._replace(size=version.size + len(payload))
+
+    def _finish(self, path: str) -> None:
+        self._unfinished = None
+        version = self._found.get(path)
+        if version and (path in self._unread or same(self._baseline.version(path), version)):
+            self._spool.take_back(version)
+            del self._found[path]
 
     def _over_max_file(self) -> str:
         return f"it is over {format_size(self._largest)}; raise `max_file`"

@@ -12,7 +12,7 @@ CHUNK = 1 << 20
 
 
 class Spool:
-    """A file that only grows. It is closed with the last version that points into it."""
+    """A file that grows at its end. It is closed with the last version that points into it."""
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
@@ -33,6 +33,10 @@ class Spool:
             written = os.pwrite(self.descriptor, rest, self.size)
             self.size += written
             rest = rest[written:]
+
+    def take_back(self, last: "Version") -> None:
+        """Let the next version have the place of the last."""
+        self.size = last.offset
 
     def add(self, mode: int, chunks: Iterable[bytes]) -> "Version":
         offset = self.size

@@ -1,10 +1,13 @@
 """What must stay read-only in a `direct` workspace, because the host's git would run it."""
 
 import os
+import re
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
+from fumehood.backends.watchdog import Watchdog
 from fumehood.errors import ConfigError
 from fumehood.workspace import exact, gitfiles, indirect
 from fumehood.workspace.folder import is_within, read_start
@@ -14,6 +17,7 @@ from fumehood.workspace.folder import is_within, read_start
 _COMMONDIR = "commondir"
 _ITSELF = b"./\n"
 _LOCK_SECONDS = 2
+_UNSEEN_END_SECONDS = 30.0  # For a sandbox to end after its owner, where its processes are hidden.
 _CONFIG_BYTES = 1 << 20
 
 
@@ -122,7 +126,9 @@ class GitGuard:
                     break
                 fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
                 if os.fstat(fd).st_nlink:
-                    self._undo.callback(_remove_if_unused, path, os.dup(fd))
+                    self._undo.callback(_remove_if_unused, path, held := os.dup(fd))
+                    watchdog = Watchdog(_remove_after_owner, path, str(held), keep=[held])
+                    self._undo.callback(watchdog.dismiss)
                     return
             if time.monotonic() > deadline:
                 raise ConfigError(f"{path!r} is locked; end the other sandbox in that workspace")
@@ -158,6 +164,28 @@ def _replaceable(path: str) -> ConfigError:
         f"git uses {path!r}, which is reached through a link that the code could replace; "
         "put the real thing there, or use workspace_mode='review'"
     )
+
+
+def _remove_after_owner(path: str, fd: str) -> None:
+    """Not while code may run: a file that is removed loses its mount, and can be made anew."""
+    sees_all = os.access("/proc/1/mountinfo", os.R_OK)
+    pause = 0.5 if sees_all else _UNSEEN_END_SECONDS
+    time.sleep(pause)
+    while _is_mounted(path):
+        time.sleep(pause := min(2 * pause, _UNSEEN_END_SECONDS))
+    _remove_if_unused(path, int(fd))
+
+
+def _is_mounted(path: str) -> bool:
+    """In any process. A table gives only the path within the file system, so compare the ends."""
+    wanted = os.fsencode(path).split(b"/")
+    for table in Path("/proc").glob("[0-9]*/mountinfo"):
+        with suppress(OSError):
+            for found in re.findall(rb"(?m)^(?:\S+ ){3}/(\S*commondir) ", table.read_bytes()):
+                plain = re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), found)
+                if (end := plain.split(b"/")[-4:]) == wanted[-len(end) :]:
+                    return True
+    return False
 
 
 def _remove_if_unused(path: str, fd: int) -> None:

@@ -178,15 +178,21 @@ def _write_scratch(
     parent: int, version: Version, permissions: int | None, owner: os.stat_result
 ) -> None:
     first = 0o600 if permissions is not None else 0o777 if version.mode & 0o100 else 0o666
-    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-    with open(os.open(SCRATCH_NAME, flags, first, dir_fd=parent), "wb") as file:
+    try:  # With no name until it is whole, so that a kill leaves no part of it.
+        fd, is_named = os.open(".", os.O_WRONLY | os.O_TMPFILE, first, dir_fd=parent), False
+    except (AttributeError, OSError):  # Only Linux has that, and not on every file system.
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+        fd, is_named = os.open(SCRATCH_NAME, flags, first, dir_fd=parent), True
+    with open(fd, "wb") as file:
         file.writelines(version.chunks())
         file.flush()
         with suppress(OSError):
-            os.fchown(file.fileno(), owner.st_uid, owner.st_gid)
+            os.fchown(fd, owner.st_uid, owner.st_gid)
         if permissions is not None:
-            os.fchmod(file.fileno(), permissions)
-        os.fsync(file.fileno())
+            os.fchmod(fd, permissions)
+        os.fsync(fd)
+        if not is_named:
+            os.link(f"/proc/self/fd/{fd}", SCRATCH_NAME, dst_dir_fd=parent)
 
 
 def _hand_over(name: str, parent: int, owner: os.stat_result) -> None:

@@ -4,3 +4,8 @@ guard      the process that watches one sandbox, counts its files, and kills its
 suspect    that sandbox as the guard sees it: its freezer, its processes and what they hold open
 watch      the owner's end of the guard's socket, and what `protections` says
 """
+
+
+def reserve(total: int) -> int:
+    """The bytes that sandboxes leave free on a file system of this size."""
+    return min(512 << 20, total // 8)

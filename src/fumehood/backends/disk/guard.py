@@ -15,6 +15,7 @@ import time
 from contextlib import suppress
 
 from ...guest import sizes
+from . import reserve
 from .suspect import Suspect
 
 TYPE_CHECKING = False
@@ -23,8 +24,6 @@ if TYPE_CHECKING:
     from typing import Any
 
 MIB = 1 << 20
-RESERVE = 512 * MIB
-"""Code that writes is stopped once less than this is free, or an eighth of a small file system."""
 _RESERVED_FILES = 65536
 
 # These three add up to how far a writer can get, which is promised to be 256 MiB at most.
@@ -116,7 +115,7 @@ class Guard:
             space = os.statvfs(fd)
             available = space.f_bavail * space.f_frsize
             free += available + space.f_favail * sizes.BLOCK
-            headrooms.append(available - min(RESERVE, space.f_blocks * space.f_frsize // 8))
+            headrooms.append(available - reserve(space.f_blocks * space.f_frsize))
             self._is_low |= space.f_favail < min(_RESERVED_FILES, space.f_files // 8)
         self._headroom = min(headrooms)
         self._is_low |= self._headroom < 0

@@ -7,25 +7,28 @@ import contextlib
 import os
 import re
 import sys
+from dataclasses import replace
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from fumehood.backends import image_settings, launch
-from fumehood.backends.base import Boundary, Capture, Ending, Usage
+from fumehood.backends.base import WORKSPACE, Boundary, Capture, Ending, Usage
 from fumehood.backends.docker import lent, mounts, roots
 from fumehood.backends.docker.container import (
     Container,
     owner_labels,
     prepare_to_kill,
+    remove,
 )
 from fumehood.backends.docker.engine import Engine, EngineRefused
 from fumehood.backends.docker.images import archive_of
 from fumehood.backends.docker.plan import Plan
 from fumehood.backends.docker.promises import protections_of
 from fumehood.backends.docker.storage import Storage
-from fumehood.backends.docker.watchdog import Watchdog
+from fumehood.backends.docker.watchdog import end_container
 from fumehood.backends.tasks import uninterrupted
 from fumehood.backends.text import one_line
+from fumehood.backends.watchdog import Watchdog
 from fumehood.errors import BackendUnavailable, ConfigError
 
 if TYPE_CHECKING:
@@ -109,9 +112,14 @@ class ContainerBoundary(Boundary):
         self._watching: asyncio.Task[None] | None = None
         self._ending: Ending | None = None
         self._writes_to_host = False
+        self._volume: str | None = None
 
     async def start(self, plan: Plan) -> None:
         """The caller must `destroy` this if it fails."""
+        # There a memory kill takes the guest too, and the work in /workspace must outlast it.
+        if plan.gvisor and WORKSPACE in plan.volumes and not (self.storage or plan.podman):
+            self._volume = plan.lasting_volume or f"{self._container.name}-workspace"
+            plan = replace(plan, lasting_volume=self._volume)
         engine, self._plan = self._engine, plan
         self.workdir = image_settings.workdir(plan.image.workdir, plan.home)
         self._writes_to_host = any(bind.writable for bind in plan.options.binds)
@@ -171,7 +179,8 @@ class ContainerBoundary(Boundary):
         if self._watchdog is None:
             started = await self._started()
             if self._removal is None:
-                self._watchdog = Watchdog(self._engine.endpoint, self._id, started)
+                address = self._engine.endpoint.to_json()
+                self._watchdog = Watchdog(end_container, address, self._id, started)
         await self._set_paused(True)
 
     async def resume(self) -> None:
@@ -225,6 +234,20 @@ class ContainerBoundary(Boundary):
             await asyncio.sleep(_LAST_WORDS_SECONDS)
             self.stream.abort()
 
+    async def reopen(self) -> Boundary | None:
+        if not (self._volume and await self._engine.find(f"volumes/{self._volume}")):
+            return None
+        await self._container.remove()
+        options = replace(self._plan.options, preload=())
+        successor = ContainerBoundary(await Engine.connect(options.engine))
+        try:
+            await successor.start(replace(self._plan, options=options))
+        except BaseException:
+            await successor.destroy()
+            raise
+        self._volume = None
+        return successor
+
     async def why_ended(self) -> Ending:
         if self._ending is None:
             events: dict[str, str | None] = {}
@@ -241,7 +264,7 @@ class ContainerBoundary(Boundary):
             await uninterrupted(asyncio.wait([removal]))
 
     async def release(self) -> None:
-        if self._writes_to_host or self.storage:
+        if self._writes_to_host or self.storage or self._volume:
             await self.destroy()
             return
         # The engine takes a quarter of a cold run to remove a container, and needs no help with it.
@@ -275,6 +298,9 @@ class ContainerBoundary(Boundary):
                         await roots.put_away(
                             self._engine, self.storage, plan.image, plan.settings({})
                         )
+                if self._volume:
+                    with contextlib.suppress(BackendUnavailable):  # A later sweep removes it.
+                        await remove(self._engine, f"volumes/{self._volume}")
             finally:
                 if self.storage:
                     await self.storage.claim.remove()

@@ -5,6 +5,7 @@ import contextlib
 import os
 import time
 from collections.abc import Mapping
+from datetime import datetime
 from typing import Any
 
 from fumehood.backends import owner
@@ -123,6 +124,13 @@ async def _remove_lost_volumes(engine: Engine) -> list[str]:
     filters = {"label": [SCRATCH_LABEL], "dangling": ["true"]}
     removed = []
     for volume in (await engine.call("GET", "volumes", filters=filters)).get("Volumes") or ():
+        labels = volume["Labels"]
+        if OWNER_LABEL in labels and not (
+            labels.get(MACHINE_LABEL) == machine_id() and owner.is_dead(labels[OWNER_LABEL])
+        ):
+            age = time.time() - datetime.fromisoformat(volume["CreatedAt"]).timestamp()
+            if age < _ABANDONED_SECONDS:
+                continue  # Its owner is about to bring the work out.
         with contextlib.suppress(EngineRefused):  # It has just gone, with its container.
             await engine.call("DELETE", f"volumes/{volume['Name']}")
             removed.append(f"volume {one_line(volume['Name'])}")

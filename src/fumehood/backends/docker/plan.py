@@ -11,7 +11,7 @@ from typing import Any
 from fumehood.backends import agent, binds, launch, seccomp
 from fumehood.backends.base import WORKSPACE
 from fumehood.backends.docker import lent, mounts
-from fumehood.backends.docker.container import SCRATCH_LABEL, uses_host_kernel
+from fumehood.backends.docker.container import SCRATCH_LABEL, owner_labels, uses_host_kernel
 from fumehood.backends.docker.engine import EngineReport
 from fumehood.backends.docker.images import Image, User
 from fumehood.backends.docker.storage import volume_name
@@ -56,6 +56,8 @@ class Plan:
     image: Image
     user: User
     lends_python: bool = False
+    lasting_volume: str | None = None
+    """The name of a /workspace that the container's death leaves behind."""
 
     @property
     def tests_python(self) -> bool:
@@ -274,8 +276,11 @@ class Plan:
         for mount in found:
             if self.options.storage and mount["Target"] in parts:
                 mount["Source"] = volume_name(self.options.storage, parts[mount["Target"]])
-            else:
-                mount["VolumeOptions"] = {"NoCopy": True, "Labels": {SCRATCH_LABEL: "1"}}
+                continue
+            labels = {SCRATCH_LABEL: "1"}
+            if self.lasting_volume and mount["Target"] == WORKSPACE:
+                mount["Source"], labels = self.lasting_volume, labels | owner_labels()
+            mount["VolumeOptions"] = {"NoCopy": True, "Labels": labels}
         if self.lends_python:
             name = lent.volume_name()
             found.append({**volume, "Source": name, "Target": lent.FOLDER, "ReadOnly": True})
