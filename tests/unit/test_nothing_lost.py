@@ -11,7 +11,7 @@ from reviews import begin, changes, changes_between, finish
 from workspaces import Link, Program, described, found, make, repository
 
 from fumehood import ConfigError, FumehoodError, PolicyDenied
-from fumehood.workspace import store
+from fumehood.workspace import comparison, store
 from fumehood.workspace.apply import apply, undo
 from fumehood.workspace.patch import patch
 from fumehood.workspace.target import Target
@@ -238,6 +238,26 @@ def test_a_review_leaves_the_hosts_reserve_and_saves_what_fits(tmp_path, monkeyp
     usage = shutil.disk_usage(tmp_path)._replace(total=1 << 40, free=8000)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
     assert risks(changes(tmp_path, before, after)) == {"moved": True, "moves": True, "small": False}
+
+
+def test_what_filled_the_disk_does_not_crowd_out_an_edit(tmp_path):
+    compared = begin(make(tmp_path / "host", {"src/app.py": b"old"}), disk="16m")
+    copy = make(tmp_path / "copy", {"src/app.py": b"new", "a": b"", "b": b"", "c": b""})
+    for name in "abc":
+        os.truncate(copy / name, 8 << 20)
+    edits = finish(compared, copy)
+    assert sorted(risks(edits).values()) == [False, False, True, True]
+    assert "src/app.py" in paths(edits.chosen(None))
+
+
+def test_the_search_for_a_move_into_a_remade_folder_is_bounded(tmp_path, monkeypatch):
+    host = make(tmp_path / "host", {"a": b"ours", "gone": b"other"})
+    copy = make(tmp_path / "copy", {f"node_modules/{it}": b"same" for it in range(20)})
+    assert paths(changes_between(host, copy).chosen(None)) == ["a", "gone"]
+    monkeypatch.setattr(comparison, "MAX_NEW", 5)
+    edits = finish(compared := begin(host), copy)
+    assert len(compared.wanted) <= 5
+    assert risks(edits) == {"a": True, "gone": False, "node_modules": True}
 
 
 def test_a_roll_back_that_fails_lists_the_files_and_the_way_on(tmp_path, monkeypatch):

@@ -70,7 +70,8 @@ class Comparison:
         """The remade folders that get a line."""
         self._doubts: dict[str, int] = {}
         """Touched files in those folders, which only their bytes can show to have changed."""
-        self._new_paths = self._listing_bytes = self._promised_bytes = 0
+        self._wanted_sizes: dict[str, int] = {}
+        self._new_paths = self._listing_bytes = 0
         self._records = self._received_bytes = 0
         self._open_folders: list[str] = []
         self._unfinished: str | None = None
@@ -94,6 +95,7 @@ class Comparison:
                 self._glance(folder, folder, listing)
         if not self.folders:
             self._settle_remade()
+            self._keep_within_disk()
 
     def fetched(self, batch: bytes) -> None:
         self._received_bytes += len(batch)
@@ -226,8 +228,12 @@ class Comparison:
             self._differing.add(top)
         for name, state in listing.touched.items():
             size = _size(state)
-            if size in gone_sizes:
+            if size in gone_sizes and self._new_paths < MAX_NEW:
+                self._new_paths += name not in known
                 self._want(prefix + name, state)
+            elif size in gone_sizes:  # Too many to read, and the deleted file could be any.
+                self._unread_sizes[prefix + name] = size
+                self._differing.add(top)
             elif name not in known or state[:1] == "?" or size not in (None, known[name].size):
                 self._differing.add(top)
             else:
@@ -267,14 +273,20 @@ class Comparison:
         most = max(self._largest, old.size if old else 0)
         if state[:1] == "?":
             self._leave_unread(path, "it cannot be read; give it mode 644", size)
-        elif self._promised_bytes + (size := size or 0) > self._options.disk:
-            self._leave_unread(path, "the changes are over `disk` in all", size)
-        elif size > most:
+        elif (size := size or 0) > most and size <= self._options.disk:
             self._leave_unread(path, self._over_max_file(), size)
         else:
-            self._promised_bytes += size
-            self.wanted[path] = most
+            self.wanted[path], self._wanted_sizes[path] = most, size
             self._found[path] = None  # Unless it is still there when it is fetched.
+
+    def _keep_within_disk(self) -> None:
+        """The largest go first, so that what filled the disk does not crowd out the edits."""
+        sizes = self._wanted_sizes
+        total = 0
+        for path in sorted(sizes, key=sizes.__getitem__):
+            if (total := total + sizes[path]) > self._options.disk:
+                del self.wanted[path], self._found[path]
+                self._leave_unread(path, "the changes are over `disk` in all", sizes[path])
 
     def _leave_unread(self, path: str, why: str, size: int | None = None) -> None:
         """With no `size`, anything could be there."""
