@@ -75,6 +75,13 @@ def test_with_no_terminal_changes_are_kept_for_diff_and_apply(root):
     assert fumehood("diff", id, code=125).stderr.count("\n") == 1
 
 
+def test_a_move_is_one_change_both_ways(root):
+    stderr = fumehood(*EXEC, "--apply", "--", "mv", "a", "moved").stderr
+    [id] = re.findall(r"applied 1 change;.* --undo (\w+)", stderr)
+    assert "took back 1 change " in fumehood("apply", "--undo", id).stderr
+    assert found(root) == described(START)
+
+
 def test_apply_and_patch_flags(root, tmp_path):
     done = fumehood(*EXEC, "--apply", "--patch", tmp_path / "p", "--json", *EDIT, code=3)
     report = json.loads(done.stdout)

@@ -28,6 +28,7 @@ def command(
     from fumehood.cli import showing
     from fumehood.workspace import apply, store
     from fumehood.workspace.changes import path_names
+    from fumehood.workspace.moves import paired
     from fumehood.workspace.shelf import baseline_of
 
     if undo + discard + bool(paths) > 1:
@@ -43,7 +44,7 @@ def command(
             back = (recorder or apply).undo(id)
             if baseline:
                 baseline.undone(back.edits, id)
-        say(f"took back {showing.counted(back)} in {back.root}")
+        say(f"took back {showing.counted(back.having(paired(back.edits)))} in {back.root}")
         report = {"undone": [edit.path for edit in back.edits]}
     elif discard:
         if not store.kept.path(id).exists():
