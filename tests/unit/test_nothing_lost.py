@@ -142,6 +142,12 @@ def test_a_move_to_a_risky_place_is_applied_whole_or_not_at_all(tmp_path, end):
     assert found(edits.root) == described(rules | {end: b"notes", "gone": b"other"})
 
 
+@pytest.mark.parametrize("end", ["AGENTS.md", "plain.md"])
+def test_a_name_that_is_used_again_waits_with_the_move_away_from_it(tmp_path, end):
+    edits = changes(tmp_path, {"a": b"first", "b": b"second"}, {end: b"first", "a": b"second"})
+    assert risks(edits) == dict.fromkeys(["a", "b", end], end == "AGENTS.md")
+
+
 def test_a_file_that_moved_to_where_it_cannot_be_read_is_not_deleted(tmp_path):
     before = {"a": b"x" * 20, "gone": b"other"}
     edits = changes(tmp_path, before, {"b": b"x" * 20}, max_file=10)

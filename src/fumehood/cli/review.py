@@ -100,6 +100,8 @@ class Ending:
     def _safe(self, changes: ChangeSet) -> ChangeSet:
         named = path_names(self._copy_out, changes.root) or ()
         places = {place for edit in changes.edits for place in (edit.path, *parents(edit.path))}
+        for name in set(named) - places:
+            say(f"--copy-out {showing.escaped(name)}: nothing there has changed")
         return changes.chosen(["", *(name for name in named if name in places)])
 
     def _collect(self, box: "Sandbox") -> None:

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 from weakref import WeakKeyDictionary
 
 from fumehood.backends.base import WORKSPACE
-from fumehood.errors import ConfigError, FumehoodError, SandboxGone
+from fumehood.errors import ConfigError, FumehoodError
 from fumehood.options import Options
 from fumehood.options.values import format_size
 from fumehood.result import Result
@@ -231,11 +231,11 @@ class BaseReview(ABC):
         try:
             async with self._turn:
                 changes = await self._compare(names)
-        except SandboxGone:
+        except (FumehoodError, OSError) as error:
             if self._reviewed is None:
                 raise
             changes = self._reviewed
-            trouble.append("the sandbox ended abruptly, so its changes are those last looked at")
+            trouble.append(f"the changes are those last looked at, since {error}")
         else:
             try:
                 bundle = await self.bundle()

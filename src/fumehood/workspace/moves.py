@@ -12,6 +12,7 @@ from fumehood.workspace.contents import Version
 
 def paired(edits: list[Edit]) -> list[Edit]:
     """The same edits, with `moved` and `waits` filled in. An empty file has nothing to lose."""
+    edits = _guarding_reused_names(edits)
     sources = [(edit, edit.old) for edit in edits if edit.old and not edit.new and edit.old.size]
     sizes = {old.size for _, old in sources}
     places: defaultdict[bytes, list[Edit]] = defaultdict(list)
@@ -35,6 +36,27 @@ def paired(edits: list[Edit]) -> list[Edit]:
             halves[source.path] = _half(source, place, "to")
             halves.setdefault(place.path, _half(place, source, "from"))
     return [halves.get(edit.path, edit) for edit in edits]
+
+
+def _guarding_reused_names(edits: list[Edit]) -> list[Edit]:
+    """A file that moved to a risky name is no more to be overwritten than deleted."""
+    ends = [
+        (it.path, it.new) for it in edits if it.new and it.risk and not (it.unread or it.remade)
+    ]
+    sizes = {it.old.size for it in edits if it.old and it.new and not it.risk}
+    sizes &= {new.size for _, new in ends} - {0}
+    waiting = {_digest(new): path for path, new in ends if new.size in sizes}
+    for edit in edits:
+        if edit.new and not edit.risk and edit.new.size in sizes:
+            waiting.pop(_digest(edit.new), None)
+
+    def guarded(edit: Edit) -> Edit:
+        is_suspect = edit.new and not edit.risk and edit.old and edit.old.size in sizes
+        if is_suspect and edit.old and (end := waiting.get(_digest(edit.old))):
+            return edit._replace(risk=f"its old contents are now in {end!r}, which is risky")
+        return edit
+
+    return list(map(guarded, edits))
 
 
 def _half(edit: Edit, other: Edit, way: str) -> Edit:
