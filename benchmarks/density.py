@@ -48,7 +48,7 @@ def throughput():
         return all_of_them
 
     def wait_for_teardown():
-        fumehood.Sandbox(backend="native").close()  # The warden removes sandboxes in order.
+        fumehood.Sandbox(backend="native").close()  # The monitor removes sandboxes in order.
 
     rivals = {BARE: many(bare()), "fumehood": many(ours(backend="native"), wait_for_teardown)}
     times = race(rivals, 3, 1)
@@ -63,7 +63,7 @@ def descendants(pid):
 
 
 def mib_in_use():
-    """The PSS of this process and all below it, the warden and the template too."""
+    """The PSS of this process and all below it, the monitor and the zygote too."""
     pids = ("self", *descendants("self"))
     return sum(read_counter(f"/proc/{pid}/smaps_rollup", b"Pss:") for pid in pids) / 1024
 

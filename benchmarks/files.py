@@ -17,7 +17,7 @@ import aiodocker
 import harness
 
 import fumehood
-from fumehood.sandbox.background import call
+from fumehood.client.background import call
 
 SIZE = 256 << 20
 LABELS = {"benchmark": str(os.getpid())}

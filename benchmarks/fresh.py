@@ -82,7 +82,7 @@ def back_to_back():
         return all_of_them
 
     def wait_for_teardown():
-        fumehood.Sandbox(backend="native").close()  # The warden removes sandboxes in order.
+        fumehood.Sandbox(backend="native").close()  # The monitor removes sandboxes in order.
 
     rivals = {
         BARE: thousand(bare()),

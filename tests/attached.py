@@ -1,4 +1,4 @@
-"""Runs a test's unnamed sandboxes in the holder, so that each call crosses the protocol."""
+"""Runs a test's unnamed sandboxes in the daemon, so that each call crosses the protocol."""
 
 import os
 import signal
@@ -44,10 +44,10 @@ NATIVE = _Native("native")
 
 
 def place(options):
-    from fumehood.holder import client
+    from fumehood.daemon import client
 
-    holder = client.place()
-    return replace(holder, prepare=lambda given: holder.prepare(replace(given, backend="native")))
+    daemon = client.place()
+    return replace(daemon, prepare=lambda given: daemon.prepare(replace(given, backend="native")))
 
 
 def covers(item):
@@ -57,8 +57,8 @@ def covers(item):
     return item.path.stem in ALWAYS | SLOW and item.originalname not in IN_PROCESS_ONLY
 
 
-def holder_of(home):
-    """The process id of the holder for this FUMEHOOD_HOME, or None if there is none."""
+def daemon_of(home):
+    """The process id of the daemon for this FUMEHOOD_HOME, or None if there is none."""
     if os.name != "posix":
         return None
     import fcntl
@@ -74,7 +74,7 @@ def holder_of(home):
     return None
 
 
-def stop_holder(home, how=signal.SIGTERM):
-    if pid := holder_of(home):
+def stop_daemon(home, how=signal.SIGTERM):
+    if pid := daemon_of(home):
         os.kill(pid, how)
-        eventually(lambda: holder_of(home) != pid, 60)
+        eventually(lambda: daemon_of(home) != pid, 60)

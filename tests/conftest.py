@@ -24,7 +24,7 @@ import on_microvm
 import on_remote
 import pytest
 
-from fumehood.sandbox import places
+from fumehood.client import places
 
 CHECKOUT = Path(__file__).parent.parent
 KEYWORDS = {
@@ -67,7 +67,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "emulated: it keeps a core busy with QEMU")
     folder = tempfile.mkdtemp(prefix="fumehood-tests-")
     config.add_cleanup(functools.partial(shutil.rmtree, folder, ignore_errors=True))
-    config.add_cleanup(functools.partial(attached.stop_holder, f"{folder}/home"))
+    config.add_cleanup(functools.partial(attached.stop_daemon, f"{folder}/home"))
     config.add_cleanup(patch.undo)
     config.add_cleanup(on_remote.stop)
     patch.setitem(places.ELSEWHERE, "attached", "attached:place")

@@ -14,6 +14,6 @@ FILES = {
         "test_packages",
     },
     "kubernetes": _LANGUAGES | _ON_THE_HOST,
-    "microvm": _LANGUAGES | _ON_THE_HOST | {"test_interpreter", "test_fleet", "test_expiry"},
+    "microvm": _LANGUAGES | _ON_THE_HOST | {"test_interpreter", "test_manager", "test_expiry"},
     "remote": _LANGUAGES,
 }

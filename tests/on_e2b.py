@@ -35,7 +35,7 @@ LEFT_OUT_ON_PROVIDERS = {
         ),
         "for time: it tests what lies above the stream, with many a machine",
     ),
-    "test_fleet": "for time: test_providers.py takes a named sandbox through its life",
+    "test_manager": "for time: test_providers.py takes a named sandbox through its life",
 }
 LEFT_OUT = {
     **LEFT_OUT_ON_PROVIDERS,

@@ -9,19 +9,19 @@ import sys
 import threading
 from dataclasses import replace
 
+from fumehood.client import places
 from fumehood.options import parse_option, resolve
-from fumehood.sandbox import places
 
 LEFT_OUT = {
     "test_bound_workspace": "the folder is the client's, so only the mode review is taken",
     "test_snapshots": "it drives a supervisor of its own, below any client",
-    "test_fleet": "it drives a fleet of its own, below any client",
+    "test_manager": "it drives a manager of its own, below any client",
     "test_a_run_is_recorded_without_its_code_or_output": "`audit` is refused",
     "test_each_use_is_fresh_and_size_caps_live_sandboxes": "it counts in a local back end",
     "test_a_sandbox_that_dies_on_the_shelf_is_replaced": "it counts in a local back end",
     "test_processes_interpreters_and_ports_survive_a_detach": "a port ends with its client",
     "test_snapshots_forks_and_restores": "it lists this machine's snapshots",
-    "test_files_survive_the_death_of_the_holder": "there is no holder",
+    "test_files_survive_the_death_of_the_daemon": "there is no daemon",
     "test_corpus": "it tests the seccomp list, which is the native back end's",
 }
 """Files and tests, each with its reason."""
@@ -43,7 +43,7 @@ def why_unavailable():
 
 def place(options):
     """The tests give `trust` to the firewall. Here its paths are the server's too."""
-    from fumehood.attach import remote
+    from fumehood.rpc import remote
 
     real = remote.place(options)
     if options.url != keywords()["url"]:

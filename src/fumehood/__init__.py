@@ -3,7 +3,35 @@
 # Names load at first use: helper processes start through this file, and must do so quickly.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from fumehood.attach.status import SandboxInfo as SandboxInfo
+    from fumehood.client.asynchronous import AsyncSandbox as AsyncSandbox
+    from fumehood.client.asynchronous import arun as arun
+    from fumehood.client.batch import FailedJob as FailedJob
+    from fumehood.client.batch import Job as Job
+    from fumehood.client.blocking import Sandbox as Sandbox
+    from fumehood.client.blocking_pool import Pool as Pool
+    from fumehood.client.commands import Script as Script
+    from fumehood.client.file_records import FileEntry as FileEntry
+    from fumehood.client.file_records import FileEvent as FileEvent
+    from fumehood.client.file_records import FileMatch as FileMatch
+    from fumehood.client.file_records import Listing as Listing
+    from fumehood.client.files import AsyncFiles as AsyncFiles
+    from fumehood.client.files import Files as Files
+    from fumehood.client.network import AsyncNetwork as AsyncNetwork
+    from fumehood.client.network import Network as Network
+    from fumehood.client.one_run import run as run
+    from fumehood.client.pool import AsyncPool as AsyncPool
+    from fumehood.client.ports import AsyncPort as AsyncPort
+    from fumehood.client.ports import Port as Port
+    from fumehood.client.process import AsyncProcess as AsyncProcess
+    from fumehood.client.process import Piece as Piece
+    from fumehood.client.process import Process as Process
+    from fumehood.client.stored import Snapshot as Snapshot
+    from fumehood.client.stored import import_snapshot as import_snapshot
+    from fumehood.client.stored import list_sandboxes as list_sandboxes
+    from fumehood.client.stored import list_snapshots as list_snapshots
+    from fumehood.client.stored import sweep as sweep
+    from fumehood.client.watcher import AsyncWatcher as AsyncWatcher
+    from fumehood.client.watcher import Watcher as Watcher
     from fumehood.errors import ApplyConflict as ApplyConflict
     from fumehood.errors import AuditError as AuditError
     from fumehood.errors import BackendUnavailable as BackendUnavailable
@@ -28,35 +56,7 @@ if TYPE_CHECKING:
     from fumehood.result import CellError as CellError
     from fumehood.result import Display as Display
     from fumehood.result import Result as Result
-    from fumehood.sandbox.asynchronous import AsyncSandbox as AsyncSandbox
-    from fumehood.sandbox.asynchronous import arun as arun
-    from fumehood.sandbox.batch import FailedJob as FailedJob
-    from fumehood.sandbox.batch import Job as Job
-    from fumehood.sandbox.blocking import Sandbox as Sandbox
-    from fumehood.sandbox.blocking_pool import Pool as Pool
-    from fumehood.sandbox.commands import Script as Script
-    from fumehood.sandbox.file_records import FileEntry as FileEntry
-    from fumehood.sandbox.file_records import FileEvent as FileEvent
-    from fumehood.sandbox.file_records import FileMatch as FileMatch
-    from fumehood.sandbox.file_records import Listing as Listing
-    from fumehood.sandbox.files import AsyncFiles as AsyncFiles
-    from fumehood.sandbox.files import Files as Files
-    from fumehood.sandbox.network import AsyncNetwork as AsyncNetwork
-    from fumehood.sandbox.network import Network as Network
-    from fumehood.sandbox.one_run import run as run
-    from fumehood.sandbox.pool import AsyncPool as AsyncPool
-    from fumehood.sandbox.ports import AsyncPort as AsyncPort
-    from fumehood.sandbox.ports import Port as Port
-    from fumehood.sandbox.process import AsyncProcess as AsyncProcess
-    from fumehood.sandbox.process import Piece as Piece
-    from fumehood.sandbox.process import Process as Process
-    from fumehood.sandbox.stored import Snapshot as Snapshot
-    from fumehood.sandbox.stored import import_snapshot as import_snapshot
-    from fumehood.sandbox.stored import list_sandboxes as list_sandboxes
-    from fumehood.sandbox.stored import list_snapshots as list_snapshots
-    from fumehood.sandbox.stored import sweep as sweep
-    from fumehood.sandbox.watcher import AsyncWatcher as AsyncWatcher
-    from fumehood.sandbox.watcher import Watcher as Watcher
+    from fumehood.rpc.status import SandboxInfo as SandboxInfo
     from fumehood.store.logs import LogEntry as LogEntry
     from fumehood.supervisor.files import Transfer as Transfer
     from fumehood.supervisor.stats import Stats as Stats
@@ -65,13 +65,13 @@ if TYPE_CHECKING:
 
 _MODULES = {
     "ApplyConflict": "errors",
-    "AsyncFiles": "sandbox.files",
-    "AsyncNetwork": "sandbox.network",
-    "AsyncPool": "sandbox.pool",
-    "AsyncPort": "sandbox.ports",
-    "AsyncProcess": "sandbox.process",
-    "AsyncSandbox": "sandbox.asynchronous",
-    "AsyncWatcher": "sandbox.watcher",
+    "AsyncFiles": "client.files",
+    "AsyncNetwork": "client.network",
+    "AsyncPool": "client.pool",
+    "AsyncPort": "client.ports",
+    "AsyncProcess": "client.process",
+    "AsyncSandbox": "client.asynchronous",
+    "AsyncWatcher": "client.watcher",
     "Attempt": "result",
     "AuditError": "errors",
     "BackendUnavailable": "errors",
@@ -80,48 +80,48 @@ _MODULES = {
     "ConfigError": "errors",
     "Credential": "options.network_credentials",
     "Display": "result",
-    "FailedJob": "sandbox.batch",
-    "FileEntry": "sandbox.file_records",
-    "FileEvent": "sandbox.file_records",
-    "FileMatch": "sandbox.file_records",
-    "Files": "sandbox.files",
+    "FailedJob": "client.batch",
+    "FileEntry": "client.file_records",
+    "FileEvent": "client.file_records",
+    "FileMatch": "client.file_records",
+    "Files": "client.files",
     "FumehoodError": "errors",
     "FunctionError": "errors",
-    "Job": "sandbox.batch",
-    "Listing": "sandbox.file_records",
+    "Job": "client.batch",
+    "Listing": "client.file_records",
     "LogEntry": "store.logs",
     "Mount": "options.mounts",
-    "Network": "sandbox.network",
+    "Network": "client.network",
     "Permit": "options.rate_limiter",
-    "Piece": "sandbox.process",
+    "Piece": "client.process",
     "PolicyDenied": "errors",
-    "Pool": "sandbox.blocking_pool",
-    "Port": "sandbox.ports",
-    "Process": "sandbox.process",
+    "Pool": "client.blocking_pool",
+    "Port": "client.ports",
+    "Process": "client.process",
     "Protection": "protections",
     "ProtectionWarning": "errors",
     "Protections": "protections",
     "RateLimited": "errors",
     "RateLimiter": "options.rate_limiter",
     "Result": "result",
-    "Sandbox": "sandbox.blocking",
+    "Sandbox": "client.blocking",
     "SandboxGone": "errors",
-    "SandboxInfo": "attach.status",
+    "SandboxInfo": "rpc.status",
     "SandboxPaused": "errors",
-    "Script": "sandbox.commands",
+    "Script": "client.commands",
     "Service": "options.services",
-    "Snapshot": "sandbox.stored",
+    "Snapshot": "client.stored",
     "Stats": "supervisor.stats",
     "Tokens": "options.tokens",
     "Transfer": "supervisor.files",
-    "Watcher": "sandbox.watcher",
+    "Watcher": "client.watcher",
     "Withheld": "workspace.withheld",
-    "arun": "sandbox.asynchronous",
-    "import_snapshot": "sandbox.stored",
-    "list_sandboxes": "sandbox.stored",
-    "list_snapshots": "sandbox.stored",
-    "run": "sandbox.one_run",
-    "sweep": "sandbox.stored",
+    "arun": "client.asynchronous",
+    "import_snapshot": "client.stored",
+    "list_sandboxes": "client.stored",
+    "list_snapshots": "client.stored",
+    "run": "client.one_run",
+    "sweep": "client.stored",
     "verify_token": "options.tokens",
 }
 

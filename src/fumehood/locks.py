@@ -1,6 +1,6 @@
 """File locks for asyncio. They hold against other tasks, threads and processes.
 
-The kernel frees a dead holder's lock. `fcntl` is imported late, since Windows has none.
+The kernel frees a dead daemon's lock. `fcntl` is imported late, since Windows has none.
 """
 
 import asyncio

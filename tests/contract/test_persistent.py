@@ -1,4 +1,4 @@
-"""Named sandboxes, through the public API and the holder."""
+"""Named sandboxes, through the public API and the daemon."""
 
 import asyncio
 import itertools
@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from attached import stop_holder
+from attached import stop_daemon
 from support import eventually, python_output, python_process
 
 import fumehood
@@ -40,8 +40,8 @@ def opened(options):
 
 
 def _as_it_is(name):
+    from fumehood.client import background, lifecycle
     from fumehood.options import Options
-    from fumehood.sandbox import background, lifecycle
 
     return background.call(lifecycle.open_named(AsyncSandbox, name, Options(), start=False))
 
@@ -166,11 +166,11 @@ def test_a_reviewed_workspace_is_still_reviewed_after_a_restore(options, tmp_pat
 
 
 @pytest.mark.slow
-def test_files_survive_the_death_of_the_holder(opened):
+def test_files_survive_the_death_of_the_daemon(opened):
     box = opened()
     box.files.write("file", "acknowledged")
     sleeper = box.spawn("sleep 600")
-    stop_holder(os.environ["FUMEHOOD_HOME"], signal.SIGKILL)
+    stop_daemon(os.environ["FUMEHOOD_HOME"], signal.SIGKILL)
     eventually(lambda: box.state == "stopped")
     assert not sleeper.running
     assert [it.state for it in fumehood.list_sandboxes() if it.name == box.name] == ["stopped"]
@@ -304,7 +304,7 @@ def test_secrets_are_sent_at_attach_and_never_stored(opened):
             box = opened()
             assert box.exec(fetch).ok
             assert seen == [secret, secret]
-            stop_holder(os.environ["FUMEHOOD_HOME"])
+            stop_daemon(os.environ["FUMEHOOD_HOME"])
             with pytest.warns(fumehood.ProtectionWarning, match="runs without"):
                 assert opened().exec(f"{fetch}; echo $MY_TOKEN").stdout == "\n"
             box.stop()
@@ -365,8 +365,8 @@ def test_what_a_snapshot_left_out_is_told_once_to_the_client(opened, tmp_path):
 
 @native
 def test_a_limit_that_is_asked_for_later_must_hold_too(opened, monkeypatch):
-    from fumehood.attach.proxy import Proxy
     from fumehood.protections import Protection
+    from fumehood.rpc.proxy import Proxy
 
     def with_a_gap(proxy, described, take=Proxy._take):
         described.protections["pids"] = Protection(False, "no cgroup")

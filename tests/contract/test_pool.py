@@ -12,8 +12,8 @@ import pytest
 import fumehood
 from fumehood import AsyncPool, FailedJob, Job, Pool
 from fumehood.backends import registry
+from fumehood.client import stock
 from fumehood.errors import BackendUnavailable, ConfigError, SandboxGone
-from fumehood.sandbox import stock
 
 FIRST_USE = "import os; print(os.path.exists('mark')); open('mark', 'w')"
 FOREVER = "import time; time.sleep(600)"

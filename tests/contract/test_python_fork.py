@@ -124,9 +124,9 @@ def test_unclosed_files_are_written(box, daemon):
         plain = open("plain", "w"); plain.write("1")
         packed = gzip.open("packed", "wt"); packed.write("2")
         cycle = [open("cycle", "w")]; cycle.append(cycle); cycle[0].write("3")
-        class Holder:
+        class Daemon:
             archive = zipfile.ZipFile("archive.zip", "w")
-        Holder.archive.writestr("a", "5")
+        Daemon.archive.writestr("a", "5")
     """
     assert box.exec(Script(code), files={"kept.py": "f = open('kept', 'w'); f.write('4')"}).ok
     unzip = "import zipfile; print(zipfile.ZipFile('archive.zip').read('a').decode())"

@@ -12,10 +12,10 @@ import struct
 from fuzz._inputs import assert_one_line
 
 from fumehood import FumehoodError, Protections, Result, Script
-from fumehood.attach import plain
 from fumehood.backends.base import Boundary, Ending
+from fumehood.client.commands import prepare
 from fumehood.options import Options
-from fumehood.sandbox.commands import prepare
+from fumehood.rpc import plain
 from fumehood.supervisor.core import Supervisor
 from fumehood.supervisor.files import ENTRY, Transfer
 from fumehood.supervisor.functions import Offer

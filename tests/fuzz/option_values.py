@@ -7,14 +7,14 @@ from unittest import mock
 from fuzz._inputs import assert_one_line, lines, rows
 
 from fumehood import ConfigError
-from fumehood.fleet import codec
+from fumehood.manager import codec
 from fumehood.options import parse_option
 from fumehood.options.layers import complete
 from fumehood.options.table import OPTIONS
 
 COVERS = [f"options.{it}" for it in ("values", "table", "mounts", "services", "images", "packages")]
 COVERS += [f"options.{it}" for it in ("network", "network_credentials", "kubernetes", "remote")]
-COVERS += ["fleet.codec"]
+COVERS += ["manager.codec"]
 _SECRET = "0123456789abcdef" * 2
 EXAMPLES = {
     "backend": ["native"],
@@ -83,7 +83,7 @@ def check(data):
 
 
 def _check_round_trip(options):
-    """What is accepted here can be given to the system, and means the same to a holder."""
+    """What is accepted here can be given to the system, and means the same to a daemon."""
     sent = json.dumps(codec.to_wire(options), allow_nan=False, ensure_ascii=False)
     os.fsencode(sent)
     back = codec.from_wire(json.loads(sent))

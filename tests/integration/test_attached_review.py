@@ -1,4 +1,4 @@
-"""A reviewed workspace in a named sandbox, in the holder and on a server."""
+"""A reviewed workspace in a named sandbox, in the daemon and on a server."""
 
 import json
 import os
@@ -7,15 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import on_remote
 import pytest
-from attached import stop_holder
+from attached import stop_daemon
 from support import python_output
 from workspaces import described, found, make, repository
 
 from fumehood import AsyncSandbox, ConfigError, FumehoodError, Sandbox
-from fumehood.attach.peer import Exchange
-from fumehood.attach.session import Session
-from fumehood.attach.work import Work
 from fumehood.home import state_folder
+from fumehood.rpc.peer import Exchange
+from fumehood.rpc.session import Session
+from fumehood.rpc.work import Work
 from fumehood.wire import tree
 
 pytestmark = pytest.mark.backends("native")
@@ -23,7 +23,7 @@ pytestmark = pytest.mark.backends("native")
 BEFORE = {"a": b"1\n", "d/b": b"2\n", ".env": b"KEY=hunter2"}
 
 
-@pytest.fixture(params=["holder", "server"])
+@pytest.fixture(params=["daemon", "server"])
 def where(request):
     return on_remote.keywords() if request.param == "server" else {"backend": "native"}
 
@@ -52,7 +52,7 @@ def test_a_later_process_reviews_applies_and_undoes(where, tmp_path):
         box.stop()
     """)
     if "url" not in where:
-        stop_holder(os.environ["FUMEHOOD_HOME"], signal.SIGKILL)
+        stop_daemon(os.environ["FUMEHOOD_HOME"], signal.SIGKILL)
     make(root, {"same": b"the user's own edit"})
     with Sandbox.open("later", **where) as box:
         assert (paths(box.withheld), box.options.workspace) == ([".env"], str(root))

@@ -65,7 +65,7 @@ def reader(needs, request, tmp_path, monkeypatch):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     yield
-    attached.stop_holder(variables["FUMEHOOD_HOME"])
+    attached.stop_daemon(variables["FUMEHOOD_HOME"])
 
 
 def index_pins():

@@ -12,7 +12,7 @@ import urllib.request
 from subprocess import PIPE
 
 import pytest
-from attached import holder_of, stop_holder
+from attached import daemon_of, stop_daemon
 from server_process import serving
 from support import eventually
 
@@ -77,7 +77,7 @@ def home(monkeypatch, tmp_path):
         if names := list(states()):
             output("rm", "-f", *names)
     finally:
-        stop_holder(tmp_path / "home")
+        stop_daemon(tmp_path / "home")
 
 
 def a_whole_life(*making):
@@ -135,7 +135,7 @@ def test_the_same_commands_work_on_a_server(tmp_path, monkeypatch, home):
         ran = attempt("run", "-c", "import socket; socket.gethostbyname('a.example.com')")
         assert b"add --allow a.example.com" in ran.stderr
         a_review_in_steps(tmp_path / "project")
-    assert holder_of(home) is None and states() == {}
+    assert daemon_of(home) is None and states() == {}
 
 
 def a_review_in_steps(folder):
@@ -164,10 +164,10 @@ def test_a_named_workspace_is_reviewed_when_asked_and_applied_once(tmp_path):
 
 
 @native
-def test_listing_is_harmless_filters_and_starts_no_holder(home):
+def test_listing_is_harmless_filters_and_starts_no_daemon(home):
     Sandbox.open("one", labels={"note": HOSTILE, "team": "x"}, setup=[f"echo '{HOSTILE}'"]).stop()
     Sandbox.open("two", labels={"team": "y"}).stop()
-    stop_holder(home)
+    stop_daemon(home)
     for words in (["ls", "-a"], ["inspect", "one"], ["logs", "-t", "one"], ["ls", "-a", "--json"]):
         shown = output(*words)
         assert "52;c" in shown and shown.replace("\n", "").isprintable()
@@ -177,7 +177,7 @@ def test_listing_is_harmless_filters_and_starts_no_holder(home):
     assert output("logs", "--tail=1", "two") == "fumehood | stopped: it was stopped\n"
     completing = {"_FUMEHOOD_COMPLETE": "bash_complete", "COMP_WORDS": "fumehood rm one "}
     assert output(env={**os.environ, **completing, "COMP_CWORD": "3"}) == "plain,two\n"
-    assert holder_of(home) is None
+    assert daemon_of(home) is None
 
 
 @slow

@@ -91,7 +91,7 @@ def test_an_ordinary_user_mounts_folders_and_owns_what_is_made(as_nobody):
 def test_roots_sandboxes_are_not_root_on_the_host():
     owner = python_process("import fumehood; b = fumehood.Sandbox(backend='native'); input('\\n')")
     owner.stdout.readline()
-    _warden, *confined = descendants(owner.pid)
+    _monitor, *confined = descendants(owner.pid)
     for pid in confined:
         status = dict(
             line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines()

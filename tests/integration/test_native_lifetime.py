@@ -30,7 +30,7 @@ BUSY_OWNER = """
 def owner(tmp_path):
     process = python_process(BUSY_OWNER, env={**os.environ, "FUMEHOOD_HOME": str(tmp_path)})
     assert process.stdout.readline() == "up\n"
-    # The warden, the template, two guests, the sleep and the run.
+    # The monitor, the zygote, two guests, the sleep and the run.
     eventually(lambda: len(descendants(process.pid)) >= 6)
     process.family = descendants(process.pid)
     process.stored = lambda: list(tmp_path.glob("state/scratch-v1/*"))
@@ -58,7 +58,7 @@ def test_a_killed_owner_leaves_nothing_even_if_its_sandboxes_are_stopped(owner):
     eventually(lambda: nothing_left(owner))
 
 
-def test_gc_removes_what_a_killed_warden_left(owner, tmp_path):
+def test_gc_removes_what_a_killed_monitor_left(owner, tmp_path):
     os.kill(owner.pid, signal.SIGSTOP)
     os.kill(owner.family[0], signal.SIGKILL)
     eventually(lambda: not any(map(is_running, owner.family)))
@@ -72,7 +72,7 @@ def test_gc_removes_what_a_killed_warden_left(owner, tmp_path):
     assert nothing_left(owner)
 
 
-@pytest.mark.parametrize("victim", [0, 1], ids=["warden", "template"])
+@pytest.mark.parametrize("victim", [0, 1], ids=["monitor", "zygote"])
 def test_a_killed_helper_is_replaced(victim):
     owner = python_process("""
         import fumehood, warnings
@@ -94,18 +94,18 @@ def test_a_killed_helper_is_replaced(victim):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="without cgroups, the folders are left to gc")
-def test_an_owner_that_lives_on_removes_what_its_killed_warden_left(tmp_path):
+def test_an_owner_that_lives_on_removes_what_its_killed_monitor_left(tmp_path):
     python_output(
         """
         import glob, os, fumehood
         from support import cgroups_of, descendants, eventually
         box = fumehood.Sandbox(backend="native", disk="2g")
-        warden = descendants(os.getpid())[0]
+        monitor = descendants(os.getpid())[0]
         stored = glob.glob(os.environ["FUMEHOOD_HOME"] + "/state/scratch-v1/*")
-        left = [*cgroups_of(os.getpid()), *stored, f"/proc/{warden}"]
+        left = [*cgroups_of(os.getpid()), *stored, f"/proc/{monitor}"]
         assert stored and all(map(os.path.exists, left))
-        os.kill(warden, 9)
-        os.waitid(os.P_PID, warden, os.WEXITED | os.WNOWAIT)
+        os.kill(monitor, 9)
+        os.waitid(os.P_PID, monitor, os.WEXITED | os.WNOWAIT)
         with fumehood.Sandbox(backend="native", disk="2g") as later:
             later.exec("echo kept > note")
             eventually(lambda: not any(map(os.path.exists, left)))
@@ -192,13 +192,13 @@ async def test_blocking_calls_work_from_threads_and_under_a_running_loop():
     assert fumehood.run("print(1)", backend="native").stdout == "1\n"
 
 
-def test_the_template_is_replaced_regularly(monkeypatch):
-    from fumehood.backends.native import warden_client
+def test_the_zygote_is_replaced_regularly(monkeypatch):
+    from fumehood.backends.native import monitor_client
 
     def secret():
         return fumehood.run("print(hash('a'))", backend="native").stdout
 
-    monkeypatch.setattr(warden_client, "_MAX_FORKS", 0)
+    monkeypatch.setattr(monitor_client, "_MAX_FORKS", 0)
     with fumehood.Sandbox(backend="native") as older:
         assert secret() != secret()
         monkeypatch.undo()
@@ -229,7 +229,7 @@ def test_a_spare_that_has_rehearsed_is_like_any_new_sandbox():
         import fumehood, time, warnings
         warnings.simplefilter("ignore")
         results = []
-        for _ in range(6):  # The template warms itself on the way.
+        for _ in range(6):  # The zygote warms itself on the way.
             results.append(fumehood.run({LOOK_AROUND + told!r}, backend="native", stdin="given"))
             time.sleep(0.1)
         cold = results[0]

@@ -13,7 +13,7 @@ from support import cgroups_of, descendants, eventually, is_running, python_outp
 
 import fumehood
 from fumehood.backends import registry
-from fumehood.backends.native import storage, warden_client
+from fumehood.backends.native import monitor_client, storage
 from fumehood.options import resolve
 from fumehood.supervisor.core import Supervisor
 
@@ -130,7 +130,7 @@ def test_an_ordinary_user_keeps_a_named_sandbox(as_nobody):  # noqa: F811
         assert python_output(code, **as_nobody) == "True running\n['a', 'b']\n"
         assert not list(as_nobody["cwd"].rglob("native-storage-v1/*"))
     finally:
-        attached.stop_holder(home)
+        attached.stop_daemon(home)
 
 
 async def test_a_stored_link_does_not_redirect_a_mount(kept, tmp_path):
@@ -179,8 +179,8 @@ async def test_nothing_runs_in_a_pause_and_a_paused_sandbox_can_be_closed(kept):
         await asyncio.wait_for(supervisor.close(), 30)
 
 
-@pytest.mark.parametrize("warden_too", [False, True])
-async def test_a_paused_sandbox_has_gone_before_its_killed_owners_files_are_used(kept, warden_too):
+@pytest.mark.parametrize("monitor_too", [False, True])
+async def test_a_paused_sandbox_has_gone_before_its_killed_owners_files_are_used(kept, monitor_too):
     with fumehood.Sandbox(backend="native") as box:
         needs_freezer(box.protections)
     owner = python_process(f"""
@@ -197,10 +197,10 @@ async def test_a_paused_sandbox_has_gone_before_its_killed_owners_files_are_used
     """)
     try:
         assert owner.stdout.readline() == "paused\n"
-        warden, template, *_ = descendants(owner.pid)
-        inside = descendants(template)
-        if warden_too:
-            os.kill(warden, signal.SIGKILL)
+        monitor, zygote, *_ = descendants(owner.pid)
+        inside = descendants(zygote)
+        if monitor_too:
+            os.kill(monitor, signal.SIGKILL)
     finally:
         owner.kill()
         owner.communicate()
@@ -208,22 +208,22 @@ async def test_a_paused_sandbox_has_gone_before_its_killed_owners_files_are_used
     assert inside
     assert not any(map(is_running, inside))
     assert (await run(kept, "cat a")).stdout == "a\n"
-    if warden_too:
+    if monitor_too:
         await registry.get("native").collect_garbage()
     eventually(lambda: not cgroups_of(owner.pid))
 
 
-async def test_owners_share_no_template_and_sandboxes_outlive_a_retired_one(monkeypatch):
-    monkeypatch.setattr(warden_client, "_MAX_WARDENS", 2)
+async def test_owners_share_no_zygote_and_sandboxes_outlive_a_retired_one(monkeypatch):
+    monkeypatch.setattr(monitor_client, "_MAX_MONITORS", 2)
     options = resolve({"backend": "native"})
     supervisors = [await Supervisor.start(replace(options, owner=owner)) for owner in "aabc"]
     try:
-        secret = fumehood.Script("print(hash('a secret of the template'))")
+        secret = fumehood.Script("print(hash('a secret of the zygote'))")
         boxes = map(fumehood.AsyncSandbox._around, supervisors)
         first, second, *others = [int((await box.exec(secret)).stdout) for box in boxes]
         assert first == second
         assert len({first, *others}) == 3
-        assert "a" not in {key.owner for key in warden_client._wardens}
+        assert "a" not in {key.owner for key in monitor_client._monitors}
     finally:
         for supervisor in supervisors:
             await supervisor.close()

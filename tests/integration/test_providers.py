@@ -204,27 +204,27 @@ def test_a_named_sandbox_is_found_again_and_its_key_is_never_stored(cloud, tmp_p
             box.pause()
             assert cloud.machines()[0]["state"] in ("paused", "stopped")
             box.stop()
-        attached.stop_holder(str(tmp_path))
+        attached.stop_daemon(str(tmp_path))
         keyless = command("start", "kept", **{f"{cloud.prefix}_API_KEY": ""})
         assert f"set {cloud.prefix}_API_KEY" in keyless.stderr
         assert command("start", "kept").returncode == 0
         with fumehood.Sandbox.open("kept") as box:
             assert box.exec("cat a; printf 2 >> a").stdout == "1"
             box.spawn("exec sleep 1234")
-        holder = attached.holder_of(tmp_path)
-        assert cloud.key.encode() not in Path(f"/proc/{holder}/environ").read_bytes()
-        os.kill(holder, signal.SIGKILL)
+        daemon = attached.daemon_of(tmp_path)
+        assert cloud.key.encode() not in Path(f"/proc/{daemon}/environ").read_bytes()
+        os.kill(daemon, signal.SIGKILL)
         with fumehood.Sandbox.open("kept") as box:
             seen = box.exec("cat a /proc/[0-9]*/cmdline").stdout
             assert seen.startswith("12") and "1234" not in seen
             assert len(cloud.machines()) == 1
             stored = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
-            attached.stop_holder(str(tmp_path))
+            attached.stop_daemon(str(tmp_path))
             eventually(lambda: box.state == "stopped")
-            box.destroy()  # Through a new holder, which must be given the key too.
+            box.destroy()  # Through a new daemon, which must be given the key too.
             box.destroy()
     finally:
-        attached.stop_holder(str(tmp_path))
+        attached.stop_daemon(str(tmp_path))
     assert any(cloud.faults.url.encode() in it for it in stored)
     assert not any(cloud.key.encode() in it for it in stored)
 

@@ -26,10 +26,10 @@ from fumehood import (
     Sandbox,
     SandboxGone,
 )
-from fumehood.attach import line, remote
-from fumehood.attach.connection import connect, hang_up
-from fumehood.fleet import codec
+from fumehood.manager import codec
 from fumehood.options import Options, resolve
+from fumehood.rpc import line, remote
+from fumehood.rpc.connection import connect, hang_up
 
 pytestmark = pytest.mark.backends("native")
 
@@ -272,10 +272,10 @@ def test_calls_keep_to_the_keys_rate(server):
 
 
 async def test_no_call_reaches_another_keys_things(server):
-    from fumehood.attach.service import Service
-    from fumehood.attach.session import Session
-    from fumehood.attach.terms import Terms
-    from fumehood.fleet import Fleet
+    from fumehood.manager import Manager
+    from fumehood.rpc.service import Service
+    from fumehood.rpc.session import Session
+    from fumehood.rpc.terms import Terms
 
     where = at(server, server.new_key("victim"))
     dial = remote.place(resolve(at(server, server.new_key("other")))).dial
@@ -332,7 +332,7 @@ async def test_no_call_reaches_another_keys_things(server):
     }
     notices = {"broken": {"how": ""}, "processes.forget": id, "cancel": {"number": 1}}
     notices["processes.unread"] = {**id, "reader": "r"}
-    served = Session(Service(Fleet(server.folder / "unused")), Terms()).peer.handlers
+    served = Session(Service(Manager(server.folder / "unused")), Terms()).peer.handlers
     assert served.keys() == {*refused, *empty, *notices, "snapshots.import"}
 
     peer, _ = await connect(dial, {})

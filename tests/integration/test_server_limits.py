@@ -15,7 +15,7 @@ from server_process import PATIENCE, ok
 
 from fumehood import AsyncSandbox, RateLimited, SandboxGone, Script, import_snapshot
 from fumehood.backends import connect
-from fumehood.fleet import booting, member
+from fumehood.manager import booting, member
 from fumehood.options import resolve
 from fumehood.server import app, bodies, listener, tenant
 from fumehood.server.e2b.boxes import BOXES
@@ -66,8 +66,8 @@ async def here(tmp_path):
             return writer
 
         yield SimpleNamespace(**locals())
-        for record in service.fleet.list(None):
-            await service.fleet.by_id(record.id).destroy()
+        for record in service.manager.list(None):
+            await service.manager.by_id(record.id).destroy()
 
 
 async def until(condition):

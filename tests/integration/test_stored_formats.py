@@ -7,14 +7,14 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from attached import stop_holder
+from attached import stop_daemon
 from docker_engine import docker
-from fleets import output, said
+from managers import output, said
 
 import fumehood
 from fumehood.backends.docker.endpoint import find_endpoint
-from fumehood.fleet import Fleet
 from fumehood.home import state_folder
+from fumehood.manager import Manager
 from fumehood.store import default_folder, find_record, list_records
 
 DATA = Path(__file__).parent / "data"
@@ -28,7 +28,7 @@ def first_state(tmp_path, monkeypatch):
         archive.extraction_filter = getattr(tarfile, "fully_trusted_filter", None)
         archive.extractall(state_folder())
     yield
-    stop_holder(tmp_path)
+    stop_daemon(tmp_path)
 
 
 @pytest.mark.backends("native")
@@ -38,14 +38,14 @@ async def test_the_first_format_still_opens():
     assert [other.name for other in others] == ["reviewed", "copy", "contained"]
     (doomed,) = state_folder().glob("native-storage-v1/*/files/workspace/x")
 
-    fleet = Fleet(default_folder())
-    await fleet.start()
+    manager = Manager(default_folder())
+    await manager.start()
     try:
-        await fleet.recover(None)
+        await manager.recover(None)
         assert not doomed.exists()
-        new = await fleet.open("new", said(backend="native"))
+        new = await manager.open("new", said(backend="native"))
         give_files_to_this_machines_user(record, new.record)
-        member = await fleet.open("first", said(memory="256m", allow="api.example.com"))
+        member = await manager.open("first", said(memory="256m", allow="api.example.com"))
         assert member.record.extra == {"template": "base"}
         assert await output(member, FILES) == "second\nsecond\nhome\nhello"
         assert await output(member, "echo $COLOUR $API_KEY; cat /tmp/served") == "red\nup"
@@ -54,7 +54,7 @@ async def test_the_first_format_still_opens():
         await member.restore("before")
         assert await output(member, FILES) == "first\nfirst\nhome\nhello"
     finally:
-        await fleet.shutdown()
+        await manager.shutdown()
 
 
 @pytest.mark.backends("native")

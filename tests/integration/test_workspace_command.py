@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from attached import stop_holder
+from attached import stop_daemon
 from workspaces import described, found, git, make, repository
 
 COMMAND = [sys.executable, "-m", "fumehood"]
@@ -169,7 +169,7 @@ def test_a_named_sandboxs_baseline_follows_apply_and_undo(root):
         assert run("--apply", "true")["applied"] == ["b"]
         assert run("true")["changes"] == [] and found(root) == described(EDITED)
     finally:
-        stop_holder(os.environ["FUMEHOOD_HOME"])
+        stop_daemon(os.environ["FUMEHOOD_HOME"])
 
 
 def test_a_disk_with_too_little_room_is_left_as_it_was(root, tmp_path):

@@ -29,7 +29,7 @@ class Faults:
         if self._engine:
             kinds = [self.engine_restart, self.engine_crash] + [self.killed_owner] * (runs // 50)
         else:
-            kinds = [self.killed_template, self.killed_warden] * (1 + runs // 2000)
+            kinds = [self.killed_zygote, self.killed_monitor] * (1 + runs // 2000)
             kinds += [self.killed_owner] * (runs // 400)
         kinds.append(self.killed_owner)
         self._chance.shuffle(kinds)
@@ -43,11 +43,11 @@ class Faults:
             await kind()
             self.struck.append(kind.__name__)
 
-    async def killed_template(self):
-        await self._kill_helper(_templates)
+    async def killed_zygote(self):
+        await self._kill_helper(_zygotes)
 
-    async def killed_warden(self):
-        await self._kill_helper(lambda warden, _: [warden])
+    async def killed_monitor(self):
+        await self._kill_helper(lambda monitor, _: [monitor])
 
     async def engine_restart(self):
         await self._restart(signal.SIGTERM)
@@ -79,19 +79,19 @@ class Faults:
         return owner
 
     async def _kill_helper(self, choose):
-        # Its own sandbox shows that the fault struck, and keeps a warden there to be killed.
+        # Its own sandbox shows that the fault struck, and keeps a monitor there to be killed.
         box = await fumehood.AsyncSandbox(**self._crowd.options).start()
         with self._crowd.breaking():
             table = family.parents()
-            wardens = [
+            monitors = [
                 pid
                 for pid, parent in table.items()
-                if parent == os.getpid() and "native.warden" in family.read(pid, "cmdline")
+                if parent == os.getpid() and "native.monitor" in family.read(pid, "cmdline")
             ]
-            templates = [pid for warden in wardens for pid in _templates(warden, table)]
-            family.kill(pid for warden in wardens for pid in choose(warden, table))
+            zygotes = [pid for monitor in monitors for pid in _zygotes(monitor, table)]
+            family.kill(pid for monitor in monitors for pid in choose(monitor, table))
             await self._see_lost(box)
-            await asyncio.to_thread(eventually, lambda: not any(map(is_running, templates)), 120)
+            await asyncio.to_thread(eventually, lambda: not any(map(is_running, zygotes)), 120)
 
     async def _restart(self, number):
         box = await fumehood.AsyncSandbox(**self._crowd.options).start()
@@ -108,10 +108,10 @@ class Faults:
         await box.close()
 
 
-def _templates(warden, table):
-    """The first process of a PID namespace that is one level below the warden's."""
-    depth = len(_pids_of(warden)) + 1
-    levels = {pid: _pids_of(pid) for pid in family.below(warden, table)}
+def _zygotes(monitor, table):
+    """The first process of a PID namespace that is one level below the monitor's."""
+    depth = len(_pids_of(monitor)) + 1
+    levels = {pid: _pids_of(pid) for pid in family.below(monitor, table)}
     return [pid for pid, pids in levels.items() if len(pids) == depth and pids[-1] == "1"]
 
 

@@ -9,7 +9,7 @@ import warnings
 from collections import Counter
 
 import fumehood
-from fumehood.sandbox import background
+from fumehood.client import background
 from soak import canaries, census, family, jobs
 from soak.faults import Faults
 
@@ -83,7 +83,7 @@ async def _count_at_rest(crowd, counter, before=None):
     while True:
         if counter.engine:
             counter.engine.remove_strays()
-        else:  # This leaves one warden and one template, and no spare.
+        else:  # This leaves one monitor and one zygote, and no spare.
             await fumehood.arun("", **crowd.options, pids=99, spares=0)
         await asyncio.sleep(0.5)
         now = counter.take()

@@ -6,7 +6,7 @@ from dataclasses import fields, replace
 import pytest
 
 from fumehood import ConfigError, Credential, RateLimiter
-from fumehood.fleet import codec
+from fumehood.manager import codec
 from fumehood.options import Options, resolve
 from fumehood.options.services import Service
 from fumehood.options.tokens import Tokens
@@ -137,5 +137,5 @@ def test_internal_fields_stay_at_home():
     options = replace(Options(), **dict.fromkeys(internal - {"provider_keys"}, "canary"))
     assert "canary" not in json.dumps([codec.to_wire(options), codec.to_stored(options)])
     with_key = replace(options, provider_keys={"https://api.example.com": "canary"})
-    assert "canary" in json.dumps(codec.to_wire(with_key))  # The holder needs it.
+    assert "canary" in json.dumps(codec.to_wire(with_key))  # The daemon needs it.
     assert "canary" not in json.dumps(codec.to_stored(with_key))

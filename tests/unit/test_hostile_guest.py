@@ -8,8 +8,8 @@ import pytest
 
 from fumehood import BackendUnavailable, Protections, SandboxGone
 from fumehood.backends.base import Boundary, Ending
+from fumehood.client.commands import prepare
 from fumehood.options import resolve
-from fumehood.sandbox.commands import prepare
 from fumehood.supervisor import link, processes
 from fumehood.supervisor.core import Supervisor
 from fumehood.wire import frames

@@ -19,10 +19,10 @@ LAYERS = [
     {"firewall", "workspace"},
     {"audit", "snapshots", "store"},
     {"supervisor"},
-    {"fleet"},
-    {"attach"},
-    {"holder"},
-    {"sandbox"},
+    {"manager"},
+    {"rpc"},
+    {"daemon"},
+    {"client"},
     {"__init__"},
     {"tools"},
     {"integrations", "server"},
@@ -90,7 +90,7 @@ def test_the_api_loads_no_heavy_library():
     ids=["library", "command"],
 )
 @pytest.mark.skipif(sys.platform != "linux", reason="it needs the native back end")
-def test_a_first_run_loads_little_and_starts_its_warden_before_asyncio(start):
+def test_a_first_run_loads_little_and_starts_its_monitor_before_asyncio(start):
     printed = python_output(
         f"""
         import atexit, sys
@@ -109,4 +109,4 @@ def test_a_first_run_loads_little_and_starts_its_warden_before_asyncio(start):
     assert libraries - sys.stdlib_module_names <= {"fumehood", "click", "platformdirs"}
     assert not libraries & {"email", "hashlib", "http", "sqlite3", "tarfile", "tempfile", "tomllib"}
     parts = {name.split(".")[1] for name in loaded if name.startswith("fumehood.")}
-    assert not parts & {"attach", "audit", "firewall", "images", "snapshots", "store", "workspace"}
+    assert not parts & {"rpc", "audit", "firewall", "images", "snapshots", "store", "workspace"}

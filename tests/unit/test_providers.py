@@ -16,7 +16,7 @@ from fumehood.backends.providers.daytona import DaytonaMachine
 from fumehood.backends.providers.e2b import E2BMachine
 from fumehood.backends.providers.machine import Report
 from fumehood.backends.providers.settings import Settings
-from fumehood.fleet import codec
+from fumehood.manager import codec
 from fumehood.options import resolve
 
 BACKENDS = {"e2b": E2BBackend(), "daytona": DaytonaBackend()}
@@ -45,7 +45,7 @@ async def test_a_restart_at_e2b_first_flushes_what_may_be_only_in_memory(monkeyp
     )
     monkeypatch.setattr(E2BMachine, "_adopt", lambda *_: None)
     machine, calls = E2BMachine(Settings.find("e2b")), []
-    machine.id = "paused-by-a-dead-holder"
+    machine.id = "paused-by-a-dead-daemon"
     await machine.restart()
     assert calls == [("connect", None), ("pause", False), ("connect", None)]
     await machine.stop()

@@ -84,11 +84,11 @@ def test_a_killed_process_loses_its_shared_place(clock):
         from fumehood.supervisor.shared_limits import acquire
         acquire(parse_option("rate_limiter", "max_live=1"), None)
         print(flush=True); input()
-    """) as holder:
-        holder.stdout.readline()
+    """) as daemon:
+        daemon.stdout.readline()
         with pytest.raises(RateLimited):
             shared_limits.acquire(limit, None)
-        holder.kill()
+        daemon.kill()
     shared_limits.acquire(limit, None).release()
 
 

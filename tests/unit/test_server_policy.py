@@ -13,7 +13,7 @@ from fumehood.attempts import AttemptLog
 from fumehood.firewall.ceiling import CappedPolicy
 from fumehood.firewall.gate import Gate
 from fumehood.firewall.policy import Policy as Firewall
-from fumehood.fleet import codec
+from fumehood.manager import codec
 from fumehood.options import Options, parse_option, python, remote, resolve
 from fumehood.options.table import OPTIONS
 from fumehood.server import grants, policy, rules

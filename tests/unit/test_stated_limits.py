@@ -12,15 +12,15 @@ from fuzz import _tars, image_archive, layers, tls_hello
 from fuzz._inputs import lines
 
 from fumehood import ConfigError, Credential, PolicyDenied, Script, Tokens, verify_token
-from fumehood.attach import line
-from fumehood.attach.peer import Peer
+from fumehood.client import commands
 from fumehood.firewall import messages, paths, sniff
 from fumehood.firewall.policy import Policy
 from fumehood.firewall.refusal import Refusal
-from fumehood.fleet import codec, member
+from fumehood.manager import codec, member
 from fumehood.options import network_rules, packages, parse_option, resolve
 from fumehood.options.network_hosts import canonical_host
-from fumehood.sandbox import commands
+from fumehood.rpc import line
+from fumehood.rpc.peer import Peer
 from fumehood.server import bodies
 from fumehood.server.refusals import Refused
 from fumehood.supervisor.answers import Answer

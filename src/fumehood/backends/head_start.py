@@ -13,6 +13,6 @@ def give_head_start(options: Options) -> None:
     may_be_elsewhere = container_options(options) or options.docker or options.snapshot
     has_own_template = options.image or options.packages or options.agent_user
     if options.isolation == "process" and not (may_be_elsewhere or has_own_template):
-        from fumehood.backends.native.warden_client import start_ahead
+        from fumehood.backends.native.monitor_client import start_ahead
 
         start_ahead((options.preload, options.threads))

@@ -6,7 +6,7 @@ import _imp
 import marshal
 import os
 
-# `importlib.util` has the same, but would add 10 ms to the start of a warden.
+# `importlib.util` has the same, but would add 10 ms to the start of a monitor.
 from _frozen_importlib_external import MAGIC_NUMBER, SourceFileLoader
 
 TYPE_CHECKING = False

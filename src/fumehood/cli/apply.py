@@ -29,7 +29,7 @@ def command(
     from fumehood.workspace import apply, store
     from fumehood.workspace.changes import path_names
     from fumehood.workspace.moves import paired
-    from fumehood.workspace.shelf import baseline_of
+    from fumehood.workspace.stored_baseline import baseline_of
 
     if undo + discard + bool(paths) > 1:
         raise click.UsageError("Give only one of PATHS, --undo and --discard.")

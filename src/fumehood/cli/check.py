@@ -151,7 +151,7 @@ def command(as_json: bool, suite: bool, pytest_arguments: tuple[str, ...], **fla
     keywords = keywords_from(flags)
     options = resolve(keywords)
     if suite:
-        from fumehood.fleet import codec
+        from fumehood.manager import codec
 
         chosen = codec.to_wire(options)["options"]
         server = {name: getattr(options, name) for name in ("url", "api_key")}

@@ -138,7 +138,7 @@ def owning(process: Process) -> Iterator[Process]:
     except BaseException:
         import asyncio
 
-        from fumehood.sandbox.background import call
+        from fumehood.client.background import call
 
         with contextlib.suppress(FumehoodError, OSError):
             call(asyncio.wait_for(process._async.kill(), _KILL_SECONDS))
@@ -169,8 +169,8 @@ def workspace_ending(options: Options, flags: Mapping[str, Any]) -> Ending | Non
 
 
 def send_files(box: Sandbox, contents: dict[str, bytes]) -> None:
-    from fumehood.sandbox.background import call
-    from fumehood.sandbox.commands import prepare_files
+    from fumehood.client.background import call
+    from fumehood.client.commands import prepare_files
 
     try:
         call(box._async._send_files(prepare_files(contents, box.options.max_file)))

@@ -11,8 +11,8 @@ from fumehood.errors import ConfigError
 from fumehood.options.values import quoted
 
 if TYPE_CHECKING:
-    from fumehood.attach.status import SandboxInfo
     from fumehood.cli.naming import Site
+    from fumehood.rpc.status import SandboxInfo
 
 _STATES = ("running", "paused", "stopped")
 _DOCKER_WORDS = {"status": "state", "exited": "stopped"}

@@ -21,8 +21,8 @@ def command(names: tuple[str, ...], **flags: Any) -> int:
         return {it.name: vars(it) for it in site.sandboxes()}
 
     def from_server(name: str) -> dict[str, Any]:
-        from fumehood.attach.status import Description
-        from fumehood.sandbox.background import call
+        from fumehood.client.background import call
+        from fumehood.rpc.status import Description
 
         if name not in listed():
             raise naming.missing(name)

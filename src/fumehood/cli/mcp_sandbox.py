@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from fumehood import AsyncSandbox, FumehoodError, SandboxGone
 from fumehood.options import Options
 from fumehood.tools import ToolPolicy, ToolResult, Toolset
-from fumehood.tools.bench import Bench
 from fumehood.tools.catalogue import Facts
+from fumehood.tools.context import ToolContext
 from fumehood.tools.reply import Refusal, Reply
 from fumehood.tools.sources import Source, Work, facts_of, on_live
 
@@ -42,7 +42,7 @@ class ClientSandbox(Source):
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._bench: Bench | None = None
+        self._tool_context: ToolContext | None = None
         self._box: AsyncSandbox | None = None
         self._changing = asyncio.Lock()
         self._calls: set[asyncio.Task[ToolResult]] = set()
@@ -88,12 +88,12 @@ class ClientSandbox(Source):
                 raise SandboxGone("the client has gone")
             if self._box and not self._box.alive:
                 await self._discard("ended")
-            if self._bench is None:
+            if self._tool_context is None:
                 self._box = await self._open()
-                self._bench = Bench(self._box, self._settings.policy)
-            bench = self._bench
+                self._tool_context = ToolContext(self._box, self._settings.policy)
+            tool_context = self._tool_context
         try:
-            reply = await on_live(bench, work, self.after_loss)
+            reply = await on_live(tool_context, work, self.after_loss)
         except Refusal as refusal:  # A missing file is when the model most needs the news.
             reply = Reply(f"Error: {refusal}", is_error=True)
         if self._loss:
@@ -111,7 +111,7 @@ class ClientSandbox(Source):
         if name is None:
             return await AsyncSandbox._from_options(options).start()
         from fumehood.cli.naming import is_missing
-        from fumehood.sandbox.lifecycle import open_named
+        from fumehood.client.lifecycle import open_named
 
         # One made anew would have only the flags' options, which may be looser than the stored.
         try:
@@ -135,7 +135,7 @@ class ClientSandbox(Source):
             await self._discard(why)
 
     async def _discard(self, why: str) -> None:
-        box, self._box, self._bench = self._box, None, None
+        box, self._box, self._tool_context = self._box, None, None
         if box is None:
             return
         self._loss = why

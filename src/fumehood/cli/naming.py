@@ -16,7 +16,7 @@ from fumehood.options import Options, resolve
 
 if TYPE_CHECKING:
     from fumehood import Sandbox
-    from fumehood.attach.status import SandboxInfo
+    from fumehood.rpc.status import SandboxInfo
     from fumehood.store import Record
 
 SOME_FAILED = 1
@@ -34,15 +34,15 @@ names_argument = click.argument(
 
 
 def is_far(options: Options) -> bool:
-    from fumehood.sandbox import places
+    from fumehood.client import places
 
     return options.backend in places.ELSEWHERE
 
 
 def opened(name: str, options: Options, **how: Any) -> Sandbox:
     from fumehood import AsyncSandbox, Sandbox
-    from fumehood.sandbox.background import call
-    from fumehood.sandbox.lifecycle import open_named
+    from fumehood.client.background import call
+    from fumehood.client.lifecycle import open_named
 
     return Sandbox._wrapping(call(open_named(AsyncSandbox, name, options, **how)))
 
@@ -73,7 +73,7 @@ class Site:
         return list_sandboxes(labels=labels, **self._where)
 
     def record(self, name: str) -> Record:
-        """On this machine only, where it is read without a holder."""
+        """On this machine only, where it is read without a daemon."""
         from fumehood.store import default_folder, find_record
 
         assert not self.is_far
@@ -83,13 +83,13 @@ class Site:
 
 
 def missing(name: str) -> SandboxGone:
-    from fumehood.attach.status import MISSING
+    from fumehood.rpc.status import MISSING
 
     return SandboxGone(f"{MISSING} {name!r}; `fumehood ls -a` lists them")
 
 
 def is_missing(error: Exception) -> bool:
-    from fumehood.attach.status import MISSING
+    from fumehood.rpc.status import MISSING
 
     return isinstance(error, SandboxGone) and str(error).startswith(MISSING)
 

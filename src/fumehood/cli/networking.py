@@ -70,7 +70,7 @@ class Networking:
     @contextlib.contextmanager
     def serving(self, box: Sandbox) -> Iterator[None]:
         """Put the flags into effect for the block, in which the code runs."""
-        from fumehood.sandbox.background import call
+        from fumehood.client.background import call
 
         with contextlib.ExitStack() as stack:
             if self._learner:

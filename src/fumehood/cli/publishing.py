@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from fumehood.cli.terminal import say
+from fumehood.client.ports import host_address, port_number
 from fumehood.errors import ConfigError, FumehoodError
 from fumehood.options.values import quoted
-from fumehood.sandbox.ports import host_address, port_number
 
 if TYPE_CHECKING:
     from fumehood import Sandbox
-    from fumehood.sandbox.ports import Port
+    from fumehood.client.ports import Port
 
 
 class Publication(NamedTuple):
@@ -27,7 +27,7 @@ def parse(entries: Iterable[str]) -> list[Publication]:
 
 
 def lasting(entries: Sequence[str], *, is_far: bool) -> list[Publication]:
-    """For a command that ends at once, and leaves the ports to the holder."""
+    """For a command that ends at once, and leaves the ports to the daemon."""
     if entries and is_far:
         raise ConfigError(
             "--publish to a server's sandbox lasts only while a command runs here; give it to"

@@ -105,7 +105,7 @@ class Ending:
         return changes.chosen(["", *(name for name in named if name in places)])
 
     def _collect(self, box: "Sandbox") -> None:
-        from fumehood.sandbox.background import call
+        from fumehood.client.background import call
 
         if box.options.workspace_mode != "review":
             return

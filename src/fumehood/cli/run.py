@@ -80,7 +80,7 @@ def command(
     """
     options = prepare(flags)
 
-    from fumehood.sandbox.commands import MAX_CODE, Script, language_name
+    from fumehood.client.commands import MAX_CODE, Script, language_name
 
     name = None
     if code is None:

@@ -14,7 +14,7 @@ from fumehood.cli.terminal import write_all
 from fumehood.errors import ConfigError
 
 if TYPE_CHECKING:
-    from fumehood.attach.far_store import FarStore
+    from fumehood.rpc.far_store import FarStore
     from fumehood.snapshots import Snapshot, SnapshotStore
 
 _HEADING = ("ID", "NAME", "SANDBOX", "CREATED", "SIZE", "FILES", "EXPIRES")
@@ -109,7 +109,7 @@ def restore(name: str, snapshot: str, as_json: bool, **flags: Any) -> int:
 @json_flag
 def rm(snapshots: tuple[str, ...], force: bool, as_json: bool, **flags: Any) -> int:
     """Remove each SNAPSHOT, by name or id. Sandboxes that were started from it stay whole."""
-    from fumehood.sandbox.background import call
+    from fumehood.client.background import call
 
     store = _store(Site(flags))
 
@@ -133,7 +133,7 @@ def export(snapshot: str, file: str | None, output: str | None, as_json: bool, *
     """Write SNAPSHOT to FILE, or to standard output, for `import` on any machine."""
     import tempfile
 
-    from fumehood.sandbox.background import call
+    from fumehood.client.background import call
 
     if file is not None and output is not None:
         raise click.UsageError("Give FILE or --output, not both.")
@@ -169,20 +169,20 @@ def import_(file: str, called: str | None, as_json: bool, **flags: Any) -> int:
 
     A damaged or hostile file is refused, and adds nothing.
     """
-    from fumehood.sandbox.background import call
+    from fumehood.client.background import call
 
     store, path = _store(Site(flags)), "/dev/stdin" if file == "-" else file
     return naming.each([file], lambda _: _print(call(store.import_(path, called)), as_json))
 
 
 def listed(site: Site) -> list[Snapshot]:
-    from fumehood.sandbox.background import call
+    from fumehood.client.background import call
 
     return call(_store(site).list())
 
 
 def _store(site: Site) -> SnapshotStore | FarStore:
-    from fumehood.sandbox.stored import snapshots_of
+    from fumehood.client.stored import snapshots_of
 
     return snapshots_of(site.options)
 

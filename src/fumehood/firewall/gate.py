@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 Ask = Callable[[Entry], Awaitable[bool]]
 
-PLACEHOLDER = "fumehood-placeholder"
+PLACEDAEMON = "fumehood-placeholder"
 _SECRET_SECONDS = 30.0
 _LARGE_DECODERS = 4
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
@@ -107,7 +107,7 @@ class Gate:
 
         self.policy, self.certificates = policy, certificates + own
         self._trusted, self._trusted_for_indexes = trusted, certificates
-        self.variables = variables | {it.env: PLACEHOLDER for it in policy.credentials if it.env}
+        self.variables = variables | {it.env: PLACEDAEMON for it in policy.credentials if it.env}
         self.max_upload, self._max_connections = options.max_upload, options.max_connections
         self._fetching = {it: self._fetching.get(it, asyncio.Lock()) for it in policy.credentials}
         for connection in list(self._connections):

@@ -36,11 +36,11 @@ class Internals:
     engine: str | None = field(default=None, repr=False)
     """For a back end: where sandboxes go, as its `locate` found in the client's environment."""
     python: "HostPython | None" = field(default=None, repr=False)
-    """For a back end: the Python of the holder's client. None stands for this process's."""
+    """For a back end: the Python of the daemon's client. None stands for this process's."""
     as_found: bool = field(default=False, repr=False)
     """For a back end: fetch, build and remove nothing, and refuse if that would be needed."""
     provider_keys: Mapping[str, str] = field(default_factory=dict, repr=False)
-    """For the holder: the client's keys, by their API's address. They are never stored."""
+    """For the daemon: the client's keys, by their API's address. They are never stored."""
     ceiling: tuple[str, ...] | None = field(default=None, repr=False)
     """On a server, the key's own rules. The firewall lets out only what these allow too."""
     process_ceiling: float | None = field(default=None, repr=False)

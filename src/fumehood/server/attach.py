@@ -9,13 +9,13 @@ from typing import Any
 
 from aiohttp import web
 
-from fumehood.attach import service as sessions
-from fumehood.attach.peer import Room
-from fumehood.attach.terms import MakeSnapshot, Terms
-from fumehood.attach.websocket import LONGEST_MESSAGE, PATH, WebSocketTransport
 from fumehood.errors import BackendUnavailable, ConfigError, RateLimited, SandboxGone
-from fumehood.fleet import Fleet, Member, codec
+from fumehood.manager import ManagedSandbox, Manager, codec
 from fumehood.options import Options
+from fumehood.rpc import service as sessions
+from fumehood.rpc.peer import Room
+from fumehood.rpc.terms import MakeSnapshot, Terms
+from fumehood.rpc.websocket import LONGEST_MESSAGE, PATH, WebSocketTransport
 from fumehood.server import grants, policy
 from fumehood.server.gateway import SERVICE, TENANT, Gateway, Surface, hang_up
 from fumehood.server.refusals import Refused
@@ -45,7 +45,7 @@ def mount(gateway: Gateway) -> None:
 class Attachments:
     def __init__(self, service: Service) -> None:
         self.service = service
-        self._sessions = sessions.Service(service.fleet)
+        self._sessions = sessions.Service(service.manager)
         self._terms: dict[Tenant, KeyTerms] = {}
         self._carrying: set[asyncio.Task[None]] = set()
         self._calls = 0
@@ -157,26 +157,26 @@ class KeyTerms(Terms):
         return await self.tenant.start_unnamed(options)
 
     async def open(
-        self, fleet: Fleet, name: str, sent: Options, vetted: Options, **how: Any
-    ) -> Member:
+        self, manager: Manager, name: str, sent: Options, vetted: Options, **how: Any
+    ) -> ManagedSandbox:
         """What the server has filled in is for a new sandbox. A stored one has its own."""
         said = sent.asked | {
             it for it in codec.NAMES if it != "disk" and getattr(sent, it) != getattr(_UNSET, it)
         }
         own = Options(**{it: getattr(vetted, it) for it in said}, asked=said, owner=self.owner)
-        if fleet.get(self.owner, name):
+        if manager.get(self.owner, name):
             try:
                 return await self.tenant.open(name, own, **{**how, "create": False})
             except SandboxGone:
-                if fleet.get(self.owner, name):
+                if manager.get(self.owner, name):
                     raise
         return await self.tenant.open(name, vetted, **how)
 
-    async def fork(self, member: Member, name: str) -> Member:
-        return (await self.tenant.fork(member, [name]))[0]
+    async def fork(self, managed: ManagedSandbox, name: str) -> ManagedSandbox:
+        return (await self.tenant.fork(managed, [name]))[0]
 
-    async def snapshot(self, member: Member, name: str | None) -> Snapshot:
-        return await self.tenant.snapshot(member, name)
+    async def snapshot(self, managed: ManagedSandbox, name: str | None) -> Snapshot:
+        return await self.tenant.snapshot(managed, name)
 
     async def add_snapshot(self, make: MakeSnapshot) -> Snapshot:
         return await self.tenant.add_snapshot(make)

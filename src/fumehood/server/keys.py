@@ -1,4 +1,4 @@
-"""The keys that a server knows. The file holds a hash of each, and what its holder may do."""
+"""The keys that a server knows. The file holds a hash of each, and what its daemon may do."""
 
 import hashlib
 import json

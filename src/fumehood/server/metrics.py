@@ -1,4 +1,4 @@
-"""Prometheus metrics. They count the whole server, and name a key only to its own holder."""
+"""Prometheus metrics. They count the whole server, and name a key only to its own daemon."""
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.exposition import generate_latest

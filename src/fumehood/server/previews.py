@@ -12,7 +12,7 @@ from aiohttp import web
 from multidict import CIMultiDict
 
 from fumehood.errors import ConfigError
-from fumehood.fleet import Member
+from fumehood.manager import ManagedSandbox
 from fumehood.server import proxy
 from fumehood.server.e2b import terms
 from fumehood.server.gateway import SERVICE, TENANT, Surface, hang_up
@@ -33,34 +33,34 @@ _WITHHELD = ("Clear-Site-Data", "Strict-Transport-Security", "Alt-Svc")
 _SIGNED_BY = web.RequestKey("preview_token", str)
 
 
-def ports(member: Member) -> list[int]:
-    names = (name for name in member.record.extra if name.startswith(_EXTRA))
+def ports(managed: ManagedSandbox) -> list[int]:
+    names = (name for name in managed.record.extra if name.startswith(_EXTRA))
     return sorted(int(name.removeprefix(_EXTRA)) for name in names)
 
 
 async def publish(
-    request: web.Request, member: Member, port: int, seconds: float = DEFAULT_SECONDS
+    request: web.Request, managed: ManagedSandbox, port: int, seconds: float = DEFAULT_SECONDS
 ) -> dict[str, Any]:
     """Publish `port`, unless it is so already, and make a new link to it."""
     name = f"{_EXTRA}{port}"
-    if name not in member.record.extra:
-        if len(ports(member)) >= MOST_PORTS:
+    if name not in managed.record.extra:
+        if len(ports(managed)) >= MOST_PORTS:
             raise ConfigError(f"a sandbox can publish {MOST_PORTS} ports at once; close one first")
-        await member.update_extra({name: secrets.token_hex(32)})
+        await managed.update_extra({name: secrets.token_hex(32)})
     expires = int(time.time() + min(seconds, MOST_SECONDS)) + 1
-    token = f"{expires}.{_signature(member, port, expires)}"
-    origin = request.app[SERVICE].site.preview_origin(request, member.record.id, port)
+    token = f"{expires}.{_signature(managed, port, expires)}"
+    origin = request.app[SERVICE].site.preview_origin(request, managed.record.id, port)
     url = f"{origin}/?{TOKEN}={token}"
     return {"port": port, "url": url, "origin": origin, "token": token, "expires": expires}
 
 
-async def unpublish(member: Member, port: int) -> None:
+async def unpublish(managed: ManagedSandbox, port: int) -> None:
     """Every link to it stops working, and its connections close."""
-    await member.update_extra({f"{_EXTRA}{port}": None})
+    await managed.update_extra({f"{_EXTRA}{port}": None})
 
 
 async def serve(request: web.Request) -> web.StreamResponse:
-    _, member, port = _target(request)
+    _, managed, port = _target(request)
     token = request[_SIGNED_BY]
     path = _without_token(request.rel_url.raw_path_qs)
     is_link = TOKEN in request.query and "." in token  # E2B's token has no expiry for a cookie.
@@ -68,11 +68,11 @@ async def serve(request: web.Request) -> web.StreamResponse:
         return _trade_for_cookie(request, token, path)
 
     async def watch() -> None:
-        while _is_valid(member, port, token):
+        while _is_valid(managed, port, token):
             await asyncio.sleep(_CHECK_SECONDS)
         hang_up(request)
 
-    supervisor = request[TENANT].supervisor(member)
+    supervisor = request[TENANT].supervisor(managed)
     watcher = asyncio.create_task(watch())
     try:
         return await proxy.forward(request, supervisor, port, path, _inward(request), _outward)
@@ -81,20 +81,20 @@ async def serve(request: web.Request) -> web.StreamResponse:
 
 
 def _authenticate(request: web.Request) -> Tenant:
-    tenant, member, port = _target(request)
+    tenant, managed, port = _target(request)
     shown = [*request.query.getall(TOKEN, ()), *request.headers.getall(HEADER, ())]
     shown += request.headers.getall(terms.TRAFFIC_HEADER, ())
     if not shown and _is_own_page(request):
         # All of them: another preview's script can set one for the whole domain.
         shown = [it.partition("=")[2] for it in _cookies(request) if it.startswith(f"{TOKEN}=")]
     for token in shown[:8]:
-        if _is_valid(member, port, token):
+        if _is_valid(managed, port, token):
             request[_SIGNED_BY] = token
             return tenant
     raise _no_entry()
 
 
-def _target(request: web.Request) -> tuple[Tenant, Member, int]:
+def _target(request: web.Request) -> tuple[Tenant, ManagedSandbox, int]:
     service = request.app[SERVICE]
     id, port = service.site.preview_of(request) or ("", 0)
     if not (found := service.find(id)):
@@ -106,20 +106,20 @@ def _no_entry() -> Refused:
     return Refused(401, "unauthorized", "this link is wrong, or has expired; ask for a new one")
 
 
-def _signature(member: Member, port: int, expires: int) -> str:
-    if not (secret := member.record.extra.get(f"{_EXTRA}{port}")):
+def _signature(managed: ManagedSandbox, port: int, expires: int) -> str:
+    if not (secret := managed.record.extra.get(f"{_EXTRA}{port}")):
         return ""
-    signed = f"v1 {member.record.id} {port} {expires}"
+    signed = f"v1 {managed.record.id} {port} {expires}"
     return hmac.new(secret.encode(), signed.encode(), "sha256").hexdigest()
 
 
-def _is_valid(member: Member, port: int, token: str) -> bool:
-    if terms.is_token(token, member.record, "traffic"):  # For any port, as at E2B.
+def _is_valid(managed: ManagedSandbox, port: int, token: str) -> bool:
+    if terms.is_token(token, managed.record, "traffic"):  # For any port, as at E2B.
         return port <= 65535
     found = re.fullmatch(r"([0-9]{1,12})\.([0-9a-f]{64})", token)
     if not found or int(found[1]) <= time.time():
         return False
-    return hmac.compare_digest(found[2], _signature(member, port, int(found[1])))
+    return hmac.compare_digest(found[2], _signature(managed, port, int(found[1])))
 
 
 def _is_navigation(request: web.Request) -> bool:

@@ -1,4 +1,4 @@
-"""What one server shares among its keys: the fleet, the keys themselves, and its room."""
+"""What one server shares among its keys: the manager, the keys themselves, and its room."""
 
 import asyncio
 import logging
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from fumehood.backends.base import Ending
 from fumehood.errors import AuditError, ConfigError, PolicyDenied, RateLimited
-from fumehood.fleet import Fleet, Member
+from fumehood.manager import ManagedSandbox, Manager
 from fumehood.options import Options
 from fumehood.options.rate_limiter import Permit, RateLimiter
 from fumehood.server.bodies import Budget
@@ -63,8 +63,8 @@ class Service:
         self.replica = replica
         """None for a server that is on its own."""
         self.keys: Keys = replica.keys if replica else KeyStore(folder)
-        self.fleet = Fleet(
-            replica.store if replica else folder / "fleet", prepare=self._prepare_member
+        self.manager = Manager(
+            replica.store if replica else folder / "manager", prepare=self._prepare_managed
         )
         self.places = Places(self)
         self.budget = Budget()
@@ -78,14 +78,14 @@ class Service:
         self._by_digest: dict[str, Tenant] = {}
         self._revision: object = ()
         self._trouble: ConfigError | None = None
-        self._to_stop: list[tuple[Member, str]] = []
+        self._to_stop: list[tuple[ManagedSandbox, str]] = []
         self._to_destroy: set[str] = set()
         self._doomed: set[str] = set()
         self._watcher: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
         self.keys.read()
-        await self.fleet.start()
+        await self.manager.start()
         try:
             # A fault of the set-up is better told to the operator now than to each client.
             options = Policy(own_key(self.defaults), self.defaults).vet({})
@@ -109,7 +109,7 @@ class Service:
         if self._watcher:
             self._watcher.cancel()
             await asyncio.wait([self._watcher])
-            await self.fleet.shutdown()
+            await self.manager.shutdown()
 
     def authenticate(self, secret: str | None) -> Tenant:
         if tenant := self.holder_of(secret or ""):
@@ -134,14 +134,14 @@ class Service:
 
     def inherit(self, owner: str) -> None:
         """Finish what the replica that had this key left undone."""
-        self.fleet.recover(owner)
+        self.manager.recover(owner)
         self._to_destroy |= self._doomed & {owner}
 
-    def find(self, id: str) -> tuple[Tenant, Member] | None:
+    def find(self, id: str) -> tuple[Tenant, ManagedSandbox] | None:
         """Any key's sandbox, for a route that checks a token of the sandbox's own instead."""
-        member = self.fleet.by_id(id)
-        tenant = member and self.tenant(member.record.owner)
-        return (tenant, member) if tenant and member else None
+        managed = self.manager.by_id(id)
+        tenant = managed and self.tenant(managed.record.owner)
+        return (tenant, managed) if tenant and managed else None
 
     def prepare(self, options: Options, name: str | None = None) -> Options:
         """Every start passes here: it gets its key's ceiling, a place, and an audit log."""
@@ -162,7 +162,7 @@ class Service:
             audit_include=self.defaults.audit_include,
         )
 
-    def _prepare_member(self, record: Record, options: Options) -> Options:
+    def _prepare_managed(self, record: Record, options: Options) -> Options:
         if "e2b" in record.extra:  # Programs written for E2B expect this user.
             options = replace(options, account="user")
         return self.prepare(options, record.name)
@@ -203,7 +203,7 @@ class Service:
 
     def _cut_off(self, tenant: Tenant, reason: str) -> None:
         tenant.disconnect()
-        self._to_stop += [(member, reason) for member in self.fleet.active(tenant.owner)]
+        self._to_stop += [(managed, reason) for managed in self.manager.active(tenant.owner)]
 
     async def _watch_keys(self) -> None:
         """A request would notice a change by itself, but an open connection makes none."""
@@ -213,9 +213,9 @@ class Service:
                 if self.places.taken[tenant.owner] and tenant.audit_is_full():
                     log.error("audit log full", extra={"fields": {"key": tenant.key.name}})
                     self._cut_off(tenant, "its key's audit log is full")
-            members, self._to_stop = self._to_stop, []
+            sandboxes, self._to_stop = self._to_stop, []
             owners, self._to_destroy = self._to_destroy, set()
-            work = [_stop(member, reason) for member, reason in members]
+            work = [_stop(managed, reason) for managed, reason in sandboxes]
             work += map(self._destroy_all, owners)
             for failure in filter(None, await asyncio.gather(*work, return_exceptions=True)):
                 log.error("cannot end a withdrawn key's sandbox", exc_info=failure)
@@ -229,12 +229,12 @@ class Service:
             await former.snapshots.delete(snapshot.id)
 
 
-async def _stop(member: Member, reason: str) -> None:
+async def _stop(managed: ManagedSandbox, reason: str) -> None:
     """A stop waits its turn, and the code can draw out a step such as a snapshot."""
-    stopping = asyncio.create_task(member.stop(reason))
+    stopping = asyncio.create_task(managed.stop(reason))
     while (await asyncio.wait([stopping], timeout=_STOP_SECONDS))[1]:
-        if member.supervisor:
-            member.supervisor.link.abort(Ending(reason))
+        if managed.supervisor:
+            managed.supervisor.link.abort(Ending(reason))
     await stopping
 
 

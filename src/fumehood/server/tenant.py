@@ -8,12 +8,12 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from fumehood.client.asynchronous import AsyncSandbox
 from fumehood.errors import ConfigError, RateLimited, SandboxPaused
 from fumehood.firewall.turns import Turns
-from fumehood.fleet import Member
+from fumehood.manager import ManagedSandbox
 from fumehood.options import Options
 from fumehood.options.values import format_size, quoted
-from fumehood.sandbox.asynchronous import AsyncSandbox
 from fumehood.server.keys import OWN, Key
 from fumehood.server.policy import Policy
 from fumehood.server.refusals import Refused
@@ -54,7 +54,7 @@ class Tenant:
         self.turns = Turns()
         self._adding_snapshots = asyncio.Semaphore(_SNAPSHOTS_AT_ONCE)
         self._service = service
-        self._fleet = service.fleet
+        self._manager = service.manager
         self._calls: set[Callable[[], None]] = set()
         self._full_at = {False: 0.0, True: 0.0}
         self._taking: set[asyncio.Task[Snapshot]] = set()
@@ -103,49 +103,49 @@ class Tenant:
     def records(
         self, labels: Mapping[str, str] | None = None, state: str | None = None
     ) -> list[Record]:
-        return self._fleet.list(self.owner, labels=labels, state=state)
+        return self._manager.list(self.owner, labels=labels, state=state)
 
-    def get(self, name: str) -> Member:
+    def get(self, name: str) -> ManagedSandbox:
         """By name, or as id:ID. Another key's and one that never was get the same answer."""
         if name.startswith(BY_ID):
             return self.by_id(name.removeprefix(BY_ID))
         with suppress(ConfigError):
-            if member := self._fleet.get(self.owner, name):
-                return member
+            if managed := self._manager.get(self.owner, name):
+                return managed
         raise _no_sandbox(name)
 
-    def by_id(self, id: str) -> Member:
-        member = self._fleet.by_id(id)
-        if member and member.record.owner == self.owner:
-            return member
+    def by_id(self, id: str) -> ManagedSandbox:
+        managed = self._manager.by_id(id)
+        if managed and managed.record.owner == self.owner:
+            return managed
         raise _no_sandbox(id)
 
-    def supervisor(self, member: Member) -> Supervisor:
+    def supervisor(self, managed: ManagedSandbox) -> Supervisor:
         """That of a sandbox which is running, and not paused."""
-        name = member.record.name
-        if member.state == "paused":
+        name = managed.record.name
+        if managed.state == "paused":
             raise SandboxPaused(f"the sandbox {name!r} is paused; resume it")
-        if member.supervisor is None:
-            why = f" ({member.record.reason})" if member.record.reason else ""
+        if managed.supervisor is None:
+            why = f" ({managed.record.reason})" if managed.record.reason else ""
             raise Refused(409, "not_running", f"the sandbox {name!r} is stopped{why}; start it")
-        return member.supervisor
+        return managed.supervisor
 
-    def sandbox(self, member: Member) -> AsyncSandbox:
+    def sandbox(self, managed: ManagedSandbox) -> AsyncSandbox:
         """A handle for one request. Change its network with `update_network`, which vets."""
-        return AsyncSandbox._around(self.supervisor(member))
+        return AsyncSandbox._around(self.supervisor(managed))
 
     async def update_network(self, supervisor: Supervisor, given: Mapping[str, Any]) -> None:
         await supervisor.network.update(self.policy.vet_network(given, supervisor.network.options))
 
-    async def create(self, name: str | None, options: Options, **keywords: Any) -> Member:
+    async def create(self, name: str | None, options: Options, **keywords: Any) -> ManagedSandbox:
         """`options` are from `policy`. With no name, it gets a random one."""
         return await self.open(name or new_name(), options, exclusive=True, **keywords)
 
-    async def open(self, name: str, options: Options, **keywords: Any) -> Member:
-        """`Fleet.open`, within the key's quota. `options` are from `policy`."""
+    async def open(self, name: str, options: Options, **keywords: Any) -> ManagedSandbox:
+        """`Manager.open`, within the key's quota. `options` are from `policy`."""
         self._require_own(options)
-        async with self.room("sandboxes", 0 if self._fleet.get(self.owner, name) else 1):
-            return await self._fleet.open(name, options, **keywords)
+        async with self.room("sandboxes", 0 if self._manager.get(self.owner, name) else 1):
+            return await self._manager.open(name, options, **keywords)
 
     async def start_unnamed(self, options: Options) -> Supervisor:
         """A sandbox that is not stored. The caller closes it."""
@@ -160,13 +160,15 @@ class Tenant:
         finally:
             await supervisor.close(hurry=True)
 
-    async def fork(self, member: Member, names: list[str | None], **keywords: Any) -> list[Member]:
+    async def fork(
+        self, managed: ManagedSandbox, names: list[str | None], **keywords: Any
+    ) -> list[ManagedSandbox]:
         async with self.room("sandboxes", len(names)):
-            return await member.forks([name or new_name() for name in names], **keywords)
+            return await managed.forks([name or new_name() for name in names], **keywords)
 
-    async def snapshot(self, member: Member, name: str | None = None) -> Snapshot:
-        """The fleet goes on if the client leaves, so the quota must be kept to the end too."""
-        task = asyncio.create_task(self.add_snapshot(lambda _: member.snapshot(name)))
+    async def snapshot(self, managed: ManagedSandbox, name: str | None = None) -> Snapshot:
+        """The manager goes on if the client leaves, so the quota must be kept to the end too."""
+        task = asyncio.create_task(self.add_snapshot(lambda _: managed.snapshot(name)))
         self._taking.add(task)
         task.add_done_callback(self._taking.discard)
         task.add_done_callback(lambda _: task.cancelled() or task.exception())

@@ -1,4 +1,4 @@
-"""What a fleet needs of the place where its records are kept. `Store` is the usual one."""
+"""What a manager needs of the place where its records are kept. `Store` is the usual one."""
 
 import builtins
 from collections.abc import Iterable, Mapping

@@ -43,7 +43,7 @@ class Record:
 
     @property
     def options(self) -> dict[str, Any]:
-        """The stored form of `fumehood.fleet.codec`."""
+        """The stored form of `fumehood.manager.codec`."""
         return dict(json.loads(self.options_json))
 
     def as_json(self) -> dict[str, Any]:

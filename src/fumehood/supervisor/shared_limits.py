@@ -26,9 +26,9 @@ def acquire(limit: Limit, tenant: str | None) -> Permit:
     name = f"{limit.rate} {limit.burst} {limit.max_live} {tenant or ''}"
     place = os.urandom(8).hex()
     with _transaction(path) as db:
-        for (holder,) in db.execute("SELECT DISTINCT owner FROM live").fetchall():
-            if owner.is_dead(holder):
-                db.execute("DELETE FROM live WHERE owner = ?", [holder])
+        for (daemon,) in db.execute("SELECT DISTINCT owner FROM live").fetchall():
+            if owner.is_dead(daemon):
+                db.execute("DELETE FROM live WHERE owner = ?", [daemon])
         (live,) = db.execute("SELECT count(*) FROM live WHERE name = ?", [name]).fetchone()
         now = time.time()
         db.execute("DELETE FROM buckets WHERE full_at <= ?", [now])

@@ -6,7 +6,7 @@ from typing import Any
 
 from fumehood.options import Options
 from fumehood.tools import files, processes, running
-from fumehood.tools.bench import longest_timeout, timeout_for
+from fumehood.tools.context import longest_timeout, timeout_for
 from fumehood.tools.policy import ToolPolicy, languages
 from fumehood.tools.reply import Reply
 from fumehood.tools.running import size

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from fumehood import ConfigError, Display, FileEntry, PolicyDenied
 from fumehood.options.values import quoted
-from fumehood.tools.bench import Bench
+from fumehood.tools.context import ToolContext
 from fumehood.tools.pace import settled
 from fumehood.tools.reply import MAX_IMAGE, Forbidden, Refusal, Reply, image_fault, printable
 from fumehood.tools.running import size
@@ -26,22 +26,24 @@ _PICTURES = {
 }
 
 
-async def read_file(bench: Bench, path: str, offset: int, limit: int | None = None) -> Reply:
-    policy, files = bench.policy, bench.box.files
-    step = min(_CHUNK, bench.box.options.max_file)
-    with _explained(bench, path):
+async def read_file(
+    tool_context: ToolContext, path: str, offset: int, limit: int | None = None
+) -> Reply:
+    policy, files = tool_context.policy, tool_context.box.files
+    step = min(_CHUNK, tool_context.box.options.max_file)
+    with _explained(tool_context, path):
         data = await settled(files.read(path, size=min(step, 64 << 10)))
         if not data:
             return Reply(notes=["The file is empty."])
         for mime, opening in _PICTURES.items():
             if re.match(opening, data):
-                return await _picture(bench, path, mime)
+                return await _picture(tool_context, path, mime)
         if b"\0" in data[:8192]:
             raise Refusal(f"{quoted(path)} is binary, or not UTF-8. Examine it with code.")
         position, line = len(data), 1
         while (breaks := data.count(b"\n")) < offset - line:
             line += breaks
-            if position >= bench.box.options.max_file:
+            if position >= tool_context.box.options.max_file:
                 raise OSError(errno.EFBIG, "")
             if not (more := await settled(files.read(path, offset=position, size=step))):
                 raise _past_the_end(offset, line - data.endswith(b"\n"))
@@ -62,22 +64,22 @@ async def read_file(bench: Bench, path: str, offset: int, limit: int | None = No
     return _page(data, offset, most_lines=count, most_bytes=most, room=room)
 
 
-async def write_file(bench: Bench, path: str, content: str) -> Reply:
-    with await bench.pace.turn(), _explained(bench, path):
-        await settled(bench.box.files.write(path, data := content.encode()))
+async def write_file(tool_context: ToolContext, path: str, content: str) -> Reply:
+    with await tool_context.pace.turn(), _explained(tool_context, path):
+        await settled(tool_context.box.files.write(path, data := content.encode()))
     return Reply(f"Wrote {len(data):,} bytes to {path}.")
 
 
 async def edit_file(
-    bench: Bench, path: str, old_string: str, new_string: str, replace_all: bool
+    tool_context: ToolContext, path: str, old_string: str, new_string: str, replace_all: bool
 ) -> Reply:
     if not old_string:
         raise Refusal("'old_string' is empty. Give the text to replace, or write the whole file.")
     # As bytes, so that the rest of the file stays exactly as it was.
     old, new = old_string.encode(), new_string.encode()
     # Models send several edits of one file at once, and none may undo another.
-    with await bench.pace.turn(), _explained(bench, path):
-        data = await settled(bench.box.files.read(path, size=_MAX_EDITED + 1))
+    with await tool_context.pace.turn(), _explained(tool_context, path):
+        data = await settled(tool_context.box.files.read(path, size=_MAX_EDITED + 1))
         if len(data) > _MAX_EDITED:
             raise Refusal(f"{quoted(path)} is over {size(_MAX_EDITED)}. Change it with code.")
         if b"\r" not in old + new and 0 < data.count(b"\r\n") == data.count(b"\n"):
@@ -92,16 +94,16 @@ async def edit_file(
                 f"'old_string' occurs {count} times in {quoted(path)}. Include more of the text"
                 " around it, or set replace_all."
             )
-        check_written(count * len(new), bench.policy.max_write_bytes, "the new text")
-        await settled(bench.box.files.write(path, data.replace(old, new)))
+        check_written(count * len(new), tool_context.policy.max_write_bytes, "the new text")
+        await settled(tool_context.box.files.write(path, data.replace(old, new)))
     return Reply(f"Replaced {count} {'occurrence' if count == 1 else 'occurrences'} in {path}.")
 
 
-async def list_files(bench: Bench, path: str, pattern: str | None = None) -> Reply:
-    files, path = bench.box.files, path or "."
-    with _explained(bench, os.path.join(path, pattern) if pattern else path):
+async def list_files(tool_context: ToolContext, path: str, pattern: str | None = None) -> Reply:
+    files, path = tool_context.box.files, path or "."
+    with _explained(tool_context, os.path.join(path, pattern) if pattern else path):
         if pattern:
-            seconds = bench.timeout()
+            seconds = tool_context.timeout()
             paths = await settled(files.glob(pattern, path, limit=_MOST_ENTRIES, timeout=seconds))
             rows, more = list(paths), paths.truncated
         else:
@@ -111,22 +113,22 @@ async def list_files(bench: Bench, path: str, pattern: str | None = None) -> Rep
 
 
 async def search_files(
-    bench: Bench, pattern: str, path: str, glob: str, literal: bool, ignore_case: bool
+    tool_context: ToolContext, pattern: str, path: str, glob: str, literal: bool, ignore_case: bool
 ) -> Reply:
-    most = min(_MOST_MATCHES, bench.policy.max_read_lines)
-    with _explained(bench, path):
+    most = min(_MOST_MATCHES, tool_context.policy.max_read_lines)
+    with _explained(tool_context, path):
         matches = await settled(
-            bench.box.files.grep(
+            tool_context.box.files.grep(
                 pattern,
                 path or ".",
                 glob=glob or "*",
                 literal=literal,
                 ignore_case=ignore_case,
                 limit=most,
-                timeout=bench.timeout(),
+                timeout=tool_context.timeout(),
             )
         )
-    rows, room = [], bench.policy.max_read_bytes
+    rows, room = [], tool_context.policy.max_read_bytes
     for match in matches:
         text = match.text.encode(errors="replace")
         if room > 0:
@@ -144,9 +146,9 @@ def check_written(count: int, most: int, called: str) -> None:
 
 
 @contextmanager
-def _explained(bench: Bench, path: str) -> Iterator[None]:
+def _explained(tool_context: ToolContext, path: str) -> Iterator[None]:
     """Put what the model can mend in words of our own, which hold no path but the one it gave."""
-    options, name = bench.box.options, quoted(path)
+    options, name = tool_context.box.options, quoted(path)
     if path.partition("/")[0] == "~":  # It would make a folder that is perilous to remove.
         raise Refusal(f"{name}: file tools do not expand '~'. Give a path in /workspace.")
     try:
@@ -176,9 +178,9 @@ def _explained(bench: Bench, path: str) -> Iterator[None]:
         raise Refusal(f"{name}: {problem}.") from error
 
 
-async def _picture(bench: Bench, path: str, mime: str) -> Reply:
-    most = min(bench.policy.max_read_bytes, MAX_IMAGE)
-    data = await settled(bench.box.files.read(path, size=most + 1))
+async def _picture(tool_context: ToolContext, path: str, mime: str) -> Reply:
+    most = min(tool_context.policy.max_read_bytes, MAX_IMAGE)
+    data = await settled(tool_context.box.files.read(path, size=most + 1))
     if len(data) > most:
         raise Refusal(f"the image is over the limit of {size(most)}. Make a smaller copy.")
     if fault := image_fault(mime, data):

@@ -6,7 +6,7 @@ import threading
 
 from fumehood import AsyncProcess, Port, Process, Result, SandboxGone
 from fumehood.options.values import quoted
-from fumehood.tools.bench import Bench, longest_timeout, process_ids
+from fumehood.tools.context import ToolContext, longest_timeout, process_ids
 from fumehood.tools.pace import each, settled
 from fumehood.tools.reply import Refusal, Reply, cut_mark
 from fumehood.tools.running import cleaned, trouble
@@ -25,15 +25,17 @@ log = logging.getLogger("fumehood.tools")
 class Followed:
     """A background process, and the head and tail of what it has written since the last look."""
 
-    def __init__(self, bench: Bench, process: Process | AsyncProcess, command: str) -> None:
+    def __init__(
+        self, tool_context: ToolContext, process: Process | AsyncProcess, command: str
+    ) -> None:
         self.process = process
         self.command = command
         self.result: Result | None = None
         self.ended = False
         self.writing = False
         self.input_closed = False
-        self._pace = bench.pace
-        self._half = max(bench.policy.max_output - _ROOM_FOR_NOTES, 20) // 2
+        self._pace = tool_context.pace
+        self._half = max(tool_context.policy.max_output - _ROOM_FOR_NOTES, 20) // 2
         self._lock = threading.Lock()
         self._unread, self._cut = "", 0
 
@@ -81,26 +83,30 @@ class Followed:
 
 
 async def start_process(
-    bench: Bench, command: str | list[str], wait: float, cwd: str | None = None
+    tool_context: ToolContext, command: str | list[str], wait: float, cwd: str | None = None
 ) -> Reply:
-    with await bench.pace.turn():
-        ended = [id for id, followed in bench.processes.items() if followed.ended]
-        if len(bench.processes) - len(ended) >= (most := bench.box.options.max_processes):
+    with await tool_context.pace.turn():
+        ended = [id for id, followed in tool_context.processes.items() if followed.ended]
+        if len(tool_context.processes) - len(ended) >= (
+            most := tool_context.box.options.max_processes
+        ):
             raise Refusal(f"the limit of {most} background processes is reached. Stop one first.")
         for id in ended[:-_MOST_ENDED]:
-            del bench.processes[id]
-        starting = bench.box.spawn(command, cwd=cwd or ".")
+            del tool_context.processes[id]
+        starting = tool_context.box.spawn(command, cwd=cwd or ".")
         process = starting if isinstance(starting, Process) else await starting
         words = command if isinstance(command, str) else shlex.join(command)
-        bench.processes[id := next(process_ids)] = followed = Followed(bench, process, words)
-        bench.pace.start(followed.follow())
-    return await read_process(bench, id, wait)
+        tool_context.processes[id := next(process_ids)] = followed = Followed(
+            tool_context, process, words
+        )
+        tool_context.pace.start(followed.follow())
+    return await read_process(tool_context, id, wait)
 
 
-async def read_process(bench: Bench, process_id: int, wait: float) -> Reply:
-    followed, options = _find(bench, process_id), bench.box.options
-    seconds = min(wait, longest_timeout(options, bench.policy) or _LONGEST_WAIT)
-    await bench.pace.until(lambda: followed.ended, seconds)
+async def read_process(tool_context: ToolContext, process_id: int, wait: float) -> Reply:
+    followed, options = _find(tool_context, process_id), tool_context.box.options
+    seconds = min(wait, longest_timeout(options, tool_context.policy) or _LONGEST_WAIT)
+    await tool_context.pace.until(lambda: followed.ended, seconds)
     # Before the output is taken, or its last part could be missed.
     state, result = followed.state, followed.result if followed.ended else None
     reply = Reply(followed.take(), [f"Process {process_id} {state}."])
@@ -111,10 +117,10 @@ async def read_process(bench: Bench, process_id: int, wait: float) -> Reply:
 
 
 async def write_process(
-    bench: Bench, process_id: int, input: str, close: bool, wait: float
+    tool_context: ToolContext, process_id: int, input: str, close: bool, wait: float
 ) -> Reply:
-    followed = _find(bench, process_id)
-    with await bench.pace.turn():
+    followed = _find(tool_context, process_id)
+    with await tool_context.pace.turn():
         if followed.ended:
             raise Refusal(f"process {process_id} {followed.state}, and takes no input.")
         if followed.input_closed:
@@ -123,50 +129,54 @@ async def write_process(
             raise Refusal(f"process {process_id} has not read its earlier input. Try later.")
         followed.writing, followed.input_closed = True, close
     # In the background, since a process that does not read would hold the call for ever.
-    bench.pace.start(followed.write(input, close))
-    await bench.pace.until(lambda: not followed.writing, _WRITE_SECONDS)
-    return await read_process(bench, process_id, wait)
+    tool_context.pace.start(followed.write(input, close))
+    await tool_context.pace.until(lambda: not followed.writing, _WRITE_SECONDS)
+    return await read_process(tool_context, process_id, wait)
 
 
-async def stop_process(bench: Bench, process_id: int) -> Reply:
-    followed = _find(bench, process_id)
+async def stop_process(tool_context: ToolContext, process_id: int) -> Reply:
+    followed = _find(tool_context, process_id)
     if not followed.ended:
         await settled(followed.process.kill("TERM"))
-        await bench.pace.until(lambda: followed.ended, _STOP_SECONDS)
+        await tool_context.pace.until(lambda: followed.ended, _STOP_SECONDS)
     await settled(followed.process.kill())
-    reply = await read_process(bench, process_id, _LONGEST_WAIT)
+    reply = await read_process(tool_context, process_id, _LONGEST_WAIT)
     reply.is_error = False
     return reply
 
 
-async def list_processes(bench: Bench) -> Reply:
+async def list_processes(tool_context: ToolContext) -> Reply:
     rows = [
         f"Process {id} {followed.state}: {quoted(followed.command)}"
-        for id, followed in list(bench.processes.items())
+        for id, followed in list(tool_context.processes.items())
     ]
-    rows += [f"Port {port} is exposed at {found.url}" for port, found in list(bench.ports.items())]
+    rows += [
+        f"Port {port} is exposed at {found.url}" for port, found in list(tool_context.ports.items())
+    ]
     return Reply("\n".join(rows), [] if rows else ["No background processes."])
 
 
-async def expose_port(bench: Bench, port: int) -> Reply:
-    with await bench.pace.turn():
-        if port not in bench.ports:
-            if len(bench.ports) >= MOST_PORTS:
+async def expose_port(tool_context: ToolContext, port: int) -> Reply:
+    with await tool_context.pace.turn():
+        if port not in tool_context.ports:
+            if len(tool_context.ports) >= MOST_PORTS:
                 raise Refusal(f"the limit of {MOST_PORTS} ports is reached. Close one first.")
-            opening = bench.box.expose(port)
-            bench.ports[port] = opening if isinstance(opening, Port) else await opening
-        return Reply(f"The user can reach port {port} at {bench.ports[port].url}")
+            opening = tool_context.box.expose(port)
+            tool_context.ports[port] = opening if isinstance(opening, Port) else await opening
+        return Reply(f"The user can reach port {port} at {tool_context.ports[port].url}")
 
 
-async def close_port(bench: Bench, port: int) -> Reply:
-    with await bench.pace.turn():
-        if port not in bench.ports:
-            raise Refusal(f"port {port} is not exposed. These are: {list(bench.ports)}.")
-        await settled(bench.ports.pop(port).close())
+async def close_port(tool_context: ToolContext, port: int) -> Reply:
+    with await tool_context.pace.turn():
+        if port not in tool_context.ports:
+            raise Refusal(f"port {port} is not exposed. These are: {list(tool_context.ports)}.")
+        await settled(tool_context.ports.pop(port).close())
     return Reply(f"Closed port {port}.")
 
 
-def _find(bench: Bench, process_id: int) -> Followed:
-    if followed := bench.processes.get(process_id):
+def _find(tool_context: ToolContext, process_id: int) -> Followed:
+    if followed := tool_context.processes.get(process_id):
         return followed
-    raise Refusal(f"there is no process {process_id}. The known ids are {list(bench.processes)}.")
+    raise Refusal(
+        f"there is no process {process_id}. The known ids are {list(tool_context.processes)}."
+    )

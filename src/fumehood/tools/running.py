@@ -4,7 +4,7 @@ from fumehood import Display, Result
 from fumehood.options import Options
 from fumehood.options.values import format_size
 from fumehood.supervisor.outcome import without_host_note
-from fumehood.tools.bench import Bench, longest_timeout
+from fumehood.tools.context import ToolContext, longest_timeout
 from fumehood.tools.pace import settled
 from fumehood.tools.policy import ToolPolicy
 from fumehood.tools.reply import IMAGE_TYPES, MAX_IMAGE, Reply, image_fault, lines, unstyled
@@ -15,24 +15,26 @@ _LONGEST_REASON = 200
 
 
 async def execute_code(
-    bench: Bench, code: str, language: str, timeout: float | None = None
+    tool_context: ToolContext, code: str, language: str, timeout: float | None = None
 ) -> Reply:
-    seconds = bench.timeout(timeout)
+    seconds = tool_context.timeout(timeout)
     # With `files`, a cell starts in the workspace, as the model is told, whatever the image says.
-    result = await settled(bench.box.run(code, language=language, timeout=seconds, files={}))
-    return told(result, bench.box.options, bench.policy, seconds)
+    result = await settled(tool_context.box.run(code, language=language, timeout=seconds, files={}))
+    return told(result, tool_context.box.options, tool_context.policy, seconds)
 
 
 async def exec_command(
-    bench: Bench,
+    tool_context: ToolContext,
     command: str | list[str],
     cwd: str | None = None,
     stdin: str | None = None,
     timeout: float | None = None,
 ) -> Reply:
-    seconds = bench.timeout(timeout)
-    result = await settled(bench.box.exec(command, cwd=cwd or ".", stdin=stdin, timeout=seconds))
-    return told(result, bench.box.options, bench.policy, seconds)
+    seconds = tool_context.timeout(timeout)
+    result = await settled(
+        tool_context.box.exec(command, cwd=cwd or ".", stdin=stdin, timeout=seconds)
+    )
+    return told(result, tool_context.box.options, tool_context.policy, seconds)
 
 
 def cleaned(output: str) -> str:

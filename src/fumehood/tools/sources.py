@@ -8,10 +8,10 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from fumehood import AsyncSandbox, ConfigError, FumehoodError, Sandbox, SandboxGone
+from fumehood.client import background
 from fumehood.options import Options
-from fumehood.sandbox import background
-from fumehood.tools.bench import Bench
 from fumehood.tools.catalogue import Facts
+from fumehood.tools.context import ToolContext
 from fumehood.tools.pace import finish
 from fumehood.tools.policy import ToolPolicy
 from fumehood.tools.reply import Reply
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from fumehood.audit.recorder import Recorder
 
 Work = partial[Coroutine[Any, Any, Reply]]
-"""A tool's function with its arguments, which lacks only a `Bench`."""
+"""A tool's function with its arguments, which lacks only a `ToolContext`."""
 
 
 class Source(ABC):
@@ -47,17 +47,17 @@ class Source(ABC):
 
 class GivenBlocking(Source):
     def __init__(self, box: Sandbox, policy: ToolPolicy) -> None:
-        self._bench = Bench(box, policy)
+        self._tool_context = ToolContext(box, policy)
         self._box = box
 
     def current(self) -> AsyncSandbox:
         return self._box._async
 
     def facts(self) -> Facts:
-        return facts_of(self._bench.box)
+        return facts_of(self._tool_context.box)
 
     def run(self, work: Work) -> Reply:
-        return finish(on_live(self._bench, work))
+        return finish(on_live(self._tool_context, work))
 
     async def arun(self, work: Work) -> Reply:
         return await asyncio.to_thread(self.run, work)
@@ -67,7 +67,7 @@ class GivenAsync(Source):
     """The sandbox belongs to one loop, so calls from other threads are sent there."""
 
     def __init__(self, box: AsyncSandbox, policy: ToolPolicy) -> None:
-        self._bench = Bench(box, policy)
+        self._tool_context = ToolContext(box, policy)
         self._box = box
         self._loop = running_loop()
 
@@ -75,21 +75,21 @@ class GivenAsync(Source):
         return self._box
 
     def facts(self) -> Facts:
-        return facts_of(self._bench.box)
+        return facts_of(self._tool_context.box)
 
     def can_block(self) -> bool:
         return bool(self._loop and self._loop is not running_loop() and self._loop.is_running())
 
     def run(self, work: Work) -> Reply:
         assert self._loop
-        future = asyncio.run_coroutine_threadsafe(on_live(self._bench, work), self._loop)
+        future = asyncio.run_coroutine_threadsafe(on_live(self._tool_context, work), self._loop)
         try:
             return future.result()
         finally:
             future.cancel()
 
     async def arun(self, work: Work) -> Reply:
-        here, call = asyncio.get_running_loop(), on_live(self._bench, work)
+        here, call = asyncio.get_running_loop(), on_live(self._tool_context, work)
         if self._loop is None or not self._loop.is_running():
             self._loop = here
         if self._loop is here:
@@ -110,24 +110,26 @@ class Fresh(Source):
     def run(self, work: Work) -> Reply:
         box = background.call(AsyncSandbox._from_options(self._options).start())
         try:
-            return finish(work(Bench(Sandbox._wrapping(box), self._policy)))
+            return finish(work(ToolContext(Sandbox._wrapping(box), self._policy)))
         finally:
             background.call(box._held().close(hurry=True))
 
     async def arun(self, work: Work) -> Reply:
         box = await AsyncSandbox._from_options(self._options).start()
         try:
-            return await work(Bench(box, self._policy))
+            return await work(ToolContext(box, self._policy))
         finally:
             await box._held().close(hurry=True)
 
 
-async def on_live(bench: Bench, work: Work, after_loss: str = Source.after_loss) -> Reply:
+async def on_live(
+    tool_context: ToolContext, work: Work, after_loss: str = Source.after_loss
+) -> Reply:
     """Do `work` on a sandbox that is meant to last, and tell the model if it has not."""
-    if not bench.box.alive:
+    if not tool_context.box.alive:
         raise SandboxGone("the sandbox has ended, or has not been started")
-    reply = await work(bench)
-    if not bench.box.alive:
+    reply = await work(tool_context)
+    if not tool_context.box.alive:
         reply.notes.append(f"The sandbox has ended. {after_loss}")
         reply.is_error = True
     return reply

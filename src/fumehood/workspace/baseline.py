@@ -44,7 +44,7 @@ class Baseline:
         self.lacks_ignored = False
         """Whether it was stored with no record of the files that git ignores."""
         self.origin: str | None = None
-        """The key of the `Shelf` that it is stored on."""
+        """The key of the `StoredBaseline` that it is stored on."""
         self.rewritten: set[str] = set()
         """Paths that an apply has moved on, so that an untouched copy may differ."""
         self.to_copy: list[str] = []

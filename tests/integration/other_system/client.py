@@ -72,7 +72,7 @@ if options["backend"] != "remote":  # A server keeps its own log.
         fumehood.run("", **options, audit="audit.jsonl")
         assert fumehood.audit.verify("audit.jsonl").records
 
-# On macOS the holder's client asks for a socket option that Linux does not have.
+# On macOS the daemon's client asks for a socket option that Linux does not have.
 if (platform, options["backend"]) != ("darwin", "docker"):
     with unless_refused("names"):
         Sandbox.open(platform, **options).destroy()

@@ -16,13 +16,13 @@ from typing import Any
 from fumehood import home
 from fumehood.backends import seccomp
 from fumehood.backends.base import SANDBOX_UID, Backend, Boundary, Ending, Usage, container_options
-from fumehood.backends.native import garbage, messages, remedies, warden_client
+from fumehood.backends.native import garbage, messages, monitor_client, remedies
 from fumehood.backends.native.confine import scratch_folders
+from fumehood.backends.native.monitor_client import Monitor, Ticket
 from fumehood.backends.native.mounts import FAILED as _MOUNT_FAILED
 from fumehood.backends.native.recipe import Key, Root, keepers_id
 from fumehood.backends.native.running import Cgroups
 from fumehood.backends.native.stream import SocketStream
-from fumehood.backends.native.warden_client import Ticket, Warden
 from fumehood.errors import BackendUnavailable, ConfigError
 from fumehood.guest.linux import read_counter
 from fumehood.options import Options
@@ -37,7 +37,7 @@ _MAX_BINDS_BYTES = 100 << 10  # A request is one message, of 128k at most.
 class NativeBoundary(Boundary):
     def __init__(self, ticket: Ticket, options: Options) -> None:
         self.stream = self._stream = SocketStream(ticket.stream)
-        self.protections = _protections(ticket.warden, options.stored, options.syscalls)
+        self.protections = _protections(ticket.monitor, options.stored, options.syscalls)
         self._ticket = ticket
         if ticket.guard:
             from fumehood.backends.disk.watch import Watch
@@ -48,7 +48,7 @@ class NativeBoundary(Boundary):
         self.ends_unseen = not (options.stored or options.binds or options.image)
         self._counters = {
             limit: (f"{folder}/{ticket.name}", file, key)
-            for hierarchy in ticket.warden.report["counters"]
+            for hierarchy in ticket.monitor.report["counters"]
             for limit, (folder, file, key) in hierarchy.items()
         }
 
@@ -60,7 +60,7 @@ class NativeBoundary(Boundary):
 
     @cached_property
     def _cgroups(self) -> Cgroups:
-        return Cgroups(self._ticket.warden.report, self._ticket.name)
+        return Cgroups(self._ticket.monitor.report, self._ticket.name)
 
     async def usage(self) -> Usage:
         return self._cgroups.usage()
@@ -77,11 +77,11 @@ class NativeBoundary(Boundary):
         import shutil
 
         found = shutil.which(name)
-        if self._ticket.warden.key.root or found is None or not os.path.isabs(found):
+        if self._ticket.monitor.key.root or found is None or not os.path.isabs(found):
             return False
         real = f"{os.path.realpath(found)}/"
         return not any(
-            real.startswith(f"{path}/") for path in self._ticket.warden.report["visible"]
+            real.startswith(f"{path}/") for path in self._ticket.monitor.report["visible"]
         )
 
     async def why_ended(self) -> Ending:
@@ -106,14 +106,14 @@ class NativeBoundary(Boundary):
         if leash.fileno() < 0:
             return
         try:
-            warden_client.hang_up(leash, socket.SHUT_WR)
-            if warden_client.hung_up(leash):  # Else the warden thaws it, once it has killed it.
+            monitor_client.hang_up(leash, socket.SHUT_WR)
+            if monitor_client.hung_up(leash):  # Else the monitor thaws it, once it has killed it.
                 self._cgroups.thaw()
             async with asyncio.timeout(_REMOVAL_SECONDS):
                 while await asyncio.get_running_loop().sock_recv(leash, 4096):
                     pass
         except OSError:
-            pass  # The warden has gone, and took its sandboxes along; or it is still at work.
+            pass  # The monitor has gone, and took its sandboxes along; or it is still at work.
         finally:
             self._close()
 
@@ -199,7 +199,7 @@ class NativeBackend(Backend):
         boundary.workdir = image_settings.workdir(held.workdir, key.home)
         if exposed and options.storage:
             boundary.protections = _protections(
-                boundary._ticket.warden, options.stored, options.syscalls, exposed
+                boundary._ticket.monitor, options.stored, options.syscalls, exposed
             )
         return boundary
 
@@ -228,18 +228,23 @@ class NativeBackend(Backend):
         # The source of a bind may be replaced while a spare waits.
         spares = 0 if options.binds or options.storage else options.spares
         failure = ""
-        for _ in range(2):  # A warden can die, or be retired, between our look and our request.
-            warden = warden_client.ready_warden(key) or await _start_warden(key)
+        for _ in range(2):  # A monitor can die, or be retired, between our look and our request.
+            monitor = monitor_client.ready_monitor(key) or await _start_monitor(key)
             try:
-                request = _request(options, program, warden) | (more or {})
-                ticket = warden_client.take(warden, request, lock)
+                request = _request(options, program, monitor) | (more or {})
+                ticket = monitor_client.take(monitor, request, lock)
             except OSError as error:
                 failure = messages.describe(error)
             else:
                 # Making a spare slows the run beside it. Unless calls come fast, let that go first.
                 calm = time.monotonic() - ticket.ordered > _BUSY_SECONDS
                 asyncio.get_running_loop().call_later(
-                    _STOCK_DELAY if calm else 0, warden_client.stock, warden, request, spares, calm
+                    _STOCK_DELAY if calm else 0,
+                    monitor_client.stock,
+                    monitor,
+                    request,
+                    spares,
+                    calm,
                 )
                 return NativeBoundary(ticket, options)
         raise BackendUnavailable(remedies.cannot_start(failure))
@@ -248,14 +253,14 @@ class NativeBackend(Backend):
         return await asyncio.to_thread(garbage.collect)
 
 
-async def _start_warden(key: Key) -> Warden:
+async def _start_monitor(key: Key) -> Monitor:
     """Not in the loop's executor, which refuses work once the main thread has ended."""
-    started: Future[Warden] = Future()
+    started: Future[Monitor] = Future()
 
     def start() -> None:
         if started.set_running_or_notify_cancel():
             try:
-                started.set_result(warden_client.start_warden(key))
+                started.set_result(monitor_client.start_monitor(key))
             except OSError as error:
                 started.set_exception(
                     BackendUnavailable(remedies.cannot_start(messages.describe(error)))
@@ -272,13 +277,13 @@ def _seccomp_program(extra: tuple[str, ...], stored: bool) -> bytes:
     return seccomp.program(os.uname().machine, extra, guarded_disk=stored)
 
 
-def _request(options: Options, program: bytes, warden: Warden) -> dict[str, Any]:
+def _request(options: Options, program: bytes, monitor: Monitor) -> dict[str, Any]:
     guest: dict[str, Any] = {}
-    if "pids" not in warden.report["cgroups"]:
+    if "pids" not in monitor.report["cgroups"]:
         guest["max_tasks"] = options.pids
-    if "memory" not in warden.report["cgroups"]:
+    if "memory" not in monitor.report["cgroups"]:
         guest["watch_memory"] = options.memory
-    key = warden.key
+    key = monitor.key
     if key.root:
         guest |= {"home": key.home, "preload": list(options.preload)}
         guest["probe"] = not (key.root.bundle or key.root.lent)
@@ -320,10 +325,10 @@ def _request(options: Options, program: bytes, warden: Warden) -> dict[str, Any]
 
 @lru_cache(maxsize=16)
 def _protections(
-    warden: Warden, stored: bool, syscalls: tuple[str, ...], exposed: str | None = None
+    monitor: Monitor, stored: bool, syscalls: tuple[str, ...], exposed: str | None = None
 ) -> Protections:
     """`exposed` is a place where what earlier code stored may run in this start's guest."""
-    report = warden.report
+    report = monitor.report
 
     def by_cgroup(controller: str, otherwise: str) -> Protection:
         if version := report["cgroups"].get(controller):
@@ -356,13 +361,13 @@ def _protections(
         if exposed and report["host_id"] is None:
             by = "earlier code may have changed the guest, into which only root can look"
             items["disk"] = Protection(False, by, f"use an image without {exposed}")
-    if warden.key.agent:
+    if monitor.key.agent:
         from fumehood.backends import agent
 
-        items["privileges"] = agent.protection(warden.key.agent, SANDBOX_UID)
+        items["privileges"] = agent.protection(monitor.key.agent, SANDBOX_UID)
     # With no image, what the code runs on is this Python and this system.
-    version = warden.key.python.version if warden.key.python else sys.version
-    image = warden.key.root.id if warden.key.root else f"host:{version}:{os.uname().machine}"
+    version = monitor.key.python.version if monitor.key.python else sys.version
+    image = monitor.key.root.id if monitor.key.root else f"host:{version}:{os.uname().machine}"
     fingerprint = partial(seccomp.fingerprint, syscalls, image)
     return Protections(items, backend="native", isolation="process", fingerprint=fingerprint)
 

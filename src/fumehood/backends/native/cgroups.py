@@ -1,6 +1,6 @@
 """Control groups for native sandboxes, on version 2, version 1 or a mix of both.
 
-fumehood-OWNER-N/       one warden's
+fumehood-OWNER-N/       one monitor's
   SANDBOX/              the limits, plus room for the guest
     guest/              on version 2 only, where a cgroup with children holds no processes
     code/               the limits themselves, so that the code cannot starve the guest
@@ -28,7 +28,7 @@ _CPU_PERIOD = 100_000  # Microseconds; the kernel's default.
 
 
 class Hierarchy:
-    """A warden's cgroup in one hierarchy, and the controllers that it can use there."""
+    """A monitor's cgroup in one hierarchy, and the controllers that it can use there."""
 
     def __init__(self, path: str, version: int, controllers: list[str]) -> None:
         self.path, self.version, self.controllers = path, version, controllers
@@ -168,8 +168,8 @@ def of_process(pid: int | str) -> list[tuple[int, str, str, list[str]]]:
 def _parent_with_controllers(mount: str, own: str, delegated: bool) -> str | None:
     """Version 2 gives controllers only to the children of a cgroup that holds no process."""
     if delegated and read_file(f"{own}/cgroup.procs").split() == [b"%d" % os.getpid()]:
-        os.mkdir(f"{own}/warden")
-        write_file(f"{own}/warden/cgroup.procs", "0")
+        os.mkdir(f"{own}/monitor")
+        write_file(f"{own}/monitor/cgroup.procs", "0")
         _enable(own, _listed(f"{own}/cgroup.controllers"))
     while own.startswith(mount):
         if _listed(f"{own}/cgroup.subtree_control") and os.access(f"{own}/cgroup.procs", os.W_OK):

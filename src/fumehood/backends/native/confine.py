@@ -2,8 +2,8 @@
 
 Three user namespaces nest, and each one takes power away:
 
-    the warden's    builds the read-only root (for root, this is the host's own namespace)
-    the template's  can mount, but the root's flags are locked to it; owns all other namespaces
+    the monitor's    builds the read-only root (for root, this is the host's own namespace)
+    the zygote's  can mount, but the root's flags are locked to it; owns all other namespaces
     the sandbox's   owns nothing, and holds no capability (but three, for `agent_user`)
 """
 
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 HOME = "/home/sandbox"
 LENT = "/.fumehood"
 IMAGE = "/.image"
-"""Where a template finds the image, until it makes that its root."""
+"""Where a zygote finds the image, until it makes that its root."""
 _KEPT = ("workspace", "home")
 # These describe the host, or list the keys of the user who owns the sandbox.
 _MASKED: tuple[str, ...] = ("/proc/keys", "/proc/cmdline", "/proc/interrupts", "/proc/timer_list")
@@ -39,8 +39,8 @@ def scratch_folders(home: str) -> dict[str, str]:
     return {"workspace": "/workspace", "home": home, "shm": "/dev/shm", "tmp": "/tmp"}
 
 
-def enter_template(view: View, host_id: int | None, keepers_id: int | None) -> None:
-    """In a fork of the warden. Returns in a new process that sees nothing but `view`."""
+def enter_zygote(view: View, host_id: int | None, keepers_id: int | None) -> None:
+    """In a fork of the monitor. Returns in a new process that sees nothing but `view`."""
     kernel.unshare(kernel.NEW_MOUNT)
     kernel.set_propagation(kernel.PRIVATE)
 
@@ -94,7 +94,7 @@ def change_root(root: str) -> None:
 
 
 def enter_sandbox(request: dict[str, Any], shared: dict[str, Any]) -> None:
-    """In a fork of the template that is the first process of a new PID namespace."""
+    """In a fork of the zygote that is the first process of a new PID namespace."""
     # First, so that all that follows is charged to the sandbox.
     for cgroup in request["guest_cgroups"]:
         os.write(cgroup, b"0")

@@ -1,4 +1,4 @@
-"""Only a warden that was itself killed, or a machine that lost power, leaves anything."""
+"""Only a monitor that was itself killed, or a machine that lost power, leaves anything."""
 
 import os
 import time
@@ -23,9 +23,9 @@ def remove_cgroups() -> list[str]:
     return [f"cgroup {path}" for path in left if cgroups.remove(path)]
 
 
-def collect_after_warden(warden: str) -> None:
-    """For an owner that has outlived this warden. What cannot be removed is left to `collect`."""
-    left = _cgroups(lambda name: name == warden)
+def collect_after_monitor(monitor: str) -> None:
+    """For an owner that has outlived this monitor. What cannot be removed is left to `collect`."""
+    left = _cgroups(lambda name: name == monitor)
     if not left:
         return  # Only empty cgroups show that no code can still write to the folders.
     _thaw(left)
@@ -35,7 +35,7 @@ def collect_after_warden(warden: str) -> None:
             return
         time.sleep(0.05)
     try:
-        _remove_folders(lambda name: name.startswith(f"{warden}-"))
+        _remove_folders(lambda name: name.startswith(f"{monitor}-"))
     except (OSError, ConfigError):
         pass
 
@@ -67,6 +67,6 @@ def _remove_folders(is_garbage: Callable[[str], bool]) -> list[str]:
             try:
                 folders.remove(str(folder))
             except FileNotFoundError:
-                continue  # Its warden is removing it too.
+                continue  # Its monitor is removing it too.
             removed.append(f"folder {folder}")
     return removed

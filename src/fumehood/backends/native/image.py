@@ -1,6 +1,6 @@
 """Finds the root for `image=`, and the Python that can run the guest in it.
 
-The template is always the host's Python: it builds boundaries, which an image cannot be trusted to
+The zygote is always the host's Python: it builds boundaries, which an image cannot be trusted to
 do. So each sandbox starts the image's Python anew, and a spare does that ahead of need.
 """
 
@@ -17,7 +17,7 @@ from fumehood.backends import image_settings, launch
 from fumehood.backends.base import Boundary
 from fumehood.backends.native.confine import scratch_folders
 from fumehood.backends.native.recipe import Root
-from fumehood.backends.native.template import CONFINED, INSIDE
+from fumehood.backends.native.zygote import CONFINED, INSIDE
 from fumehood.errors import BackendUnavailable, ConfigError
 from fumehood.images.image import Image
 from fumehood.options import Options

@@ -1,6 +1,6 @@
-"""Starts warden processes, and sees that none outlives this one.
+"""Starts monitor processes, and sees that none outlives this one.
 
-It imports little, so that the command can start a warden before it has read its arguments.
+It imports little, so that the command can start a monitor before it has read its arguments.
 """
 
 import atexit
@@ -13,7 +13,7 @@ import sys
 _PACKAGE_PARENT = os.path.abspath(os.path.join(__file__, "../../../.."))
 _PROGRAM = (
     "import sys; sys.path.append(sys.argv[1]);"
-    " from fumehood.backends.native.warden import main; main()"
+    " from fumehood.backends.native.monitor import main; main()"
 )
 _SYSTEMD = ("/run/systemd/system", "/sys/fs/cgroup/cgroup.controllers", "/usr/bin/systemd-run")
 _EXIT_MILLISECONDS = 5000
@@ -30,7 +30,7 @@ def can_delegate() -> bool:
 
 
 def launch_early() -> None:
-    """Start the warden that the first `launch` will return."""
+    """Start the monitor that the first `launch` will return."""
     try:
         _early.append(launch(delegated=can_delegate()))
     except OSError:
@@ -38,7 +38,7 @@ def launch_early() -> None:
 
 
 def launch(*, delegated: bool) -> _Launched:
-    """Start a warden, and return it with the socket on which it waits to be configured."""
+    """Start a monitor, and return it with the socket on which it waits to be configured."""
     if _early:
         return _early.pop()
     _processes[:] = [each for each in _processes if each[0].poll() is None]
@@ -66,7 +66,7 @@ def launch(*, delegated: bool) -> _Launched:
 
 
 def _environment() -> dict[str, str]:
-    """What systemd-run and the loader need. None of it reaches the template."""
+    """What systemd-run and the loader need. None of it reaches the zygote."""
     needed = ("XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS", "LD_LIBRARY_PATH")
     # Cron, sudo and system services set none of these, though the user's manager may be running.
     usual = {"XDG_RUNTIME_DIR": f"/run/user/{os.geteuid()}"}
@@ -75,7 +75,7 @@ def _environment() -> dict[str, str]:
 
 @atexit.register
 def _stop_all() -> None:
-    """The wardens would clean up after we had gone. Waiting means nothing is left when we have."""
+    """The monitors would clean up after we had gone. Waiting means nothing is left when we have."""
     for process, end in _processes:
         end.close()
         if process.poll() is None:

@@ -1,7 +1,7 @@
-"""Messages with descriptors, between the owner, the warden and a sandbox that is being built.
+"""Messages with descriptors, between the owner, the monitor and a sandbox that is being built.
 
 They are marshalled, which is safe only among trusted parties. A sandbox closes its end before it
-runs any code, and the template sends nothing but plain text once it has imported `preload`.
+runs any code, and the zygote sends nothing but plain text once it has imported `preload`.
 """
 
 from __future__ import annotations

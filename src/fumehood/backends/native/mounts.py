@@ -1,4 +1,4 @@
-"""Puts the host's files in one sandbox: the warden opens them, and the builder attaches them."""
+"""Puts the host's files in one sandbox: the monitor opens them, and the builder attaches them."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ FAILED = "cannot mount"
 
 
 def open_tree(bind: dict[str, Any], id_map: int | None, executable: bool) -> int:
-    """In the warden. What is returned is what the policy checked, whatever the path is by now."""
+    """In the monitor. What is returned is what the policy checked, whatever the path is by now."""
     tree = kernel.copy_tree(bind["source"])
     try:
         info = os.fstat(tree)
@@ -41,7 +41,7 @@ def open_tree(bind: dict[str, Any], id_map: int | None, executable: bool) -> int
 
 
 def open_folder(path: str, host_id: int | None) -> int:
-    """In the warden: a folder for the sandbox to write in, which is made if it is missing."""
+    """In the monitor: a folder for the sandbox to write in, which is made if it is missing."""
     try:
         os.mkdir(path, 0o700)
     except FileExistsError:

@@ -1,4 +1,4 @@
-"""What a template is made from, as the owner tells it to a warden."""
+"""What a zygote is made from, as the owner tells it to a monitor."""
 
 import os
 from typing import Any, NamedTuple
@@ -28,7 +28,7 @@ class Root(NamedTuple):
 
 
 class Key(NamedTuple):
-    """Sandboxes share a template only if all of this is the same."""
+    """Sandboxes share a zygote only if all of this is the same."""
 
     preload: tuple[str, ...]
     threads: int

@@ -1,7 +1,7 @@
 """The files that outlive a native sandbox, and the lock that gives them to one at a time.
 
 native-storage-v1/NAME/
-  lock      held by the warden until the sandbox's last process has gone; names its first one
+  lock      held by the monitor until the sandbox's last process has gone; names its first one
   files/    `workspace` and `home`, which belong to the sandbox's user on the host
 """
 
@@ -46,7 +46,7 @@ async def claim(folder: Path) -> int:
                 raise BackendUnavailable(
                     f"another sandbox still uses the files in {str(folder)!r}; stop it first"
                 )
-            if waited > 0.5 and not swept:  # It may be frozen, with no warden left to thaw it.
+            if waited > 0.5 and not swept:  # It may be frozen, with no monitor left to thaw it.
                 swept = True
                 await asyncio.to_thread(garbage.remove_cgroups)
             await asyncio.sleep(min(0.002 + waited / 4, 0.1))
@@ -83,7 +83,7 @@ def _try_lock(folder: Path) -> int | None:
         undo.callback(os.close, lock)
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         is_current = os.path.samestat(os.fstat(lock), os.stat(folder / "lock"))
-        # A warden that is killed lets go of the lock before its sandboxes have ended.
+        # A monitor that is killed lets go of the lock before its sandboxes have ended.
         if is_current and not identity.is_running(os.pread(lock, 200, 0)):
             undo.pop_all()
             return lock

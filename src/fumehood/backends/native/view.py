@@ -48,7 +48,7 @@ _MAX_LINK_HOPS = 40
 
 
 class View:
-    """With an image, the host's folders are only the template's, and it sheds them once loaded."""
+    """With an image, the host's folders are only the zygote's, and it sheds them once loaded."""
 
     def __init__(self, config: dict[str, Any]) -> None:
         self.uid = uid = config["uid"]

@@ -18,7 +18,7 @@ _NAMES = {
 _LONGEST_VALUE = 512
 
 _lent: dict[str, dict[str, str]] = {}
-"""In the holder: for each API's address, its clients' keys by their marks. The newest is last."""
+"""In the daemon: for each API's address, its clients' keys by their marks. The newest is last."""
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,12 @@ from fumehood.backends import registry
 from fumehood.backends.base import container_options
 from fumehood.backends.docker import EngineReport, engine_report
 from fumehood.cli.doctor import probes
+from fumehood.client import places
+from fumehood.client.background import call
 from fumehood.errors import FumehoodError, ProtectionWarning
 from fumehood.options import Options
 from fumehood.protections import Protection
 from fumehood.result import Result
-from fumehood.sandbox import places
-from fumehood.sandbox.background import call
 
 # A cluster or a provider is never touched unasked.
 _LOCAL = ("native", "docker", "microvm")

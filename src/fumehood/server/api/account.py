@@ -39,10 +39,10 @@ async def audit(request: web.Request) -> web.Response:
     name = query.get("sandbox")
     subject = None if name is None else records.Subject(name)
     if name and name.startswith(BY_ID):  # All who had its name before had gone when it was made.
-        member = tenant.get(name)
-        recording = member.supervisor and member.supervisor.link.recording
+        managed = tenant.get(name)
+        recording = managed.supervisor and managed.supervisor.link.recording
         running_as = recording.recorder.sandbox if recording else None
-        subject = records.Subject(member.record.name, member.record.created, running_as)
+        subject = records.Subject(managed.record.name, managed.record.created, running_as)
     async with tenant.reading_audit:
         found = await asyncio.to_thread(
             records.latest, tenant.audit_path, tenant.owner, subject, before, limit

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 from aiohttp import web
 
 from fumehood.errors import ConfigError, RateLimited
-from fumehood.fleet import Member
+from fumehood.manager import ManagedSandbox
 from fumehood.server import answers
 from fumehood.server.api import differences, shapes
 from fumehood.server.gateway import TENANT
@@ -22,7 +22,7 @@ _under_way: WeakKeyDictionary[Tenant, asyncio.Task[Any]] = WeakKeyDictionary()
 
 @routes.post("/v1/sandboxes/{name}/diff")
 async def diff(request: web.Request) -> web.StreamResponse:
-    tenant, member = request[TENANT], shapes.member_of(request)
+    tenant, managed = request[TENANT], shapes.managed_of(request)
     body = await shapes.body_of(request, snapshot=str, exclude=list)
     exclude = body.get("exclude", [])
     if len(exclude) > _MOST_PATTERNS or not all(
@@ -42,15 +42,17 @@ async def diff(request: web.Request) -> web.StreamResponse:
         if not task.cancelled():
             task.exception()
 
-    _under_way[tenant] = task = asyncio.create_task(_compare(tenant, member, before, exclude))
+    _under_way[tenant] = task = asyncio.create_task(_compare(tenant, managed, before, exclude))
     task.add_done_callback(ended)
     # It goes on if the client leaves, or nothing would delete that snapshot.
     return await answers.send(request, await asyncio.shield(task))
 
 
-async def _compare(tenant: Tenant, member: Member, before: str | None, exclude: list[str]) -> Any:
+async def _compare(
+    tenant: Tenant, managed: ManagedSandbox, before: str | None, exclude: list[str]
+) -> Any:
     await tenant.snapshots.delete(tenant.scratch_snapshot)
-    now = await member.snapshot(tenant.scratch_snapshot)
+    now = await managed.snapshot(tenant.scratch_snapshot)
     try:
         async with tenant.snapshots.session() as session:
             return await session.run(differences.between, session.database, before, now.id, exclude)

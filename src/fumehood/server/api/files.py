@@ -5,11 +5,11 @@ import errno
 
 from aiohttp import web
 
+from fumehood.client.asynchronous import AsyncSandbox
+from fumehood.client.files import file_path
 from fumehood.errors import ConfigError
 from fumehood.long_json import Items
 from fumehood.options.values import format_size
-from fumehood.sandbox.asynchronous import AsyncSandbox
-from fumehood.sandbox.files import file_path
 from fumehood.server import answers, bodies
 from fumehood.server.api import shapes
 from fumehood.server.gateway import TENANT
@@ -44,7 +44,7 @@ async def read(request: web.Request) -> web.StreamResponse:
 
 @routes.put("/v1/sandboxes/{name}/files")
 async def write(request: web.Request) -> web.Response:
-    supervisor, path = request[TENANT].supervisor(shapes.member_of(request)), _path(request)
+    supervisor, path = request[TENANT].supervisor(shapes.managed_of(request)), _path(request)
     most = min(supervisor.options.max_file, bodies.MAX_HELD // 2)
     replace = shapes.flag_in(request.query, "replace", default=True)
     data = await bodies.read_bytes(request, most)
@@ -87,7 +87,7 @@ async def move(request: web.Request) -> web.Response:
 
 
 def _sandbox(request: web.Request) -> AsyncSandbox:
-    return request[TENANT].sandbox(shapes.member_of(request))
+    return request[TENANT].sandbox(shapes.managed_of(request))
 
 
 def _path(request: web.Request, name: str = "path") -> str:

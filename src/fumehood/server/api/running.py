@@ -4,8 +4,8 @@ from typing import Any
 
 from aiohttp import web
 
-from fumehood.sandbox import commands
-from fumehood.sandbox.commands import Script
+from fumehood.client import commands
+from fumehood.client.commands import Script
 from fumehood.server import answers
 from fumehood.server.api import shapes
 from fumehood.server.gateway import TENANT
@@ -36,7 +36,7 @@ async def run_fresh(request: web.Request) -> web.StreamResponse:
 
 @routes.post("/v1/sandboxes/{name}/exec")
 async def execute(request: web.Request) -> web.StreamResponse:
-    member = shapes.member_of(request)
+    managed = shapes.managed_of(request)
     body = await shapes.body_of(
         request,
         "command",
@@ -49,7 +49,7 @@ async def execute(request: web.Request) -> web.StreamResponse:
     )
     result = (
         await request[TENANT]
-        .sandbox(member)
+        .sandbox(managed)
         .exec(
             body["command"],
             cwd=body.get("cwd"),
@@ -64,7 +64,7 @@ async def execute(request: web.Request) -> web.StreamResponse:
 
 @routes.post("/v1/sandboxes/{name}/run")
 async def run_cell(request: web.Request) -> web.StreamResponse:
-    member = shapes.member_of(request)
+    managed = shapes.managed_of(request)
     body = await shapes.body_of(
         request,
         "code",
@@ -76,7 +76,7 @@ async def run_cell(request: web.Request) -> web.StreamResponse:
     )
     result = (
         await request[TENANT]
-        .sandbox(member)
+        .sandbox(managed)
         .run(
             body["code"],
             language=body.get("language", "python"),

@@ -9,7 +9,7 @@ from typing import Any
 from aiohttp import web
 
 from fumehood.errors import ConfigError, FumehoodError
-from fumehood.fleet import Member
+from fumehood.manager import ManagedSandbox
 from fumehood.options import parse_option
 from fumehood.server.api import shapes
 from fumehood.server.gateway import SERVICE, TENANT
@@ -55,19 +55,19 @@ async def list_all(request: web.Request) -> web.Response:
 
 @routes.get("/v1/sandboxes/{name}")
 async def describe(request: web.Request) -> web.Response:
-    return _described(shapes.member_of(request))
+    return _described(shapes.managed_of(request))
 
 
 @routes.delete("/v1/sandboxes/{name}")
 async def destroy(request: web.Request) -> web.Response:
-    await shapes.member_of(request).destroy()
+    await shapes.managed_of(request).destroy()
     return shapes.nothing()
 
 
 async def change_state(request: web.Request) -> web.Response:
-    member = shapes.member_of(request)
-    await getattr(member, request.path.rpartition("/")[2])()
-    return _described(member)
+    managed = shapes.managed_of(request)
+    await getattr(managed, request.path.rpartition("/")[2])()
+    return _described(managed)
 
 
 for _step in ("start", "stop", "pause", "resume"):
@@ -76,25 +76,25 @@ for _step in ("start", "stop", "pause", "resume"):
 
 @routes.post("/v1/sandboxes/{name}/fork")
 async def fork(request: web.Request) -> web.Response:
-    member = shapes.member_of(request)
+    managed = shapes.managed_of(request)
     name = _free_name(request, await shapes.body_of(request, name=str))
-    (copy,) = await request[TENANT].fork(member, [name])
+    (copy,) = await request[TENANT].fork(managed, [name])
     return _described(copy, 201)
 
 
 @routes.post("/v1/sandboxes/{name}/restore")
 async def restore(request: web.Request) -> web.Response:
-    member = shapes.member_of(request)
+    managed = shapes.managed_of(request)
     body = await shapes.body_of(request, "snapshot", snapshot=str)
-    await member.restore(await request[TENANT].find_snapshot(body["snapshot"]))
-    return _described(member)
+    await managed.restore(await request[TENANT].find_snapshot(body["snapshot"]))
+    return _described(managed)
 
 
 @routes.post("/v1/sandboxes/{name}/snapshots")
 async def take_snapshot(request: web.Request) -> web.Response:
-    member = shapes.member_of(request)
+    managed = shapes.managed_of(request)
     body = await shapes.body_of(request, name=str)
-    snapshot = await request[TENANT].snapshot(member, body.get("name"))
+    snapshot = await request[TENANT].snapshot(managed, body.get("name"))
     return web.json_response(_snapshot_json(snapshot), status=201)
 
 
@@ -113,8 +113,8 @@ async def delete_snapshot(request: web.Request) -> web.Response:
 
 @routes.get("/v1/sandboxes/{name}/stats")
 async def stats(request: web.Request) -> web.Response:
-    member = shapes.member_of(request)
-    supervisor = member.supervisor or request[TENANT].supervisor(member)
+    managed = shapes.managed_of(request)
+    supervisor = managed.supervisor or request[TENANT].supervisor(managed)
     return web.json_response(dataclasses.asdict(await supervisor.stats()))
 
 
@@ -123,13 +123,13 @@ async def all_stats(request: web.Request) -> web.Response:
     """Without `disk`, so that no sandbox is asked anything and none can hold up the rest."""
     tenant, found = request[TENANT], {}
 
-    async def measure(member: Member) -> None:
-        if supervisor := member.supervisor:
+    async def measure(managed: ManagedSandbox) -> None:
+        if supervisor := managed.supervisor:
             with suppress(FumehoodError, OSError):
                 async with asyncio.timeout(_USAGE_SECONDS):
                     usage = await supervisor.link.boundary.usage()
                 shown = {name: getattr(usage, name) for name in ("cpu_time", "memory", "processes")}
-                found[member.record.name] = shown | {"time": time.time()}
+                found[managed.record.name] = shown | {"time": time.time()}
 
     live = [tenant.get(it.name) for it in tenant.records() if it.state != "stopped"]
     await asyncio.gather(*map(measure, live))
@@ -138,7 +138,7 @@ async def all_stats(request: web.Request) -> web.Response:
 
 @routes.get("/v1/sandboxes/{name}/logs")
 async def logs(request: web.Request) -> web.Response:
-    entries = shapes.member_of(request).logs()
+    entries = shapes.managed_of(request).logs()
     lines = [{"time": it.time, "source": it.source, "text": it.text} for it in entries]
     return web.json_response({"logs": lines})
 
@@ -147,18 +147,18 @@ def _free_name(request: web.Request, body: dict[str, Any]) -> str | None:
     if "name" not in body:
         return None
     name = check_name(body["name"])
-    if request.app[SERVICE].fleet.get(request[TENANT].owner, name):
+    if request.app[SERVICE].manager.get(request[TENANT].owner, name):
         raise Refused(409, "exists", f"there is a sandbox named {name!r}; choose another name")
     return name
 
 
-def _described(member: Member, status: int = 200) -> web.Response:
-    supervisor = member.supervisor
-    options = supervisor.network.options if supervisor else member.options
-    document = shapes.record_json(member.record) | {
+def _described(managed: ManagedSandbox, status: int = 200) -> web.Response:
+    supervisor = managed.supervisor
+    options = supervisor.network.options if supervisor else managed.options
+    document = shapes.record_json(managed.record) | {
         "limits": {name: getattr(options, name) for name in LIMITS},
         "isolation": supervisor and supervisor.protections.isolation,
-        "warnings": list(member.warnings),
+        "warnings": list(managed.warnings),
     }
     return web.json_response(document, status=status)
 

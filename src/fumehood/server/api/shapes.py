@@ -8,8 +8,8 @@ from typing import Any
 from aiohttp import web
 
 from fumehood.errors import ConfigError
-from fumehood.fleet import Member
 from fumehood.long_json import Base64, Items, Text, is_utf8
+from fumehood.manager import ManagedSandbox
 from fumehood.options import values
 from fumehood.options.network_credentials import Credential
 from fumehood.result import Result
@@ -20,7 +20,7 @@ from fumehood.store import Record
 NUMBER_OR_TEXT = (int, float, str)
 
 
-def member_of(request: web.Request) -> Member:
+def managed_of(request: web.Request) -> ManagedSandbox:
     return request[TENANT].get(request.match_info["name"])
 
 

@@ -11,9 +11,9 @@ from typing import Literal
 
 from aiohttp import web
 
+from fumehood.client.commands import as_word
 from fumehood.errors import ConfigError
 from fumehood.options.values import quoted
-from fumehood.sandbox.commands import as_word
 from fumehood.server.e2b import terms
 from fumehood.server.e2b.boxes import BOXES, Box, gone
 from fumehood.server.gateway import SERVICE, TENANT

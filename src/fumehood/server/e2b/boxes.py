@@ -1,4 +1,4 @@
-"""E2B's life of a sandbox, over the fleet's: running until a deadline, paused, or killed.
+"""E2B's life of a sandbox, over the manager's: running until a deadline, paused, or killed.
 
 A restart of the server stops every sandbox. One that its client had not paused still counts as
 running, and starts again at its next call.
@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from aiohttp import web
 
 from fumehood.errors import ConfigError, FumehoodError
-from fumehood.fleet import Member
+from fumehood.manager import ManagedSandbox
 from fumehood.options.values import quoted
 from fumehood.server.e2b import terms
 from fumehood.server.e2b.terms import Terms
@@ -32,11 +32,11 @@ _T = TypeVar("_T")
 
 
 class Box:
-    def __init__(self, boxes: "Boxes", member: Member) -> None:
-        self.member = member
-        self.id = member.record.id
-        self.terms = Terms.of(member.record)
-        self.envd_token = terms.token(member.record, "envd")
+    def __init__(self, boxes: "Boxes", managed: ManagedSandbox) -> None:
+        self.managed = managed
+        self.id = managed.record.id
+        self.terms = Terms.of(managed.record)
+        self.envd_token = terms.token(managed.record, "envd")
         self._boxes = boxes
         self._turn = asyncio.Lock()
         self._timer: asyncio.TimerHandle | None = None
@@ -45,7 +45,7 @@ class Box:
 
     @property
     def paused(self) -> bool:
-        state = self.member.state
+        state = self.managed.state
         return state == "paused" or (state == "stopped" and self.terms.paused_at is not None)
 
     @property
@@ -69,15 +69,15 @@ class Box:
         """For a call into the sandbox."""
         if self.paused and not self.terms.auto_resume:
             raise gone(self.id, "as it is paused; connect to it first")
-        supervisor = self.member.supervisor
+        supervisor = self.managed.supervisor
         if self.paused or not (supervisor and supervisor.link.alive):
             try:
                 await self.connect(seconds_to_live(tenant, None) if self.paused else 0)
             except Refused:
-                if self.member.state == "gone":
+                if self.managed.state == "gone":
                     raise gone(self.id, "as it has been killed") from None
                 raise
-        return tenant.supervisor(self.member)
+        return tenant.supervisor(self.managed)
 
     async def connect(self, seconds: float, *, reboot: bool = False) -> bool:
         """Have it run for at least `seconds`. Whether it had been paused."""
@@ -85,8 +85,8 @@ class Box:
         async def step() -> bool:
             was_paused = self.paused
             if was_paused and reboot:
-                await self.member.stop("it was resumed without its memory")
-            await self.member.start()
+                await self.managed.stop("it was resumed without its memory")
+            await self.managed.start()
             ends = time.time() + seconds
             if was_paused or self.terms.paused_at or (seconds and ends > self.terms.ends):
                 await self._store(ends=ends, paused_at=None)
@@ -106,7 +106,7 @@ class Box:
         return await self._in_turn(step)
 
     async def kill(self) -> None:
-        await self._in_turn(self.member.destroy)
+        await self._in_turn(self.managed.destroy)
 
     async def change(self, **changes: Any) -> None:
         await self._in_turn(lambda: self._store(**changes))
@@ -125,7 +125,7 @@ class Box:
     def arm(self, at_least: float = 0.0) -> None:
         if self._timer:
             self._timer.cancel()
-        if self.member.state == "gone":
+        if self.managed.state == "gone":
             self._boxes.known.pop(self.id, None)
         elif self._boxes.is_open and (due := self._due()) is not None:
             wait = min(max(due - time.time(), at_least), _LONGEST_SLEEP)
@@ -144,7 +144,7 @@ class Box:
                 if not self._boxes.is_open or due is None or due > time.time():
                     return
                 if self.terms.paused_at or not self.terms.auto_pause:
-                    await self.member.destroy()
+                    await self.managed.destroy()
                     return
                 try:
                     await self._pause(self.terms.auto_pause_memory)
@@ -152,18 +152,18 @@ class Box:
                     await self._pause(keep_memory=False)
             except (FumehoodError, OSError) as error:
                 wait = _RETRY_SECONDS
-                fields = {"sandbox": self.member.record.name, "reason": str(error)}
+                fields = {"sandbox": self.managed.record.name, "reason": str(error)}
                 log.error("cannot end a sandbox at its timeout", extra={"fields": fields})
             finally:
                 self.arm(wait)
 
     async def _pause(self, keep_memory: bool) -> None:
-        await (self.member.pause() if keep_memory else self.member.stop("it was paused"))
+        await (self.managed.pause() if keep_memory else self.managed.stop("it was paused"))
         await self._store(paused_at=time.time(), ends=time.time())
 
     async def _store(self, **changes: Any) -> None:
         changed = replace(self.terms, **changes)
-        await self.member.update_extra(changed.as_extra())
+        await self.managed.update_extra(changed.as_extra())
         self.terms = changed
 
     async def _in_turn(self, work: Callable[[], Coroutine[Any, Any, _T]]) -> _T:
@@ -172,7 +172,7 @@ class Box:
         async def step() -> _T:
             async with self._turn:
                 try:
-                    if self.member.state == "gone":
+                    if self.managed.state == "gone":
                         raise _unknown(self.id)
                     return await work()
                 finally:
@@ -191,15 +191,15 @@ class Boxes:
         self.is_open = False
         self._service = service
         self._tasks: set[asyncio.Task[Any]] = set()
-        before = service.fleet.on_change
+        before = service.manager.on_change
 
-        def on_change(member: Member) -> None:
+        def on_change(managed: ManagedSandbox) -> None:
             if before:
-                before(member)
-            if member.state == "gone" and (box := self.known.get(member.record.id)):
+                before(managed)
+            if managed.state == "gone" and (box := self.known.get(managed.record.id)):
                 box.arm()  # Which forgets it, whichever of our APIs destroyed it.
 
-        service.fleet.on_change = on_change
+        service.manager.on_change = on_change
 
     async def lifespan(self, app: web.Application) -> AsyncIterator[None]:
         """Deadlines hold from the server's start, whether or not a client comes back."""
@@ -210,16 +210,16 @@ class Boxes:
 
     def keep_deadlines(self, owner: str | None) -> None:
         """Those of an owner's stored sandboxes, or of all."""
-        for record in self._service.fleet.list(owner):
-            if terms.KEY in record.extra and (member := self._service.fleet.by_id(record.id)):
+        for record in self._service.manager.list(owner):
+            if terms.KEY in record.extra and (managed := self._service.manager.by_id(record.id)):
                 with suppress(FumehoodError):  # A newer one's. Its client is told, if it asks.
-                    self.of(member)
+                    self.of(managed)
 
-    def of(self, member: Member) -> Box:
-        if terms.KEY not in member.record.extra:
-            raise _unknown(member.record.id)
-        if not (box := self.known.get(member.record.id)):
-            box = self.known[member.record.id] = Box(self, member)
+    def of(self, managed: ManagedSandbox) -> Box:
+        if terms.KEY not in managed.record.extra:
+            raise _unknown(managed.record.id)
+        if not (box := self.known.get(managed.record.id)):
+            box = self.known[managed.record.id] = Box(self, managed)
             box.arm()
         return box
 

@@ -86,8 +86,8 @@ async def create(request: web.Request) -> web.Response:
     if key := request.headers.get("Idempotency-Key"):
         name = f"{template}.{hashlib.sha256(key.encode(errors='replace')).hexdigest()[:20]}"
     with boxes.making(tenant, name):
-        member = await tenant.open(name, options, extra=agreed.as_extra())
-        box = boxes.of(member)
+        managed = await tenant.open(name, options, extra=agreed.as_extra())
+        box = boxes.of(managed)
         if box.terms.paused_at or box.terms.ends < time.time() + seconds - 1:
             await box.connect(seconds)  # Its time counts from now, if the start was slow.
     return web.json_response(_handle(request, box), status=201)
@@ -147,7 +147,7 @@ async def list_sandboxes(request: web.Request) -> web.Response:
         and query.get("template", box.terms.template).lower() == box.terms.template
         and _started(box) >= after
     ]
-    return paging.answer(request, found, lambda box: (box.member.record.created, box.id), _listed)
+    return paging.answer(request, found, lambda box: (box.managed.record.created, box.id), _listed)
 
 
 @routes.delete("/sandboxes/{id}")
@@ -205,7 +205,7 @@ async def get_metrics(request: web.Request) -> web.Response:
         if not re.fullmatch("[0-9]{1,12}", text := request.query.get(name, default)):
             raise ConfigError(f"{name} must be a whole number of seconds since 1970")
         bounds.append(int(text))
-    supervisor = box.member.supervisor if box.paused else await box.awake(request[TENANT])
+    supervisor = box.managed.supervisor if box.paused else await box.awake(request[TENANT])
     samples = await box.part(supervisor, metrics.History).read() if supervisor else []
     return web.json_response(
         [
@@ -228,8 +228,8 @@ async def fork(request: web.Request) -> web.Response:
     )
     names = [f"{agreed.template}.{new_name()}" for _ in range(count)]
     with boxes.making(tenant, *names):
-        members = await tenant.fork(box.member, list(names), extra=agreed.as_extra())
-        forks = [boxes.of(member) for member in members]
+        sandboxes = await tenant.fork(box.managed, list(names), extra=agreed.as_extra())
+        forks = [boxes.of(managed) for managed in sandboxes]
         await asyncio.gather(*(it.connect(seconds) for it in forks))  # Copying took some of it.
     return web.json_response([{"sandbox": _handle(request, it)} for it in forks], status=201)
 
@@ -300,11 +300,11 @@ def _state(box: Box) -> str:
 
 def _started(box: Box) -> float:
     """As it is shown, so that a client can filter by what it was told."""
-    return _time_in(as_time(box.member.record.created))
+    return _time_in(as_time(box.managed.record.created))
 
 
 def _sizes(box: Box) -> dict[str, int]:
-    options = box.member.options
+    options = box.managed.options
     return {"cpuCount": math.ceil(options.cpus), "memoryMB": options.memory // MIB}
 
 
@@ -324,7 +324,7 @@ def _handle(request: web.Request, box: Box) -> dict[str, Any]:
     return {
         **_identity(box),
         "envdAccessToken": box.envd_token,
-        "trafficAccessToken": terms.token(box.member.record, "traffic"),
+        "trafficAccessToken": terms.token(box.managed.record, "traffic"),
         "domain": urlsplit(preview).netloc.partition(".")[2],
     }
 
@@ -333,8 +333,8 @@ def _listed(box: Box) -> dict[str, Any]:
     return {
         **_identity(box),
         **_sizes(box),
-        "diskSizeMB": box.member.options.disk // MIB,
-        "startedAt": as_time(box.member.record.created),
+        "diskSizeMB": box.managed.options.disk // MIB,
+        "startedAt": as_time(box.managed.record.created),
         "endAt": as_time(box.terms.ends),
         "state": _state(box),
         "metadata": box.terms.metadata,

@@ -15,9 +15,9 @@ from typing import Any
 from aiohttp import web
 
 from fumehood import long_json
+from fumehood.client import commands
 from fumehood.errors import ConfigError, FumehoodError
 from fumehood.options.values import quoted
-from fumehood.sandbox import commands
 from fumehood.server import answers, bodies
 from fumehood.server.e2b import access, results, terms
 from fumehood.server.e2b.processes import require_folder

@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 from aiohttp import web
 
 from fumehood.backends import connect
+from fumehood.client import commands
 from fumehood.errors import ConfigError
 from fumehood.options.values import quoted
 from fumehood.result import Result
-from fumehood.sandbox import commands
 from fumehood.server.e2b import access, rpc, terms
 from fumehood.server.e2b.rpc import Message, field
 from fumehood.server.gateway import TENANT

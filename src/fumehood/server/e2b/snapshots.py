@@ -26,13 +26,13 @@ async def take(request: web.Request) -> web.Response:
     name = _name(request, body["name"]) if body.get("name") else None
     older = [it for it in await tenant.snapshots.list() if name and it.name == name]
     # A name moves to the new snapshot, but only once there is one that will do.
-    snapshot = await tenant.snapshot(box.member, None if older else name)
+    snapshot = await tenant.snapshot(box.managed, None if older else name)
     if body.get("memory") and snapshot.beyond_files != "memory":
         await tenant.snapshots.delete(snapshot.id)
         raise not_served("a snapshot with memory on this back end", "use mode='filesystem'")
     if older:
         await tenant.snapshots.delete(older[0].id)
-        spare, snapshot = snapshot, await tenant.snapshot(box.member, name)
+        spare, snapshot = snapshot, await tenant.snapshot(box.managed, name)
         await tenant.snapshots.delete(spare.id)
     return web.json_response(_shown(snapshot), status=201)
 

@@ -1,0 +1,196 @@
+"""The steps of a sandbox's life beyond start and close: names, stops, snapshots and forks."""
+
+import asyncio
+import warnings
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from fumehood.client import places
+from fumehood.client.commands import Command, Script
+from fumehood.client.process import AsyncProcess, check_loop
+from fumehood.errors import ConfigError, FumehoodError
+from fumehood.options import Options, parse_option
+from fumehood.supervisor.core import Supervisor
+
+if TYPE_CHECKING:
+    from fumehood.client.asynchronous import AsyncSandbox
+    from fumehood.client.stored import Snapshot
+    from fumehood.client.supervised import Supervised
+    from fumehood.rpc.proxy import Proxy
+    from fumehood.store import LogEntry
+    from fumehood.workspace.baseline import Baseline
+
+_Box = TypeVar("_Box", bound="AsyncSandbox")
+
+
+async def attach(options: Options, name: str | None, **how: Any) -> "Proxy":
+    from fumehood.client.functions import offers
+    from fumehood.rpc.proxy import Proxy
+
+    return await Proxy.open(places.find(options), options, name, offers(options.functions), **how)
+
+
+async def open_named(kind: type[_Box], name: str, options: Options, **how: Any) -> _Box:
+    """`how` is as `Proxy.open` takes it: `start=False` attaches to a sandbox as it is."""
+    from fumehood.store import check_name
+
+    check_name(name)
+    sandbox = kind._from_options(options)
+    sandbox._adopt(await attach(options, name, **how))
+    return sandbox
+
+
+async def end(sandbox: "AsyncSandbox", step: str) -> None:
+    """Stop or destroy a named sandbox, even through a handle that has been closed."""
+    proxy = _named(sandbox, step)
+    if proxy.state != "gone":
+        await _end(proxy, step)
+    if step == "destroy":
+        await asyncio.to_thread(proxy.forget_baseline)
+
+
+async def _end(proxy: "Proxy", step: str) -> None:
+    try:
+        if not proxy.closed:
+            check_loop(proxy.link.loop)
+            await proxy.call(step)
+            return
+        brief = await type(proxy).open(
+            proxy.place, Options(backend=proxy.mine.backend), proxy.name, start=False, id=proxy.id
+        )
+    except FumehoodError as error:
+        if not type(proxy).is_missing(error):
+            raise
+        proxy.status = replace(proxy.status, state="gone")
+        return
+    try:
+        await brief.call(step)
+        proxy.status = brief.status
+    finally:
+        await brief.close()
+
+
+async def logs(sandbox: "AsyncSandbox") -> "list[LogEntry]":
+    from fumehood.store import LogEntry
+
+    proxy = _named(sandbox, "logs")
+    sandbox._live()
+    return list(await proxy.call("logs", list[LogEntry]))
+
+
+async def snapshot(sandbox: "AsyncSandbox", name: str | None) -> "Snapshot":
+    from fumehood import snapshots
+    from fumehood.client import stored
+
+    if name is not None and not isinstance(name, str):
+        raise ConfigError(f"a snapshot's name must be text, not {type(name).__name__}")
+    supervisor = sandbox._live()
+    if isinstance(supervisor, Supervisor):
+        from fumehood.supervisor.snapshotting import take
+
+        taken = await take(supervisor, name=name)
+    else:
+        assert sandbox._proxy
+        told = await sandbox._proxy.call("snapshot", dict, name=name)
+        taken = snapshots.Snapshot._from_json(told)
+    return stored.Snapshot._of(taken, stored.snapshots_of(sandbox.options))
+
+
+async def fork(sandbox: _Box, name: str | None) -> _Box:
+    """It gets a baseline of its own, so that it can be reviewed and applied by itself."""
+    review = sandbox._live().review
+    baseline = await review.copy_of_baseline() if review else None
+    forked = await _fork(sandbox, name)
+    try:
+        if baseline:
+            await _review_against(forked._held(), baseline, forked.options)
+    except BaseException:
+        await forked.destroy()
+        await forked.close()
+        raise
+    return forked
+
+
+async def _fork(sandbox: _Box, name: str | None) -> _Box:
+    kind, options, proxy = type(sandbox), sandbox.options, sandbox._proxy
+    if name is not None:
+        from fumehood.store import check_name
+
+        check_name(name)
+        if proxy and proxy.name:
+            id = await proxy.call("fork", str, name=name)
+            return await open_named(kind, name, proxy.own_part(), start=False, id=id)
+    if options.workspace and options.workspace_mode == "direct":
+        raise ConfigError(
+            "a fork would share this sandbox's workspace, which is the host's own folder; use"
+            " workspace_mode='review'"
+        )
+    passing = await snapshot(sandbox, None)
+    try:
+        options = _from_snapshot(options, passing.id)
+        if name is None:
+            return await kind._from_options(options).start()
+        return await open_named(kind, name, options, exclusive=True)
+    finally:
+        with suppress(FumehoodError):  # It expires by itself.
+            await asyncio.shield(passing._store.delete(passing.id))
+
+
+async def restore(sandbox: "AsyncSandbox", snapshot: object) -> None:
+    """An unnamed sandbox is replaced by a new one, once that has started."""
+    reference, old = parse_option("snapshot", snapshot), sandbox._live()
+    if sandbox._proxy and sandbox.name:
+        for line in await sandbox._proxy.call("restore", list[str], snapshot=reference):
+            warnings.warn(line, stacklevel=1)
+        return
+    if not sandbox._owned:
+        raise ConfigError("this handle does not own its sandbox; start one from the snapshot")
+    new = await sandbox._launch(_from_snapshot(sandbox.options, reference))
+    if sandbox._closed or sandbox._supervisor is not old:
+        await new.close()
+        raise old.link.gone()
+    if old.review:
+        await _review_against(new, await old.review.baseline(), sandbox.options)
+    sandbox._adopt(new)
+    await old.close()
+
+
+async def spawned(sandbox: "AsyncSandbox", proxy: "Proxy", ended: bool) -> list[AsyncProcess]:
+    """With those of other clients."""
+    rows = await proxy.processes.spawned(ended)
+    known = {process._id: process for process in sandbox._spawned}
+    for id, pid, launch in rows:
+        if id not in known:
+            command: Command = launch.program.get("shell", launch.program.get("argv", ""))
+            if script := launch.program.get("script"):
+                command = Script(launch.code.decode(errors="replace"), **script)
+            known[id] = AsyncProcess(sandbox, proxy.processes, id, pid, command)
+    listed = [known.pop(id) for id, _, _ in rows]
+    return listed + [process for process in known.values() if process.running]
+
+
+async def _review_against(new: "Supervised", baseline: "Baseline", options: Options) -> None:
+    if isinstance(new, Supervisor):
+        from fumehood.supervisor.review import Review
+
+        new.withheld = baseline.withheld
+        new.review = Review(new.link, new.processes, options, baseline)
+    else:
+        from fumehood.rpc import review
+
+        await review.adopt(cast("Proxy", new), baseline)
+
+
+def _named(sandbox: "AsyncSandbox", call: str) -> "Proxy":
+    if not (sandbox._proxy and sandbox.name):
+        raise ConfigError(
+            f"{call}() is for a named sandbox, which keeps its files; use Sandbox.open(name)"
+        )
+    return sandbox._proxy
+
+
+def _from_snapshot(options: Options, reference: str) -> Options:
+    """The snapshot has what `setup` and a reviewed workspace once put there."""
+    workspace = None if options.workspace_mode == "review" else options.workspace
+    return replace(options, snapshot=reference, setup=(), workspace=workspace)

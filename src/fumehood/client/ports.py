@@ -1,0 +1,145 @@
+"""`box.expose`: a port of the host that leads to a server in the sandbox."""
+
+import ipaddress
+from typing import TYPE_CHECKING, Self
+
+from fumehood.client.background import blocking
+from fumehood.client.process import check_loop
+from fumehood.errors import ConfigError
+from fumehood.options import parse_option
+from fumehood.options.values import quoted
+
+if TYPE_CHECKING:
+    from fumehood.client.asynchronous import AsyncSandbox
+    from fumehood.client.supervised import Listener
+
+_WAIT_SECONDS = 30
+_REACHED_BY = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+class AsyncPort:
+    """A published port. It lasts until `close()`, or until the sandbox ends."""
+
+    def __init__(self, sandbox: "AsyncSandbox", listener: "Listener") -> None:
+        self._sandbox = sandbox
+        self._listener = listener
+
+    @property
+    def host(self) -> str:
+        """The host's address that it listens on."""
+        return self._listener.host
+
+    @property
+    def port(self) -> int:
+        """The host's port."""
+        return self._listener.port
+
+    @property
+    def sandbox_port(self) -> int:
+        return self._listener.inside
+
+    @property
+    def url(self) -> str:
+        """Where this machine reaches it, if it speaks HTTP. No slash ends it."""
+        host = _REACHED_BY.get(self.host, self.host)
+        return f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
+
+    @property
+    def closed(self) -> bool:
+        return self._listener.closed
+
+    async def wait(self, timeout: float | str | None = _WAIT_SECONDS) -> None:
+        """Wait until a server inside takes a connection, or raise `TimeoutError`."""
+        seconds = None if timeout is None else parse_option("timeout", timeout)
+        await self._sandbox._live().ports.wait(self.sandbox_port, seconds)
+
+    async def close(self) -> None:
+        """Stop listening, and break its connections. A second call is harmless."""
+        if not self.closed:
+            check_loop(self._sandbox._held().link.loop)
+            await self._listener.shut()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    def __repr__(self) -> str:
+        return f"<port {self.sandbox_port} of a sandbox, {'closed' if self.closed else self.url}>"
+
+
+class Port:
+    """A published port. It lasts until `close()`, or until the sandbox ends."""
+
+    def __init__(self, port: AsyncPort) -> None:
+        self._async = port
+
+    @property
+    def host(self) -> str:
+        """The host's address that it listens on."""
+        return self._async.host
+
+    @property
+    def port(self) -> int:
+        """The host's port."""
+        return self._async.port
+
+    @property
+    def sandbox_port(self) -> int:
+        return self._async.sandbox_port
+
+    @property
+    def url(self) -> str:
+        """Where this machine reaches it, if it speaks HTTP. No slash ends it."""
+        return self._async.url
+
+    @property
+    def closed(self) -> bool:
+        return self._async.closed
+
+    wait = blocking(AsyncPort.wait)
+    close = blocking(AsyncPort.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return repr(self._async)
+
+
+async def expose(
+    sandbox: "AsyncSandbox", port: object, host: object, host_port: object, wait: bool | float | str
+) -> AsyncPort:
+    inside, address = port_number(port, "`port`"), host_address(host, "`host`")
+    outside = 0 if host_port is None else port_number(host_port, "`host_port`", lowest=0)
+    exposed = AsyncPort(sandbox, await sandbox._live().ports.listen(inside, address, outside))
+    try:
+        if wait:
+            await exposed.wait(_WAIT_SECONDS if wait is True else wait)
+    except BaseException:
+        await exposed.close()
+        raise
+    return exposed
+
+
+def port_number(value: object, name: str, lowest: int = 1) -> int:
+    if isinstance(value, str) and value.strip().isdecimal() and len(value) < 20:
+        value = int(value)
+    if isinstance(value, bool) or not isinstance(value, int) or not lowest <= value <= 65535:
+        raise ConfigError(f"{name} cannot be {quoted(value)}; give a port from {lowest} to 65535")
+    return value
+
+
+def host_address(value: object, name: str) -> str:
+    text = value.strip().lower() if isinstance(value, str) else ""
+    try:
+        return str(ipaddress.ip_address("127.0.0.1" if text == "localhost" else text.strip("[]")))
+    except ValueError:
+        raise ConfigError(
+            f"{name} cannot be {quoted(value)}; give an address of this machine, such as"
+            " 127.0.0.1, or 0.0.0.0 for all of them"
+        ) from None

@@ -1,0 +1,123 @@
+"""From a named sandbox's record to a supervisor, and keeping their networks the same."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from fumehood.errors import ConfigError
+from fumehood.manager.settings import describe
+from fumehood.options import Options, network
+from fumehood.options.network_credentials import Credential
+from fumehood.store import Record
+from fumehood.supervisor.core import Supervisor
+from fumehood.supervisor.services import Log
+
+if TYPE_CHECKING:
+    from fumehood.manager.managed import ManagedSandbox
+
+_is_ours = ContextVar("is_ours", default=False)
+"""Whether a network update only hands over secrets, and so changes no rule."""
+
+
+async def boot(
+    managed: ManagedSandbox,
+    record: Record,
+    *,
+    snapshot: str | None = None,
+    is_new: bool = False,
+    copy_workspace: bool = False,
+    sealed: bool = False,
+) -> Supervisor:
+    """It has run no set-up and no service. A `sealed` one is only for reaching the files."""
+    options = replace(
+        managed.options,
+        storage=record.storage,
+        storage_exists=not (is_new or snapshot),
+        identity=(record.id, record.name),
+        snapshot=snapshot,
+        snapshot_store=managed._manager.snapshot_store,
+        setup=(),
+        services=(),
+    )
+    if options.workspace_mode == "review" and not copy_workspace:
+        options = replace(options, workspace=None)
+    options = managed._manager.prepare(record, options)
+    await managed._store.fence(record)
+    if sealed:
+        options = replace(options, allow=(), credentials=(), lifetime=None, idle_timeout=None)
+    # An update may have shut a credential's host, and a start would refuse that credential.
+    late = () if is_new else options.credentials
+    try:
+        supervisor = await Supervisor.start(replace(options, credentials=()) if late else options)
+    except ConfigError:
+        if snapshot or not sealed or _bare(options) == options:
+            raise
+        supervisor = await Supervisor.start(_bare(options))
+    if snapshot:
+        managed.left_out = supervisor.left_out
+    try:
+        await supervisor.files.sweep()
+        await supply_credentials(supervisor, late, managed._log)
+    except BaseException:
+        await supervisor.close()
+        raise
+    return supervisor
+
+
+async def supply_credentials(
+    supervisor: Supervisor, credentials: Sequence[Credential], log: Log
+) -> None:
+    """Add each, or put it in the place of the one that it renews."""
+    token = _is_ours.set(True)
+    try:
+        for credential in credentials:
+            held = supervisor.network.options.credentials
+            others = [other for other in held if describe(other) != describe(credential)]
+            try:
+                await supervisor.network.update({"credentials": (*others, credential)})
+            except ConfigError as error:
+                log("fumehood", f"{error}\n")
+    finally:
+        _is_ours.reset(token)
+
+
+def follow_network(
+    supervisor: Supervisor, keep: Callable[[Mapping[str, Any]], Awaitable[None]]
+) -> None:
+    """Call `keep` with what each `network.update` changes, before the update returns."""
+    before = supervisor.network.options
+
+    async def updated(options: Options) -> None:
+        nonlocal before
+        changes, before = _changes(before, options), options
+        if not _is_ours.get():
+            await keep(changes)
+
+    supervisor.network.on_update = updated
+
+
+async def catch_up(new: Supervisor, old: Supervisor, log: Log) -> None:
+    """Give `new` the rules that `old` was given while `new` was being filled."""
+    if changes := _changes(new.network.options, old.network.options):
+        await new.network.update({**changes, "credentials": ()})
+        await supply_credentials(new, old.network.options.credentials, log)
+
+
+def _bare(options: Options) -> Options:
+    """It writes nothing in a home that the code has spoiled, and needs no folder that has gone."""
+    mounts = tuple(mount for mount in options.mounts if os.path.exists(mount.source))
+    has_workspace = options.workspace and os.path.exists(options.workspace)
+    options = replace(options, functions={}, tokens=None, packages=(), preload=(), trust=())
+    return replace(options, mounts=mounts, workspace=options.workspace if has_workspace else None)
+
+
+def _changes(before: Options, after: Options) -> dict[str, Any]:
+    return {
+        name: getattr(after, name)
+        for name in network.NAMES
+        if getattr(after, name) != getattr(before, name)
+    }

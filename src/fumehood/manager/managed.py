@@ -1,0 +1,363 @@
+"""One named sandbox. Its steps take turns, and each finishes even if its caller has gone."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from fumehood.errors import ConfigError, FumehoodError, SandboxGone
+from fumehood.manager import booting, storage
+from fumehood.manager.settings import Settings
+from fumehood.options import Options, parse_option
+from fumehood.store import LogEntry, Record, logs
+from fumehood.store.records import Leftover, State
+from fumehood.supervisor.core import Supervisor
+from fumehood.supervisor.link import CLOSED
+from fumehood.supervisor.services import bring_up
+from fumehood.supervisor.snapshotting import take
+
+if TYPE_CHECKING:
+    from fumehood.manager.core import Manager, Populate
+    from fumehood.snapshots import Snapshot
+
+_LARGEST_EXTRA = 1 << 20
+_T = TypeVar("_T")
+
+
+class ManagedSandbox:
+    def __init__(self, manager: Manager, record: Record, settings: Settings) -> None:
+        self.record = record
+        self.supervisor: Supervisor | None = None
+        """A new one after each start and each restore."""
+        self.left_out: tuple[str, ...] = ()
+        """What it was not given of its last snapshot, until a client has been told."""
+        self._manager = manager
+        self._store = manager.store
+        self._settings = settings
+        self._turn = asyncio.Lock()
+        self._steps = 0
+        self._has_place = False
+        self._awaits_services = False
+
+    @property
+    def state(self) -> State:
+        return self.record.state
+
+    @property
+    def options(self) -> Options:
+        return self._settings.options
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """A line for each secret that it is running without."""
+        used = self.supervisor and self.supervisor.network.options
+        return tuple(
+            f"the sandbox {self.record.name!r} runs without {what}, which fumehood does not store;"
+            f" {'open' if 'credential' in what else 'stop it, and open'} it with that given"
+            for what in (self._settings.lacking(used) if used else ())
+        )
+
+    def logs(self) -> list[LogEntry]:
+        return logs.read_log(self._store.folder, self.record.id)
+
+    async def start(self, options: Options | None = None) -> None:
+        """Have it running. `options` must agree with its own, and bring its secrets."""
+        await self._step(self._start, options)
+
+    async def resume(self) -> None:
+        await self.start()
+
+    async def pause(self) -> None:
+        await self._step(self._pause)
+
+    async def stop(self, reason: str = "it was stopped") -> None:
+        self._cut_the_wait_short()
+        await self._step(self._stop, reason)
+
+    async def destroy(self) -> None:
+        self._cut_the_wait_short()
+        await self._step(self._destroy)
+
+    async def snapshot(self, name: str | None = None) -> Snapshot:
+        return await self._step(self._snapshot, name)
+
+    async def restore(self, snapshot: object) -> None:
+        await self._step(self._restore, parse_option("snapshot", snapshot))
+
+    async def fork(
+        self, name: str | None = None, *, extra: Mapping[str, Any] | None = None
+    ) -> ManagedSandbox:
+        return (await self.forks([name], extra=extra))[0]
+
+    async def forks(
+        self, names: Sequence[str | None], *, extra: Mapping[str, Any] | None = None
+    ) -> list[ManagedSandbox]:
+        """Running copies, from one snapshot: all of them, or none."""
+        self._check_exists()
+        return await self._manager._forks(self, names, extra)
+
+    async def update_extra(self, changes: Mapping[str, Any]) -> None:
+        """None removes a key."""
+
+        async def update() -> None:
+            self._check_exists()
+            merged = {**self.record.extra, **changes}
+            extra = checked_extra({key: it for key, it in merged.items() if it is not None})
+            await self._store.commit(change={self.record.id: {"extra": extra}})
+            self.record = replace(self.record, extra=extra)
+
+        await self._step(update)
+
+    async def _start(self, given: Options | None) -> None:
+        self._check_exists()
+        if given:
+            self._settings.check(self.record.name, given)
+            self._settings.hold(given)
+        if supervisor := await self._living():
+            supervisor.link.note_use()  # Or it could idle out before the opener's first call.
+            if supervisor.paused:
+                await supervisor.resume()
+                await self._become("running", "resumed")
+            if given and given.credentials:
+                await booting.supply_credentials(supervisor, given.credentials, self._log)
+            return
+        self._claim_place()
+        try:
+            supervisor = await booting.boot(self, self.record)
+        except ConfigError as error:
+            rescue = f"`fumehood snapshot take {self.record.name}` can still save its files"
+            raise ConfigError(f"{error} ({rescue})") from None
+        self.record = replace(self.record, started=time.time())
+        self._adopt(supervisor, "started")
+        await self._note()
+        await self._start_services(supervisor)
+
+    async def _pause(self) -> None:
+        if (supervisor := await self._living()) and not supervisor.paused:
+            if supervisor.link.boundary.pause_keeps_memory:
+                await supervisor.pause()
+                await self._become("paused", "paused")
+            else:
+                await self._stop("it was paused, on a back end that cannot keep its memory")
+
+    async def _stop(self, reason: str) -> None:
+        if supervisor := self.supervisor:
+            try:
+                await supervisor.close()
+            finally:
+                if (ending := supervisor.link.ending) and ending is not CLOSED:
+                    reason = ending.reason
+                self.supervisor, self._has_place = None, False
+                await self._become("stopped", f"stopped: {reason}", reason)
+
+    async def _destroy(self) -> None:
+        if self.state == "gone":
+            return
+        files = storage.files_of(self.record)
+        await self._store.commit(delete=[self.record], leave=[files], frees_room=True)
+        supervisor, self.supervisor = self.supervisor, None
+        self.record = replace(self.record, state="gone", reason="it was destroyed")
+        try:
+            if supervisor:
+                await supervisor.close()
+            await storage.remove(self._store, self._manager._snapshots(files.owner), files)
+        except (FumehoodError, OSError) as error:
+            raise FumehoodError(
+                f"the sandbox {self.record.name!r} is destroyed, but its files stay until the next"
+                f" daemon or server can remove them: {error}"
+            ) from None
+
+    async def _snapshot(self, name: str | None) -> Snapshot:
+        self._check_exists()
+        live = await self._living()
+        supervisor = live or await booting.boot(self, self.record, sealed=True)
+        try:
+            snapshot = await take(supervisor, name=name, source=self.record.name)
+        finally:
+            if not live:
+                await supervisor.close()
+        self._log("fumehood", f"snapshot {snapshot.id} taken\n")
+        return snapshot
+
+    async def _restore(self, snapshot: str) -> None:
+        """New files are filled beside the old, which stay in use until one commit swaps them."""
+        self._check_exists()
+        old = await self._living()
+        record = replace(self.record, storage=storage.new_id())
+        before, after = storage.files_of(self.record), storage.files_of(record)
+        unwanted: Leftover | None = after
+        new = None
+        try:
+            await self._store.commit(leave=[after])
+            await self._pin(snapshot, record)
+            new = await booting.boot(self, record, snapshot=snapshot, sealed=not old)
+            switch = {record.id: {"storage": record.storage}}
+            unwanted = None  # If this is cancelled, only the store knows which one it is.
+            try:
+                await self._store.commit(change=switch, settle=[after], leave=[before])
+            except FumehoodError:
+                unwanted = after
+                raise
+            self.record = replace(self.record, storage=record.storage)
+            unwanted = before
+            if old:
+                await old.close()
+                await booting.catch_up(new, old, self._log)
+                self.record = replace(self.record, started=time.time())
+                self._adopt(new, f"restored from snapshot {snapshot}")
+                await self._note()
+            else:
+                self._log("fumehood", f"restored from snapshot {snapshot}\n")
+        finally:
+            if new and new is not self.supervisor:
+                await new.close()
+            if unwanted:
+                await self._manager._discard(unwanted)
+        if old:
+            await self._start_services(new)
+
+    async def _make(self, populate: Populate | None, fork_of: str | None) -> Supervisor:
+        """Its first supervisor, with everything in place."""
+        options = self.options
+        if options.snapshot and not fork_of:
+            await self._pin(options.snapshot, self.record)
+        supervisor = await booting.boot(
+            self,
+            self.record,
+            snapshot=fork_of or options.snapshot,
+            is_new=not fork_of,
+            copy_workspace=not (fork_of or populate),
+        )
+        supervisor.expiry.suspend()  # As without a name, it ages from when it is ready.
+        try:
+            if populate:
+                await populate(supervisor)
+            await bring_up(
+                supervisor, () if fork_of else options.setup, options.services, self._log
+            )
+        except BaseException:
+            await supervisor.close()
+            raise
+        return supervisor
+
+    async def _pin(self, snapshot: str, record: Record) -> None:
+        """The snapshot that the files came from does not expire while they are kept."""
+        await self._manager._snapshots(record.owner).pin(snapshot, record.storage)
+
+    async def _start_services(self, supervisor: Supervisor) -> None:
+        self._awaits_services = True
+        try:
+            await bring_up(supervisor, (), self.options.services, self._log)
+        except ConfigError as error:
+            # Were it stopped again, a broken service would lock its owner out of the files.
+            raise ConfigError(f"{error} (the sandbox runs on: open it again to do so)") from None
+        finally:
+            self._awaits_services = False
+
+    def _cut_the_wait_short(self) -> None:
+        """A service may never become healthy, and may have no timeout."""
+        if self._awaits_services and self.supervisor:
+            self.supervisor.link.abort()
+
+    def _adopt(self, supervisor: Supervisor, event: str) -> None:
+        self.supervisor = supervisor
+        self.record = replace(self.record, state="running", reason=None)
+        booting.follow_network(supervisor, lambda changes: self._keep_rules(supervisor, changes))
+
+        def ended() -> None:
+            if self.supervisor is supervisor and self._manager._is_open:
+                self._manager._spawn(self._in_turn(self._living))
+
+        supervisor.link.after_end(ended)
+        if not supervisor.link.alive:
+            ended()
+        supervisor.expiry.begin()
+        for line in (event, *self.warnings):
+            self._log("fumehood", f"{line}\n")
+        self._manager._changed(self)
+
+    async def _keep_rules(self, supervisor: Supervisor, changes: Mapping[str, Any]) -> None:
+        """Or a restart would bring back rules that had been tightened."""
+        if not supervisor.link.alive:
+            raise supervisor.link.gone()
+        self._settings.change(changes, supervisor.network.options)
+        self.record = replace(self.record, options_json=self._settings.json)
+        self._log("fumehood", f"network.update changed {', '.join(changes) or 'nothing'}\n")
+        change = {self.record.id: {"options_json": self.record.options_json}}
+        try:
+            await self._store.commit(change=change, frees_room=True)
+        except FumehoodError as error:
+            raise FumehoodError(
+                f"the new rules are in force, but a restart may undo them: {error}"
+            ) from None
+
+    async def _living(self) -> Supervisor | None:
+        """One that has died or expired is seen to first."""
+        if self.supervisor and not self.supervisor.link.alive:
+            await self._stop("it ended")
+        return self.supervisor
+
+    async def _become(self, state: State, event: str, reason: str | None = None) -> None:
+        self.record = replace(self.record, state=state, reason=reason)
+        self._log("fumehood", f"{event}\n")
+        await self._note()
+
+    async def _note(self) -> None:
+        """Only listings read this, and a crash stops every sandbox, so it need not be durable."""
+        self.record = replace(self.record, options_json=self._settings.json)
+        names = ("state", "reason", "started", "options_json")
+        change = {self.record.id: {name: getattr(self.record, name) for name in names}}
+        with suppress(FumehoodError):
+            await self._store.commit(change=change, durable=False)
+
+    def _log(self, source: str, text: str) -> None:
+        for secret in self._settings.secret_values():
+            text = text.replace(secret, "[redacted]")
+        if self.state != "gone" or self.record.reason is None:  # In the making, but not destroyed.
+            logs.append(self._store.folder, self.record.id, source, text)
+
+    def _check_exists(self) -> None:
+        if self.state == "gone":
+            raise SandboxGone(f"the sandbox {self.record.name!r} was destroyed; open a new one")
+
+    def _claim_place(self) -> None:
+        self._manager._check_room(self)
+        self._has_place = True
+
+    async def _step(self, work: Callable[..., Awaitable[_T]], *arguments: object) -> _T:
+        self._manager._check_open()
+        task = self._manager._spawn(self._in_turn(work, *arguments))
+        await asyncio.wait([task])
+        return self._manager._outcome(task)
+
+    async def _in_turn(self, work: Callable[..., Awaitable[_T]], *arguments: object) -> _T:
+        async with self._turn_taken():
+            return await work(*arguments)
+
+    @asynccontextmanager
+    async def _turn_taken(self) -> AsyncIterator[None]:
+        self._steps += 1
+        self._manager._active.add(self)
+        try:
+            async with self._turn:
+                try:
+                    yield
+                finally:
+                    self._has_place = self.supervisor is not None
+        finally:
+            self._steps -= 1
+            self._manager._changed(self)
+
+
+def checked_extra(extra: Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        if len(text := json.dumps(dict(extra))) <= _LARGEST_EXTRA:
+            return dict(json.loads(text))
+    except (TypeError, ValueError, RecursionError):
+        pass
+    raise ConfigError("what is kept with a sandbox must be JSON of under 1m; keep more in a file")

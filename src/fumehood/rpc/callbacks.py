@@ -1,0 +1,144 @@
+"""A client's functions, as the serving side calls them: host functions, credentials and hooks."""
+
+import asyncio
+import json
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
+
+from fumehood.errors import FumehoodError, FunctionError
+from fumehood.options import Options
+from fumehood.rpc.peer import Peer
+from fumehood.supervisor.core import Supervisor
+from fumehood.supervisor.functions import MOST_RESULT_BYTES, Call, Offer
+
+if TYPE_CHECKING:
+    from fumehood.audit.events import Event
+
+_MOST_UNSENT_EVENTS = 4 << 20
+_EVENT_PART = 100_000  # Quoted again, it still fits in a frame.
+_FIRST_FETCH_SECONDS = 30.0
+
+
+class Callbacks:
+    def __init__(self, peer: Peer, hook: Callable[[], "Audience"]) -> None:
+        self.wants_events = False
+        self._dropped = 0
+        self._peer = peer
+        self._hook = hook
+        self._offers: WeakSet[Offer] = WeakSet()
+
+    def resolve(self, kind: str, reference: str) -> Callable[..., Any]:
+        if kind == "credentials":
+            return _Secret(self._peer, reference).fetch
+        if kind == "hooks":
+            self.wants_events = True
+            return self._hook()
+        self._offers.add(offer := Offer(partial(self._invoke, reference)))
+        return offer
+
+    def withdraw(self) -> None:
+        self.wants_events = False
+        for offer in self._offers:
+            offer.withdrawn = True
+
+    def tell(self, event: "Event") -> None:
+        """As notices, so that the client has it before the reply to the call that caused it."""
+        if not self.wants_events:
+            return
+        if self._peer.unsent > _MOST_UNSENT_EVENTS:
+            self._dropped += 1
+            return
+        if count := self._dropped:
+            from fumehood.audit.events import EventsDropped
+
+            self._dropped = 0
+            self.tell(EventsDropped(time=event.time, count=count, reason="the client fell behind"))
+        text = json.dumps({"type": event.type, **vars(event)})
+        for start in range(0, len(text), _EVENT_PART):
+            end = start + _EVENT_PART
+            self._peer.tell("event", part=text[start:end], last=end >= len(text))
+
+    async def _invoke(self, reference: str, call: Call) -> object:
+        """The arguments are the code's own, so they go as bytes, apart from our JSON."""
+        arguments = json.dumps([call.args, call.kwargs]).encode()
+        try:
+            answer = await self._peer.call(
+                "function", bytes, reference=reference, name=call.name, arguments=arguments
+            )
+            return json.loads(answer[:MOST_RESULT_BYTES])["result"]
+        except (FumehoodError, OSError, ValueError, LookupError, TypeError, RecursionError):
+            raise FunctionError(
+                f"the owner left before {call.name} returned, so it may or may not have run"
+            ) from None
+
+
+class _Secret:
+    """A credential's function. Once its client has left, the last value stands in for it."""
+
+    def __init__(self, peer: Peer, reference: str) -> None:
+        self._peer = peer
+        self._reference = reference
+        self._last: str | None = None
+
+    async def fetch(self) -> str:
+        try:
+            self._last = await self._peer.call("credential", str, reference=self._reference)
+        except FumehoodError:
+            if self._last is None or not self._peer.ended:
+                raise
+        return self._last
+
+
+async def fetch_secrets(options: Options) -> None:
+    """So that each has a value when its client has left. A failure shows at the first request."""
+    fetches: list[Awaitable[object]] = [
+        secret.fetch()
+        for credential in options.credentials
+        if isinstance(secret := getattr(credential._secret, "__self__", None), _Secret)
+    ]
+    if fetches:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_FIRST_FETCH_SECONDS):
+                await asyncio.gather(*fetches, return_exceptions=True)
+
+
+class Audience:
+    """The one hook of a sandbox. It passes each event to the clients that have hooks."""
+
+    def __init__(self, key: object, clients: Callable[[], Iterable[Callbacks]]) -> None:
+        self._key = key
+        self._clients = clients
+        self._loop = asyncio.get_running_loop()
+
+    def __call__(self, event: "Event") -> None:
+        """Hooks are called in a thread."""
+        with suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(self._pass_on, event)
+
+    def _pass_on(self, event: "Event") -> None:
+        for client in self._clients():
+            client.tell(event)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Audience) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def join(self, supervisor: Supervisor) -> None:
+        """Hear a sandbox that may have been started without hooks."""
+        if not supervisor.network.options.hooks:
+            supervisor.network.options = replace(supervisor.network.options, hooks=(self,))
+        if recording := supervisor.link.recording:
+            if self not in (hooks := recording.recorder._hooks):
+                # A fork starts with its parent's.
+                recording.recorder._hooks = (*(h for h in hooks if type(h) is not Audience), self)
+            return
+        from fumehood.audit.recorder import Recorder
+        from fumehood.supervisor.recording import Recording
+
+        Recording(supervisor, Recorder(replace(supervisor.network.options, hooks=(self,)))).begin()

@@ -1,0 +1,411 @@
+"""Stands in for a supervisor that another process has, through stops, starts and restores."""
+
+import asyncio
+import warnings
+from collections.abc import AsyncGenerator, Callable, Mapping
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Self
+
+from fumehood.backends.base import Ending
+from fumehood.errors import ConfigError, FumehoodError, PolicyDenied, ProtectionWarning, SandboxGone
+from fumehood.manager import codec
+from fumehood.options import Options
+from fumehood.protections import Protections
+from fumehood.rpc import parts
+from fumehood.rpc.answering import Answering
+from fumehood.rpc.connection import Dial, connect, hang_up
+from fumehood.rpc.peer import Exchange, Handler, Peer
+from fumehood.rpc.status import MISSING, OWN, Description, Status
+from fumehood.store.records import State
+from fumehood.supervisor.core import _refuse_or_warn_of_gaps
+from fumehood.supervisor.functions import Offer
+from fumehood.supervisor.link import CLOSED, ended
+from fumehood.supervisor.stats import Stats
+from fumehood.wire.channels import Channel
+from fumehood.workspace.withheld import Withheld
+
+if TYPE_CHECKING:
+    from fumehood.supervisor.review import BaseReview
+
+# The client's own, whatever the serving side has.
+_ALWAYS_MINE = ("functions", "hooks", "rate_limiter", "url", "api_key", "credentials", "tokens")
+_MINE_IF_ASKED = ("env", "timeout")
+# Another machine must not name a path of this one.
+_MINE_IF_FAR = (
+    *("backend", "audit", "workspace", "workspace_mode", "mounts", "unsafe_mounts"),
+    *("trust", "kernel", "engine", "kubeconfig", "withhold", "audit_include", "tenant"),
+)
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where sandboxes are run for this process: the daemon, or a server."""
+
+    dial: Dial
+    prepare: Callable[[Options], Options] = lambda options: options
+    """Gives the options to send, or raises. It is called in a thread."""
+    server: str = ""
+    """Its URL, unless it is the daemon."""
+    provider_keys: Callable[[], Mapping[str, str]] = dict
+    """Only for a place that is this user's own. Any name there may be of a provider's sandbox."""
+
+
+class Proxy:
+    def __init__(
+        self, place: Place, options: Options, name: str | None, offers: Mapping[str, Offer]
+    ) -> None:
+        self.place = place
+        self.name = name
+        self.id: str | None = None
+        self.options = options
+        """Those in force, with this client's own secrets and functions."""
+        self.mine = options
+        """As this client gave them."""
+        self.link = _Link(self)
+        self.network = self
+        self.processes = parts.Processes(self)
+        self.interpreters = parts.Interpreters(self)
+        self.files = parts.Files(self)
+        self.ports = parts.Ports(self)
+        self.withheld: tuple[Withheld, ...] = ()
+        self.review: BaseReview | None = None
+        self.recorded_as: str | None = None
+        self.listens_there = False
+        self.closed = False
+        self.release: Callable[[], None] = lambda: None
+        self.status = Status("stopped", 0, None, [], 0)
+        self._offers = offers
+        self._answering = Answering(options.hooks)
+        self._protections: Protections | None = None
+        self._peer: Peer | None = None
+        self._attaching = asyncio.Lock()
+        self._settled = False
+        self._is_far = bool(place.server)
+        self._may_fill = False
+        self._fill_failure: Exception | None = None
+        self._workspace: dict[str, Any] = {}
+        self._refreshing: asyncio.Task[None] | None = None
+
+    @classmethod
+    async def open(
+        cls,
+        place: Place,
+        options: Options,
+        name: str | None = None,
+        offers: Mapping[str, Offer] | None = None,
+        **how: object,
+    ) -> Self:
+        """`how` may have `create`, `start`, `exclusive` and `id`, as `Session._open` takes them."""
+        proxy = cls(place, options, name, offers or {})
+        try:
+            await proxy._charge()
+            described = await proxy._open(how)
+            if proxy._protections:
+                _refuse_or_warn_of_gaps(proxy._protections, options)
+            if how.get("start", True):
+                _warn(described)
+        except BaseException:
+            await proxy.close()
+            raise
+        return proxy
+
+    @staticmethod
+    def is_missing(error: Exception) -> bool:
+        return isinstance(error, SandboxGone) and str(error).startswith(MISSING)
+
+    def own_part(self) -> Options:
+        """Options for another handle, which say nothing that is stored."""
+        names = {*OWN, "backend", "url", "api_key", "timeout"}
+        names |= {"trust"} if self.place.server else set()
+        own = {name: getattr(self.mine, name) for name in names}
+        return Options(**own, asked=self.mine.asked & names)
+
+    def reviewed(
+        self, root: str, withhold: tuple[str, ...], withheld: tuple[Withheld, ...]
+    ) -> None:
+        """Take the facts of a reviewed workspace from its baseline, not from the serving side."""
+        self._workspace = {"workspace": root, "workspace_mode": "review", "withhold": withhold}
+        self.options, self.withheld = replace(self.options, **self._workspace), withheld
+
+    def forget_baseline(self) -> None:
+        """The named sandbox that it was stored for does not exist."""
+        from fumehood.rpc.review import stored_baseline_of
+
+        self.review = None
+        stored_baseline_of(self).remove()
+
+    @property
+    def connected(self) -> bool:
+        return self._peer is not None and not self._peer.ended and not self.closed
+
+    @property
+    def state(self) -> State:
+        return self.status.state
+
+    @property
+    def paused(self) -> bool:
+        return self.state == "paused"
+
+    @property
+    def protections(self) -> Protections:
+        if self._protections is None:
+            raise SandboxGone(f"the sandbox {self.name!r} is stopped; start it first")
+        return self._protections
+
+    async def peer(self) -> Peer:
+        """A named sandbox is attached to again if its session was lost."""
+        if not self.connected or self._attaching.locked():
+            if self.link.ending:
+                raise self.link.gone()
+            async with self._attaching:
+                if not self.connected:
+                    await self._reattach()
+        assert self._peer
+        return self._peer
+
+    async def call(self, op: str, kind: Any = Any, /, **arguments: object) -> Any:
+        try:
+            return await (await self.peer()).call(op, kind, **arguments)
+        finally:
+            await self._answering.settle()
+
+    async def stream(self, op: str, kind: Any, /, **arguments: object) -> AsyncGenerator[Any, None]:
+        async with aclosing((await self.peer()).stream(op, kind, **arguments)) as items:
+            async for item in items:
+                yield item
+
+    def tell(self, op: str, /, **arguments: object) -> None:
+        if self._peer:
+            self._peer.tell(op, **arguments)
+
+    async def start(self) -> None:
+        _warn(self._take(await self.call("start", Description)))
+
+    async def pause(self) -> None:
+        await self.call("pause")
+
+    async def resume(self) -> None:
+        await self.call("resume")
+
+    async def stats(self) -> Stats:
+        stats: Stats = await self.call("stats", Stats)
+        return stats
+
+    async def update(self, changes: Mapping[str, Any]) -> None:
+        sent = codec.changes_to_wire(changes, self._answering.refer)
+        described = await self.call("update", Description, changes=sent)
+        if self.place.server:  # Our own `trust` is for reaching it.
+            changes = {name: value for name, value in changes.items() if name != "trust"}
+        self.mine = replace(self.mine, **changes, asked=self.mine.asked.union(changes))
+        self._take(described)
+
+    async def close(self, *, hurry: bool = False) -> None:
+        """End an unnamed sandbox, or detach from a named one."""
+        if self.review:
+            await self.review.rescued()
+        peer, was_connected, self.closed = self._peer, self.connected, True
+        self.review = None
+        try:
+            if peer and was_connected:
+                with suppress(FumehoodError):
+                    await peer.call("close")
+        finally:
+            self.link.abort()
+        if peer:
+            await hang_up(peer)
+            await self._answering.settle()
+
+    async def _charge(self) -> None:
+        """A limiter counts where its other users are: in this process, or on this machine."""
+        from fumehood.options.rate_limiter import RateLimiter
+
+        limiter = self.mine.rate_limiter
+        if isinstance(limiter, RateLimiter) or (limiter and self.place.server):
+            from fumehood.supervisor.admission import _charge, _recorder_for
+
+            if permit := await _charge(self.mine, _recorder_for(self.mine, traced=False)):
+                self.release = permit.release
+
+    async def _open(self, how: dict[str, object]) -> Description:
+        mine = self.mine
+        fills = bool(mine.workspace and mine.workspace_mode == "review" and how.get("start", True))
+        if not (fills or self.name):
+            return await self._attach(**how)
+        from fumehood.rpc import review
+
+        if fills:
+            review.check(mine)
+        self._may_fill = fills and bool(how.get("create", True))
+        try:
+            described = await self._attach(populate=fills, **how)
+        except Exception as error:
+            # With no answer, the sandbox may have been made after all.
+            if self.name and self.review and self.connected:
+                self.forget_baseline()
+            raise self._fill_failure or error from None
+        finally:
+            self._may_fill = False
+        if self.name:
+            # The daemon compares the workspace with the one that it has stored.
+            review.find(self, must_match=fills and bool(self.place.server))
+        return described
+
+    async def _attach(self, **how: object) -> Description:
+        from fumehood.options.rate_limiter import RateLimiter
+
+        options = replace(self.mine, functions=self._offers)
+        if isinstance(options.rate_limiter, RateLimiter):
+            options = replace(options, rate_limiter=None, asked=options.asked - {"rate_limiter"})
+        if how.get("start", True):
+            options = await asyncio.to_thread(self.place.prepare, options)
+            self._is_far = options.backend != self.mine.backend
+        else:  # The sandbox has its options, and its engine, already.
+            options = Options(**{it: getattr(options, it) for it in OWN}, asked=options.asked & OWN)
+        options = replace(options, provider_keys=self.place.provider_keys())
+        sent = codec.to_wire(options, self._answering.refer)
+        handlers: dict[str, Handler] = {
+            "status": self._hear,
+            "populate": self._fill,
+            "rescue": self.link.before_end,
+            "processes.ended": self.processes.note_end,
+            **self._answering.handlers(),
+        }
+        self._settled = False
+        self._peer, welcome = await connect(self.place.dial, handlers, self._lost)
+        self.listens_there = welcome.listens
+        opening = self._peer.call("open", Description, name=self.name, options=sent, **how)
+        described = self._take(await opening)
+        self._settled = True
+        return described
+
+    async def _reattach(self) -> None:
+        try:
+            await self._attach(start=False, id=self.id)
+        except BaseException as error:
+            if self._peer:
+                if isinstance(error, Exception) and self.is_missing(error):
+                    self.status = replace(self.status, state="gone")
+                self._peer.end()
+            raise
+
+    async def _fill(self, _: Exchange, described: Description) -> None:
+        """Once, and only while opening, or a server could read the folder whenever it liked."""
+        from fumehood.rpc import review
+
+        if not self._may_fill:
+            raise PolicyDenied("the workspace is sent once, when its sandbox is made")
+        self._may_fill = False
+        self._take(described)
+        try:
+            await review.copy_in(self)
+        except Exception as error:
+            self._fill_failure = error  # Its words name this machine's files, so they stay here.
+            raise ConfigError("the client could not send its workspace") from None
+
+    def _take(self, described: Description) -> Description:
+        own = [*_ALWAYS_MINE, *self.mine.asked.intersection(_MINE_IF_ASKED)]
+        own += _MINE_IF_FAR if self._is_far else ()
+        theirs = codec.from_stored(described.options)
+        self.options = replace(
+            theirs, **{it: getattr(self.mine, it) for it in own} | self._workspace
+        )
+        self.id, self.recorded_as = described.id, described.recorded_as or self.recorded_as
+        if described.protections is not None:
+            if not self._workspace:
+                self.withheld = tuple(Withheld(*it) for it in described.withheld)
+            self._protections = Protections(
+                described.protections,
+                backend=described.backend,
+                isolation=described.isolation,
+                fingerprint=described.fingerprint,
+                pause_keeps_memory=described.pause_keeps_memory,
+            )
+        return described
+
+    def _hear(self, status: Status) -> None:
+        before, self.status = self.status, status
+        self.ports.keep_only(status.ports)
+        if status.state in ("stopped", "gone") or (before.run and before.run != status.run):
+            self.ports.close_here()
+        if status.ending:
+            self.link.ending = self.link.ending or status.ending
+            self.release()
+        elif self._settled and self.name and before.policy != status.policy:
+            self._refreshing = asyncio.create_task(self._refresh())
+
+    async def _refresh(self) -> None:
+        with suppress(FumehoodError):
+            if self._peer:
+                self._take(await self._peer.call("describe", Description))
+
+    def _lost(self) -> None:
+        if self._peer and not self._peer.ended:
+            return  # That was an earlier session.
+        self.ports.close_here()
+        self.processes.note_all_ended()
+        if self.name is None:
+            self.link.ending = self.link.ending or Ending("the connection to it was lost")
+            self.link.abort()
+        elif not self.closed and self.state != "gone":
+            self.ports.keep_only(())
+            self.status = replace(self.status, state="stopped")
+
+
+class _Link:
+    """The part of a supervisor's `Link` that a handle uses."""
+
+    recording = None
+
+    def __init__(self, proxy: Proxy) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.ending: Ending | None = None
+        """Set once no call can ever succeed. Whether it is stopped, the serving side says."""
+        self.kept: str | None = None
+        self._proxy = proxy
+        self._leaving: asyncio.Task[None] | None = None
+
+    @property
+    def alive(self) -> bool:
+        return self._proxy.connected and self._proxy.state in ("running", "paused")
+
+    def gone(self) -> SandboxGone:
+        if self._proxy.name is None:
+            return ended(self.ending or CLOSED, self.kept)
+        return SandboxGone(f"this handle on {self._proxy.name!r} has been closed; open it again")
+
+    def open(self, op: str, *, port: int) -> Channel:
+        if self._proxy._peer is None:
+            raise self.gone()
+        return self._proxy._peer.open(op, port=port)
+
+    async def halt(self) -> None:
+        await self._proxy.call("halt")
+
+    async def before_end(self, _: Exchange | None = None) -> None:
+        """A named sandbox keeps its own files."""
+        if self._proxy.review and self._proxy.name is None:
+            await self._proxy.review.rescue()
+
+    def wind_down(self) -> None:
+        if self._proxy.review is None:
+            self.abort()
+        else:
+            self._leaving = self.loop.create_task(self.before_end())
+            self._leaving.add_done_callback(lambda _: self.abort())
+
+    def abort(self) -> None:
+        proxy = self._proxy
+        self.ending, proxy.closed = self.ending or CLOSED, True
+        proxy.release()
+        proxy.ports.close_here()
+        if proxy.name is None:
+            proxy.ports.keep_only(())
+            proxy.status = replace(proxy.status, state="gone")
+        if proxy._peer:
+            proxy._peer.end(str(self.gone()))
+
+
+def _warn(described: Description) -> None:
+    for warning in described.warnings:
+        warnings.warn(warning, ProtectionWarning, stacklevel=1)

@@ -1,0 +1,140 @@
+"""A named sandbox's baseline, kept on the client's disk for whichever process comes next.
+
+`contents` only grows and `baseline.json` is replaced in one step, so reading needs no lock.
+"""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, Self
+
+from fumehood.errors import ConfigError
+from fumehood.home import state_folder
+from fumehood.workspace.baseline import Baseline
+from fumehood.workspace.changes import ChangeSet
+from fumehood.workspace.contents import Spool
+from fumehood.workspace.store import _flush, _write
+
+VERSION = 1
+
+
+class StoredBaseline:
+    def __init__(self, key: str, whose: dict[str, str] | None = None) -> None:
+        self._folder = state_folder() / "baselines" / key
+        self._whose = whose or {"name": "a named sandbox"}
+        self._held: tuple[bytes, Baseline] | None = None
+
+    @classmethod
+    def of(cls, server: str, name: str, id: str) -> Self:
+        """The server chooses the id, so it must not be able to name another's baseline by it."""
+        key = hashlib.sha256(json.dumps([server, name, id]).encode()).hexdigest()[:32]
+        return cls(key, {"server": server, "name": name, "id": id})
+
+    def exists(self) -> bool:
+        return self._folder.exists()
+
+    def about(self) -> tuple[str, tuple[str, ...], list[tuple[str, str]]]:
+        """The folder, `withhold` and what was withheld, without the cost of a `load`."""
+        with self._reading():
+            about = self._parsed((self._folder / "about.json").read_bytes())
+            withheld = [(str(path), str(reason)) for path, reason in about["withheld"]]
+            return str(about["root"]), tuple(about["withhold"]), withheld
+
+    def create(self, baseline: Baseline) -> None:
+        """Store a copy of `baseline`, whole or not at all."""
+        self._folder.parent.mkdir(exist_ok=True)
+        draft = self._folder.with_suffix(f".{os.urandom(4).hex()}.draft")
+        about = {
+            **self._whose,
+            "root": baseline.root,
+            "withhold": baseline.withhold,
+            "withheld": [(it.path, it.reason) for it in baseline.withheld],
+        }
+        try:
+            draft.mkdir()
+            _write(draft / "about.json", [_encoded(about)])
+            _write(draft / "baseline.json", [_encoded(baseline.as_json())])
+            _write(draft / "contents", baseline.contents())
+            _flush(draft)
+            draft.rename(self._folder)
+            _flush(draft.parent)
+        except OSError as error:
+            raise ConfigError(
+                f"cannot keep the workspace's baseline in {str(draft.parent)!r}: {error.strerror};"
+                " make room there, or move FUMEHOOD_HOME"
+            ) from None
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+    def load(self) -> Baseline:
+        """As the last apply or undo left it, whoever made that."""
+        with self._reading():
+            text = (self._folder / "baseline.json").read_bytes()
+            if not self._held or self._held[0] != _digest(text):
+                stored = self._parsed(text)
+                spool = Spool(os.open(self._folder / "contents", os.O_RDWR))
+                self._held = _digest(text), Baseline.from_json(stored, spool)
+                self._held[1].origin = self._folder.name
+            return self._held[1]
+
+    @contextmanager
+    def changing(self) -> Iterator[Baseline]:
+        """Wait for any other process's change, and store this one."""
+        import fcntl
+
+        with self._reading():
+            lock = os.open(self._folder, os.O_RDONLY)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            baseline, self._held = self.load(), None
+            yield baseline
+            baseline.flush()
+            draft, text = self._folder / "baseline.draft", _encoded(baseline.as_json())
+            draft.unlink(missing_ok=True)
+            _write(draft, [text])
+            draft.replace(self._folder / "baseline.json")
+            os.fsync(lock)
+            self._held = _digest(text), baseline
+        finally:
+            os.close(lock)
+
+    def remove(self) -> None:
+        self._held = None
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _parsed(self, text: bytes) -> dict[str, Any]:
+        stored: dict[str, Any] = json.loads(text)
+        if stored["version"] != VERSION:
+            raise ConfigError(
+                f"the baseline of {self._whose['name']!r} is from a newer fumehood; upgrade it"
+            )
+        return stored
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except ConfigError:
+            raise
+        except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            raise ConfigError(
+                f"the baseline of {self._whose['name']!r}, in {str(self._folder)!r}, is missing or"
+                " damaged; get the sandbox's files with files.download"
+            ) from None
+
+
+def baseline_of(changes: ChangeSet) -> AbstractContextManager[Baseline | None]:
+    """For changing it, if these are changes of a named sandbox that still exists."""
+    stored = StoredBaseline(changes.origin) if changes.origin else None
+    return stored.changing() if stored and stored.exists() else nullcontext()
+
+
+def _encoded(document: dict[str, Any]) -> bytes:
+    return json.dumps({"version": VERSION, **document}, separators=(",", ":")).encode()
+
+
+def _digest(text: bytes) -> bytes:
+    return hashlib.sha256(text).digest()
