@@ -1,4 +1,4 @@
-"""Runs each benchmark, or those named, and writes the figures into docs/performance.md.
+"""Runs each benchmark, or those named, and writes the figures into docs/internals/performance.md.
 
 That page names each one in a comment, and all up to the next heading of its level is replaced.
 """
@@ -10,7 +10,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 HERE = Path(__file__).parent
-PAGE = HERE.parent / "docs/performance.md"
+PAGE = HERE.parent / "docs/internals/performance.md"
 SECTION = re.compile(r"(<!-- (\w+)\.py -->\n)(.*?)(?=^## |\Z)", re.DOTALL | re.MULTILINE)
 CHARTED = "One run on native"
 

@@ -219,7 +219,7 @@ def test_bad_requests_are_refused_and_make_nothing(server):
 
 def table():
     """{"Class.method": "yes", "partly" or "501"}, from the docs."""
-    text = (HERE.parent.parent / "docs/e2b-api.md").read_text()
+    text = (HERE.parent.parent / "docs/reference/e2b-api.md").read_text()
     rows = re.findall(r"^\| `(\w+)` \| (`.*?) \| (yes|partly|501) \|", text, re.M)
     return {f"{a}.{it}": c for a, b, c in rows for it in re.findall(r"`(\w+)`", b)}
 

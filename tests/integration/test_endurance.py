@@ -1,4 +1,4 @@
-"""A short soak, and the faults that the long one has shown. docs/testing.md has the method."""
+"""A short soak, and the faults that the long one has shown. See docs/internals/testing.md."""
 
 import os
 import subprocess

@@ -94,7 +94,7 @@ def test_cited_flags_exist():
 
 def test_the_reference_has_every_command_and_name():
     def words_in(*names):
-        spans = (span for name in names for span in code_spans(ROOT / "docs" / name))
+        spans = (span for name in names for span in code_spans(ROOT / "docs/reference" / name))
         return set(re.findall(r"\w+", " ".join(spans)))
 
     assert set(SUBCOMMANDS) - words_in("command.md") == set()

@@ -30,7 +30,7 @@ def user_config(monkeypatch, tmp_path):
 def test_the_model_the_table_the_keywords_and_the_manual_agree():
     fields = set(Options.__annotations__)
     assert fields == {*OPTIONS, "functions"} == set(OptionKeywords.__annotations__) - {"config"}
-    manual = (Path(__file__).parents[2] / "docs/options.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/options.md").read_text()
     assert [name for name in OPTIONS if f"`{name}`" not in manual] == []
 
 

@@ -1,7 +1,7 @@
 """Every option, once. A row gives its keyword, its flag, its variable and its TOML key.
 
 To add one: a field with its default in `Options`, a row here, a key in `OptionKeywords`, and a
-line in docs/options.md. A test checks that the four agree.
+line in docs/reference/options.md. A test checks that the four agree.
 """
 
 from collections.abc import Callable, Mapping

@@ -1,4 +1,4 @@
-"""A snapshot as one tar archive, written and read as a stream. See docs/stored-formats.md.
+"""A snapshot as one tar archive, written and read as a stream: docs/reference/stored-formats.md.
 
 No member's name is ever used as a path, and tar's extensions are refused unread.
 """

@@ -1,4 +1,4 @@
-"""Kept changes and undo journals: one format, which docs/stored-formats.md describes.
+"""Kept changes and undo journals: one format, which docs/reference/stored-formats.md describes.
 
 A record is written under another name, flushed and renamed, so it is whole or absent.
 """

@@ -8,7 +8,7 @@ from fumehood.server.e2b.access import not_served
 _TEMPLATES = "building or listing templates", "add [templates.NAME] to the server's config file"
 _VOLUMES = "volumes", "keep files in a snapshot, or in a paused sandbox"
 _SECRETS = "secrets", "pass a header in network.rules, or a variable in envs"
-_OTHER = "this call", "docs/e2b-api.md lists what works"
+_OTHER = "this call", "docs/reference/e2b-api.md lists what works"
 
 
 def _refusing(what: str, remedy: str) -> Handler:
