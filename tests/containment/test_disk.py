@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 from other_user import NOBODY, as_nobody, installed, needs_root  # noqa: F401
-from support import descendants, eventually
+from support import descendants, eventually, python_output
 
 import fumehood
 from fumehood import Script
@@ -171,6 +171,23 @@ def test_no_sandbox_takes_the_hosts_reserve(on_small_disk):
     limits, _, least = on_small_disk({"disk": "10g"}, *scripts, size="512M")
     assert limits == [None, "host_disk", None, None]
     assert 0 < least < 64 * MIB
+
+
+@needs_root
+@pytest.mark.backends("docker")
+def test_volumes_that_the_user_cannot_watch_are_not_claimed(as_nobody, testbed):
+    testbed("ENGINE_NETNS")  # Only the private engine is lent to another user.
+    engine = as_nobody["env"]["DOCKER_HOST"] = os.environ["DOCKER_HOST"]
+    as_nobody["extra_groups"] = [os.stat(engine.removeprefix("unix://")).st_gid]
+    code = """
+        import warnings, fumehood
+        with warnings.catch_warnings(record=True) as warned:
+            box = fumehood.Sandbox(backend="docker", disk="140m", memory="256m")
+        print(box.protections["disk"].enforced, "cannot enforce `disk`" in str(warned[0].message))
+        print(box.exec("head -c 8M /dev/zero >a; truncate -s 141M b").limit, box.stats().disk >> 20)
+        box.close()
+    """
+    assert python_output(code, **as_nobody) == "False True\ndisk 8\n"
 
 
 @pytest.mark.backends("native", "docker")

@@ -12,7 +12,7 @@ from fumehood.protections import Protection, Protections
 _UNSEEN = Protection(
     False,
     "which only root on the engine's machine can watch",
-    "use backend='native' or 'microvm', or keep disk at half of memory or less",
+    "use backend='native' or 'microvm', or with no name keep disk at half of memory or less",
     waived=True,
 )
 

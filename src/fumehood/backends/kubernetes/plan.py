@@ -218,7 +218,9 @@ class Plan:
         disk = Protection(True, "one tmpfs; only memory limits the number of files")
         if options.stored:
             by = "volumes, which the kubelet checks only now and then, and a claim's not at all"
-            disk = Protection(False, by, "keep disk at half of memory or less", waived=True)
+            disk = Protection(
+                False, by, "use no name, and keep disk at half of memory or less", waived=True
+            )
         elif options.runtime:
             by = "a tmpfs whose size another kernel may not heed; `memory` still bounds it"
             disk = Protection(False, by, "rely on `memory`, or leave `runtime` out", waived=True)

@@ -193,7 +193,11 @@ class Plan:
             return Protection(True, "one tmpfs")
         if not (facts.namespaces or self.options.executable_disk):
             return Protection(False, "files that the code writes can be run", _USE_ROOT)
-        remedy = "keep disk at half of memory or less" if facts.namespaces else _USE_ROOT
+        remedy = (
+            "use no name, and keep disk at half of memory or less"
+            if facts.namespaces
+            else _USE_ROOT
+        )
         return Protection(
             False, "only the size of the machine's own disk bounds it", remedy, waived=True
         )
