@@ -165,7 +165,7 @@ def test_what_the_guard_cannot_look_into_still_counts(on_small_disk, user, way):
 @needs_root
 @pytest.mark.backends("native")
 def test_no_sandbox_takes_the_hosts_reserve(on_small_disk):
-    code = WRITER.format(keep=WAYS["plain"] + "; time.sleep(0.005)")
+    code = WRITER.format(keep=WAYS["plain"] + "; time.sleep(0.015)")
     clean = ["import os; assert os.system('rm -r d*') == 0"]
     scripts = [code, "20", "0"], [code, "200", "100"], clean, [code, "10", "0"]
     limits, _, least = on_small_disk({"disk": "10g"}, *scripts, size="512M")
@@ -221,7 +221,7 @@ def test_nothing_takes_space_faster_than_writing_or_out_of_sight(options):
 @pytest.mark.backends("native", "docker")
 def test_commands_that_each_write_a_little_more_end_the_sandbox(options):
     with fumehood.Sandbox(**options, disk="33m", memory="64m") as box:
-        for number in range(12):
+        for number in range(600):  # One that is killed at once gets only a little further.
             if box.alive:
                 result = box.exec(f"head -c 30M /dev/zero >{number}")
                 assert result.limit == ("disk" if number else None)

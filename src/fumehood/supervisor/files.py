@@ -248,7 +248,7 @@ class FileCalls:
                 size = format_size(self._options.disk)
                 problem = f"The sandbox's disk of {size} is full; remove files or raise `disk`"
                 if (disk := self._link.boundary.disk) and disk.host_is_fuller:
-                    problem = "The host's disk is nearly full; make room there"
+                    return OSError(errno.ENOSPC, "The host's disk is nearly full; make room there")
                 return OSError(errno.ENOSPC, problem, path)
             case "ENXIO":
                 return OSError(errno.ENXIO, "Not a regular file or a folder", path)

@@ -209,6 +209,10 @@ async def _fill(supervisor: "Supervisor", session: Session, snapshot: Row) -> li
             reply = await link.reply(channel)
         except OSError as error:
             if error.errno == errno.ENOSPC:
+                if (disk := link.boundary.disk) and disk.host_is_fuller:
+                    raise FumehoodError(
+                        "the snapshot would leave the host's disk nearly full; make room there"
+                    ) from None
                 raise _no_room(snapshot) from None
             raise FumehoodError(
                 f"cannot start from the snapshot: {_fault(channel.reply or {})};"
