@@ -1,6 +1,6 @@
 """Runs each benchmark, or those named, and writes the figures into docs/internals/performance.md.
 
-That page names each one in a comment, and all up to the next heading of its level is replaced.
+Each row and each note there begins with its benchmark's name, and is replaced by that name.
 """
 
 import re
@@ -11,7 +11,7 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 PAGE = HERE.parent / "docs/internals/performance.md"
-SECTION = re.compile(r"(<!-- (\w+)\.py -->\n)(.*?)(?=^## |\Z)", re.DOTALL | re.MULTILINE)
+LINE = re.compile(r"^(\| |- )`(\w+)`.*\n", re.MULTILINE)
 CHARTED = "One run on native"
 
 
@@ -36,14 +36,23 @@ def measure(name):
     return printed
 
 
+def with_figures(page, name, printed):
+    _machine, *lines = filter(None, printed.splitlines())
+    new = {
+        "| ": "".join(f"| `{name}` {line}\n" for line in lines if line[0] == "|"),
+        "- ": "".join(f"- `{name}`: {line}\n" for line in lines if line[0] != "|"),
+    }
+    return LINE.sub(lambda it: new.pop(it[1], "") if it[2] == name else it[0], page)
+
+
 def draw(page):
     from matplotlib import pyplot, rcParams
 
-    table = page.partition(f"### {CHARTED}\n")[2].partition("###")[0]
-    rows = re.findall(r"^\| (.+?) \| ([\d.]+) \|", table, re.MULTILINE)
-    names, times = [name.replace("`", "") for name, _ in rows], [float(ms) for _, ms in rows]
+    rows = [line.split(" | ")[2:6] for line in page.splitlines() if f"| {CHARTED} |" in line]
+    bars = [rows[0][2:], *(row[:2] for row in rows)]
+    names, times = [it.replace("`", "") for it, _ in bars], [float(ms.split()[0]) for _, ms in bars]
     rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "fumehood"})
-    figure, axes = pyplot.subplots(figsize=(8, 0.4 * len(rows) + 0.8), layout="tight")
+    figure, axes = pyplot.subplots(figsize=(8, 0.4 * len(bars) + 0.8), layout="tight")
     colours = ["#0f766e" if name == "fumehood" else "#94a3b8" for name in names]
     axes.bar_label(axes.barh(names, times, color=colours), fmt="%.1f", padding=3)
     axes.invert_yaxis()
@@ -53,7 +62,7 @@ def draw(page):
 
 
 def main():
-    known = [found[2] for found in SECTION.finditer(PAGE.read_text())]
+    known = list(dict.fromkeys(found[2] for found in LINE.finditer(PAGE.read_text())))
     if unknown := set(sys.argv[1:]) - set(known):
         sys.exit(f"no benchmark is called {min(unknown)}; choose from {', '.join(known)}")
     failed = []
@@ -63,10 +72,7 @@ def main():
         except subprocess.CalledProcessError:
             failed.append(name)
             continue
-        page = PAGE.read_text()
-        found = next(it for it in SECTION.finditer(page) if it[2] == name)
-        page = f"{page[: found.start(3)]}\n{figures.strip()}\n\n{page[found.end(3) :]}"
-        PAGE.write_text(page.rstrip() + "\n")
+        PAGE.write_text(page := with_figures(PAGE.read_text(), name, figures))
         if name == "fresh":
             draw(page)
     sys.exit(f"these failed, and keep their old figures: {', '.join(failed)}" if failed else 0)

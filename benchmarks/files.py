@@ -93,7 +93,10 @@ def transfers(name, box, folder):
             slowest = max(slowest, time.perf_counter() - began)
             time.sleep(0.02)
         moving.result()
-    print(f"\nThe host's peak grew {grown} MiB; the slowest call meanwhile took {slowest:.3f} s.")
+    print(
+        f"On {box.options.runtime or box.protections.backend}, the host's peak grew {grown} MiB,"
+        f" and the slowest call meanwhile took {slowest:.3f} s."
+    )
 
 
 if __name__ == "__main__":

@@ -125,7 +125,7 @@ def download(name, box, port):
     times = race({"standard input": raw_stream, "tunnel": tunnel}, 3 if name == "native" else 1)
     report(f"{MEGABYTES} MiB into a {name} sandbox", times, "standard input", {"tunnel": 2})
     grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
-    print(f"\nThe host's peak memory grew by {grown >> 10} MiB.")
+    print(f"On {name}, the host's peak grew {grown >> 10} MiB.")
 
 
 def starting(name):

@@ -1,4 +1,4 @@
-"""What the benchmarks share: timing rivals in turn, and a table of ratios."""
+"""What the benchmarks share: timing rivals in turn, and rows of ratios."""
 
 import os
 import platform
@@ -43,21 +43,19 @@ def report(
     peer: str,
     targets: Mapping[str, float] | None = None,
 ) -> None:
-    """Print a Markdown table. `targets` give the most that a row's ratio to `peer` should be."""
+    """Print a row for each rival of `peer`. `targets` give the most that its ratio should be."""
     base = statistics.median(times[peer])
-    print(f"\n### {title}\n\n| | p50 ms | p99 ms | ratio | target |\n|---|--:|--:|--:|---|")
     for name, samples in times.items():
         median = statistics.median(samples)
-        slowest = f"{sorted(samples)[int(len(samples) * 0.99)] * 1000:.1f}"
+        slowest = f" ({sorted(samples)[int(len(samples) * 0.99)] * 1000:.1f})"
         most = (targets or {}).get(name)
-        verdict = (
-            "" if most is None else f"{most:g}, {'met' if median / base <= most else 'MISSED'}"
-        )
-        print(
-            f"| {name} | {median * 1000:.2f} | {slowest if len(samples) >= 100 else ''}"
-            f" | {median / base:.3f} | {verdict} |",
-            flush=True,
-        )
+        verdict = "" if most is None else f"{most:g}{'' if median / base <= most else ', missed'}"
+        if name != peer or len(times) == 1:
+            print(
+                f"| {title} | {name} | {median * 1000:.1f}{slowest * (len(samples) >= 100)}"
+                f" | {peer} | {base * 1000:.1f} | {median / base:.3f} | {verdict} |",
+                flush=True,
+            )
 
 
 def command(*argv: object, expect: str | None = None, **keywords) -> Callable[[], None]:

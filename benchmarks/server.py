@@ -112,11 +112,11 @@ async def crowd(pid, port, clients, seconds):
         await asyncio.gather(watch(), *(client(session) for _ in range(clients)))
     times.sort()
     p50, p99 = (times[int(len(times) * share)] * 1000 for share in (0.5, 0.99))
-    print(f"\n### {clients} clients at once for {seconds:g} s\n\n| | |\n|---|--:|")
-    for outcome, count in outcomes.items():
-        print(f"| {outcome} | {count} |")
-    print(f"| p50 ms | {p50:.0f} |\n| p99 ms | {p99:.0f} |")
-    print(f"| The server's MiB, at each sixth | {', '.join(map(str, memory))} |")
+    answers = ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items())
+    print(
+        f"{clients} clients at once for {seconds:g} s: {answers}; p50 {p50:.0f} ms, p99 {p99:.0f}."
+        f" The server's MiB, at each sixth: {', '.join(map(str, memory))}."
+    )
     return not any(outcome.startswith("ERROR") for outcome in outcomes)
 
 

@@ -56,8 +56,7 @@ def main():
         times, first, second = asyncio.run(measure(keywords, arguments.mib, files))
         title = f"{arguments.mib} MiB in {files} file(s), on {arguments.backend}"
         harness.report(title, times, "first", {"second": TARGET})
-        verdict = "met" if second / first <= TARGET else "MISSED"
-        print(f"\nSpace: {first:,} bytes, then {second:,}: {second / first:.4f} ({verdict})")
+        print(f"Of {files} file(s), the second takes {second / first:.4f} of the first's space.")
 
 
 if __name__ == "__main__":

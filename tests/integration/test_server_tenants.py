@@ -159,7 +159,7 @@ def test_revoking_ends_open_connections_and_sandboxes(server):
 
     api = server.client(server.new_key("gone", "--replace"))
     assert ok(api.get(box))["reason"] == "its key was withdrawn"
-    records = server.folder / "home/state/server-v1/manager"
+    records = server.folder / "home/state/server-v1/fleet"
     owner = next(it["id"] for it in json.loads(listed) if it["revoked"])
     assert list_records(records, owner)
     server.command("keys", "revoke", "gone", "--destroy")

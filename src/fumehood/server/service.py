@@ -64,7 +64,7 @@ class Service:
         """None for a server that is on its own."""
         self.keys: Keys = replica.keys if replica else KeyStore(folder)
         self.manager = Manager(
-            replica.store if replica else folder / "manager", prepare=self._prepare_managed
+            replica.store if replica else folder / "fleet", prepare=self._prepare_managed
         )
         self.places = Places(self)
         self.budget = Budget()
