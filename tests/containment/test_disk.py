@@ -185,9 +185,11 @@ def test_volumes_that_the_user_cannot_watch_are_not_claimed(as_nobody, testbed):
             box = fumehood.Sandbox(backend="docker", disk="140m", memory="256m")
         print(box.protections["disk"].enforced, "cannot enforce `disk`" in str(warned[0].message))
         print(box.exec("head -c 8M /dev/zero >a; truncate -s 141M b").limit, box.stats().disk >> 20)
+        writer = "for n in 1 2 3 4; do head -c 50M /dev/zero >$n; done; sleep 600"
+        print(box.exec(writer, timeout=90).limit, box.exec("rm ?; sleep 2").limit)
         box.close()
     """
-    assert python_output(code, **as_nobody) == "False True\ndisk 8\n"
+    assert python_output(code, **as_nobody) == "False True\ndisk 8\ndisk None\n"
 
 
 @pytest.mark.backends("native", "docker")

@@ -189,6 +189,10 @@ class Supervisor:
                 supervisor.withheld = baseline.withheld
                 supervisor.review = Review(supervisor.link, supervisor.processes, options, baseline)
                 await supervisor.review.copy_in()
+            if (disk := supervisor.protections.get("disk")) and disk.waived:
+                from fumehood.supervisor import runaway
+
+                runaway.watch(supervisor.link, options.disk)
         except BaseException:
             await supervisor.close()
             raise
