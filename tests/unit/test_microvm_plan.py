@@ -6,6 +6,7 @@ import pytest
 
 from fumehood import ConfigError
 from fumehood.backends.microvm import hardware, plan
+from fumehood.backends.microvm.backend import MicroVMBackend
 from fumehood.options import resolve
 
 SHAPE = hardware.Shape("kvm", memory=512 << 20, cpus=1, disk=1 << 30)
@@ -39,10 +40,10 @@ def test_qemu_sees_only_the_devices_that_it_needs():
 
 
 def test_a_machine_shares_no_folder(tmp_path):
-    plan.check(options(workspace=tmp_path))
+    MicroVMBackend().check(options(workspace=tmp_path))
     for given in ({"mounts": [tmp_path]}, {"workspace": tmp_path, "workspace_mode": "direct"}):
         with pytest.raises(ConfigError, match="shares no folder"):
-            plan.check(options(**given))
+            MicroVMBackend().check(options(**given))
 
 
 def test_a_machines_code_gets_only_the_capabilities_that_it_is_given():

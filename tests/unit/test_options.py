@@ -1,17 +1,23 @@
+import asyncio
 import datetime
 import os
+import runpy
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fumehood.audit.fingerprint import fingerprint
+from fumehood.backends import registry
 from fumehood.errors import ConfigError
 from fumehood.options import OptionKeywords, Options, parse_option, resolve
 from fumehood.options.config_file import user_config_path
-from fumehood.options.table import OPTIONS
+from fumehood.options.table import OPTIONS, select
+from fumehood.protections import Protections
 
 MIB = 1 << 20
 
@@ -27,11 +33,32 @@ def user_config(monkeypatch, tmp_path):
     return path
 
 
-def test_the_model_the_table_the_keywords_and_the_manual_agree():
-    fields = set(Options.__annotations__)
-    assert fields == {*OPTIONS, "functions"} == set(OptionKeywords.__annotations__) - {"config"}
-    manual = (Path(__file__).parents[2] / "docs/reference/options.md").read_text()
-    assert [name for name in OPTIONS if f"`{name}`" not in manual] == []
+def test_what_is_generated_from_the_declarations_is_current():
+    generate = runpy.run_path(str(Path(__file__).parents[2] / "scripts/generate"))
+    stale = [str(path) for path, text in generate["files"]().items() if path.read_text() != text]
+    assert stale == [], "run scripts/generate"
+    assert set(Options.__annotations__) == set(OptionKeywords.__annotations__) - {"config"}
+
+
+@pytest.mark.parametrize("name", ["native", "docker", "microvm", "kubernetes", "e2b", "daytona"])
+def test_a_back_end_refuses_an_option_until_it_lists_it(name, monkeypatch):
+    backend, options = registry.get(name), Options(syscalls=("ptrace",))
+    assert backend.honours <= set(select(lambda it: it.enforced_by == "backend"))
+    backend.check(options)
+    monkeypatch.setattr(backend, "honours", backend.honours - {"syscalls"})
+    with pytest.raises(ConfigError, match=f"the {name} back end cannot honour 'syscalls'"):
+        asyncio.run(registry.create(replace(options, backend=name)))
+
+
+def test_the_policy_digest_follows_each_option_that_confines_and_no_other():
+    protections = Protections({}, backend="native", isolation="process", fingerprint="")
+
+    def digest(**keywords):
+        return fingerprint(resolve(keywords), protections)
+
+    confining = {"agent_user": "agent", "docker": True, "lifetime": 9, "allow": "example.com"}
+    assert len({digest(), *(digest(**{name: it}) for name, it in confining.items())}) == 5
+    assert digest(labels={"a": "b"}, env={"TOKEN": "x"}, tenant="t") == digest()
 
 
 def test_nothing_given_means_the_defaults_and_nothing_asked():

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from fumehood import BackendUnavailable, ConfigError, PolicyDenied
+from fumehood.backends import registry
 from fumehood.backends.providers import carrier, plan, settings
 from fumehood.backends.providers.backend import DaytonaBackend, E2BBackend
 from fumehood.backends.providers.carrier import FROM_GUEST, TO_GUEST, Gap, Ledger
@@ -120,7 +121,7 @@ def test_an_impossible_line_ends_the_connection(text):
 def test_a_missing_or_bad_variable_is_named(monkeypatch, name, variable, value, keywords):
     monkeypatch.setenv(variable, value)
     with pytest.raises(ConfigError, match=variable) as caught:
-        asyncio.run(BACKENDS[name].create(resolve(keywords)))
+        asyncio.run(registry.create_on(name, resolve(keywords)))
     assert "secret" not in str(caught.value)
 
 

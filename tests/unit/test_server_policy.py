@@ -160,7 +160,7 @@ def test_only_an_image_that_the_operator_named_may_be_the_hosts():
 
 
 def test_an_option_that_is_not_listed_is_closed():
-    listed = {*policy.OPEN, *policy.LIMITS, *policy.OBJECTS, *grants.GRANTED}
+    listed = set(policy.SETTABLE)
     closed = {*OPTIONS, *vars(Options()), "config"} - listed
     assert {"workspace", "audit", "unsafe_mounts", "owner", "ceiling", "storage"} <= closed
     for name in closed:

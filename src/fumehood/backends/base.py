@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
 
 from fumehood.errors import BackendUnavailable, ConfigError
 from fumehood.options import Options
+from fumehood.options.table import DECLARED, select
 from fumehood.protections import Protections
 
 if TYPE_CHECKING:
@@ -17,6 +18,10 @@ if TYPE_CHECKING:
 
 WORKSPACE = "/workspace"
 SANDBOX_UID = 1000
+LIMITS = frozenset({"profile", "memory", "cpus", "pids", "disk"})
+"""A back end honours these by enforcing them, or by saying in `protections` that it cannot."""
+
+_BACK_ENDS_OWN = select(lambda it: it.enforced_by == "backend")
 
 
 def container_options(options: Options) -> list[str]:
@@ -146,14 +151,33 @@ class Backend(ABC):
     """Makes boundaries. One instance serves a whole process, from any thread and event loop."""
 
     name: ClassVar[str]
+    honours: ClassVar[frozenset[str]] = frozenset()
+    """Of the options that are a back end's to enforce, those that it does. Others are refused."""
+    remedies: ClassVar[Mapping[str, str]] = {}
+    """For options that it refuses: why, or what to do."""
     keeps_storage: ClassVar[bool] = False
     """Whether it honours `Options.storage`, and so can hold a named sandbox."""
+
+    def check(self, options: Options) -> None:
+        """Refuse, by name, an option that it does not honour. This comes before each `create`."""
+        used = {
+            name: repr(name)
+            for name in (*_BACK_ENDS_OWN, *self.remedies)
+            if name not in self.honours and getattr(options, name) != DECLARED[name].default
+        }
+        if "mounts" not in self.honours and (options.has_mounts or options.binds):
+            is_workspace = options.has_mounts and not options.mounts
+            shown = f"workspace_mode={options.workspace_mode!r}" if is_workspace else "'mounts'"
+            used["mounts"] = shown
+        for name, shown in used.items():
+            remedy = self.remedies.get(name, "leave it out, or use another back end")
+            raise ConfigError(f"the {self.name} back end cannot honour {shown}; {remedy}")
 
     @abstractmethod
     async def create(self, options: Options) -> Boundary:
         """Build a boundary and start the guest in it. Failure or cancellation leaves nothing.
 
-        Raises `ConfigError` for an option that this back end cannot honour, and
+        Raises `ConfigError` for a value that this back end cannot honour, and
         `BackendUnavailable` if it does not work here. A limit that cannot be enforced is only
         reported, in `protections`: the caller refuses or warns before any code runs.
         """

@@ -1,11 +1,13 @@
 """`isolation` and `docker`: finds a back end and runtime that are strong enough, or refuses."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
-from fumehood.backends.base import Backend, Boundary
+from fumehood.backends.base import Boundary
 from fumehood.errors import BackendUnavailable, ConfigError
 from fumehood.options import Options
+
+Make = Callable[[str, Options], Awaitable[Boundary]]
 
 STRENGTHS = ("process", "gvisor", "vm")
 
@@ -21,7 +23,7 @@ def kernel_of(runtime: str) -> str:
     return "vm" if "kata" in runtime.replace("-", ".").split(".") else "process"
 
 
-async def create(options: Options, get: Callable[[str], Backend]) -> Boundary:
+async def create(options: Options, make: Make) -> Boundary:
     if options.docker:
         if options.backend not in ("auto", "microvm"):
             raise ConfigError(
@@ -29,17 +31,17 @@ async def create(options: Options, get: Callable[[str], Backend]) -> Boundary:
                 " only a machine's own kernel can give that without the host's; use"
                 " backend='microvm'"
             )
-        return await get("microvm").create(options)
+        return await make("microvm", options)
     if options.backend != "auto":
-        return await _create_on(options.backend, options, get)
+        return await _create_on(options.backend, options, make)
     if options.runtime:
-        return await _create_on("docker", options, get)
+        return await _create_on("docker", options, make)
 
     failures = []
     # The lightest that is enough comes first.
     for name in ("docker", "microvm") if options.isolation == "gvisor" else ("microvm", "docker"):
         try:
-            return await _create_on(name, options, get)
+            return await _create_on(name, options, make)
         except (BackendUnavailable, ConfigError) as error:
             failures.append(error)
     kind = ConfigError if all(type(it) is ConfigError for it in failures) else BackendUnavailable
@@ -48,12 +50,12 @@ async def create(options: Options, get: Callable[[str], Backend]) -> Boundary:
     )
 
 
-async def _create_on(name: str, options: Options, get: Callable[[str], Backend]) -> Boundary:
+async def _create_on(name: str, options: Options, make: Make) -> Boundary:
     if name == "native":
         raise _too_weak(name, "process", options)
     if name == "docker" and options.runtime is None:
         options = replace(options, runtime=await _runtime_for(options))
-    boundary = await get(name).create(options)
+    boundary = await make(name, options)
     # The guest has started, but has had no code, file or secret.
     given = boundary.protections.isolation
     if given not in STRENGTHS[STRENGTHS.index(options.isolation) :]:

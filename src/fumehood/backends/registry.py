@@ -41,15 +41,22 @@ def get(name: str) -> Backend:
     return _loaded[name]
 
 
+async def create_on(name: str, options: Options) -> Boundary:
+    """The one way to a back end's `create`."""
+    backend = get(name)
+    backend.check(options)
+    return await backend.create(options)
+
+
 async def create(options: Options) -> Boundary:
     if options.docker or options.isolation != "process":
         from fumehood.backends import isolation
 
-        return await isolation.create(options, get)
+        return await isolation.create(options, create_on)
     if options.backend != "auto":
-        return await get(options.backend).create(options)
+        return await create_on(options.backend, options)
     if container_options(options):
-        return await get("docker").create(options)
+        return await create_on("docker", options)
 
     try:
         native = await _try("native", options)
@@ -57,12 +64,12 @@ async def create(options: Options) -> Boundary:
         if not (options.image or options.agent_user):
             raise
         try:  # An engine may have the second uid, or the Python to lend, that we lack.
-            return await get("docker").create(options)
+            return await create_on("docker", options)
         except BackendUnavailable:
             raise refusal from None
     except BackendUnavailable as no_native:
         try:
-            return await get("docker").create(options)
+            return await create_on("docker", options)
         except BackendUnavailable as no_docker:
             raise BackendUnavailable(
                 f"no back end works here: {no_native}. And {no_docker}"
@@ -92,7 +99,7 @@ async def _try(name: str, options: Options) -> Boundary:
     if when is not None and time.monotonic() - when < _RETRY_SECONDS:
         raise BackendUnavailable(reason)
     try:
-        return await get(name).create(options)
+        return await create_on(name, options)
     except BackendUnavailable as error:
         if not (options.image or options.storage):  # Those may fail where others would not.
             _failed[name] = (time.monotonic(), str(error))

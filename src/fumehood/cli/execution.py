@@ -290,5 +290,5 @@ def limit_line(limit: str, box: Sandbox) -> str:
         span = f" of {value:g}s" if value else ""
         remedy = "its files are kept, and the next use starts it again" if box.name else remedy
         return f"the sandbox's lifetime{span} was over; {remedy}"
-    shown = format_size(value) if OPTIONS[limit].metavar == "SIZE" else value
+    shown = format_size(value) if OPTIONS[limit].is_size else value
     return f"the code hit the {limit} limit of {shown}; {remedy}"

@@ -9,8 +9,9 @@ import click
 
 from fumehood.cli.terminal import say
 from fumehood.errors import ConfigError
+from fumehood.options.model import Option
 from fumehood.options.network import secret_warnings
-from fumehood.options.table import OPTIONS, Option
+from fumehood.options.table import OPTIONS
 
 _MOST_IN_ONE_LIST = 12
 
@@ -57,9 +58,17 @@ name_flag = click.option(
 def _in_sections(
     command: click.Command, ctx: click.Context, formatter: click.HelpFormatter
 ) -> None:
-    from fumehood.cli.help import write_options
-
-    write_options(command, ctx, formatter)
+    """The command's own flags come first, and then each group of options."""
+    sections: dict[str, list[tuple[str, str]]] = {"Options": []}
+    sections |= {option.group: [] for option in OPTIONS.values()}
+    for parameter in command.get_params(ctx):
+        if isinstance(parameter, click.Option) and (row := parameter.get_help_record(ctx)):
+            option = OPTIONS.get(parameter.name or "")
+            sections[option.group if option else "Options"].append(row)
+    for title, rows in sections.items():
+        if rows:
+            with formatter.section(title):
+                formatter.write_dl(rows)
 
 
 def _flag(option: Option) -> click.Option:

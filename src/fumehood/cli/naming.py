@@ -13,6 +13,7 @@ from fumehood.cli.flags import completer, keywords_from, sandbox_flags
 from fumehood.cli.terminal import printable, say, write_all
 from fumehood.errors import ConfigError, FumehoodError, SandboxGone
 from fumehood.options import Options, resolve
+from fumehood.options.table import OPTIONS
 
 if TYPE_CHECKING:
     from fumehood import Sandbox
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 SOME_FAILED = 1
 PLACE = ("backend", "url", "api_key", "trust")
-_SECRETS = ("env", "credentials", "tokens", "hooks")
+_SECRETS = [name for name, it in OPTIONS.items() if it.secret and it.sent_to != "nobody"]
 
 place_flags = sandbox_flags(*PLACE)
 starting_flags = sandbox_flags(*_SECRETS, *PLACE)

@@ -19,7 +19,7 @@ from fumehood.errors import ConfigError
 from fumehood.options import Options, kubernetes, remote, resolve, values
 from fumehood.options.config_file import read_table
 from fumehood.options.network_hosts import address_of, authority, canonical_host, split_authority
-from fumehood.options.table import OPTIONS
+from fumehood.options.table import OPTIONS, select
 
 if TYPE_CHECKING:
     from fumehood.server.service import Service
@@ -30,6 +30,7 @@ PORT = 7766
 _SHORTEST_KEY = 16
 # One caller's, which make no sense as every key's default.
 _NOT_DEFAULTS = ("workspace", "workspace_mode", "withhold", "snapshot", "tenant", "rate_limiter")
+_NEVER_SENT = select(lambda it: it.sent_to == "nobody")
 
 
 def _name(value: object) -> str:
@@ -84,7 +85,7 @@ def _server_flags(command: click.Command) -> click.Command:
     return command
 
 
-@sandbox_flags(*(name for name in OPTIONS if name not in (*_NOT_DEFAULTS, "url", "api_key")))
+@sandbox_flags(*(name for name in OPTIONS if name not in (*_NOT_DEFAULTS, *_NEVER_SENT)))
 @_server_flags
 @click.command("serve", short_help="Serve sandboxes over HTTP, to clients with a key.")
 def command(**flags: Any) -> None:
@@ -172,7 +173,7 @@ def _defaults(flags: dict[str, Any]) -> Options:
     from fumehood.server.e2b.templates import granted_images
 
     granted = granted_images(flags["config"])
-    return replace(defaults, asked=defaults.asked - {"url", "api_key"}, granted_images=granted)
+    return replace(defaults, asked=defaults.asked - set(_NEVER_SENT), granted_images=granted)
 
 
 async def _run(

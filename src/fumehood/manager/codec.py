@@ -5,14 +5,14 @@ make this process read a variable or a file, or import a module.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from typing import Any
 
 from fumehood.errors import ConfigError, FunctionError
 from fumehood.options import Options, functions, network, python, values
 from fumehood.options.network_credentials import Credential
 from fumehood.options.rate_limiter import RateLimiter
-from fumehood.options.table import OPTIONS
+from fumehood.options.table import OPTIONS, select
 
 VERSION = 1
 
@@ -22,10 +22,7 @@ Resolve = Callable[[str, str], Callable[..., Any]]
 """Takes an option's name and that text, and gives something to call in the function's place."""
 
 DEFAULTS = Options()
-# A field that is kept out of `repr` may hold a secret, so it stays at home unless it is named here.
-_AT_HOME = {"url", *(field.name for field in fields(Options) if not field.repr)}
-_AT_HOME -= {"env", "hooks", "tokens", "functions"}
-NAMES = tuple(name for name in (*OPTIONS, "functions") if name not in _AT_HOME)
+NAMES = select(lambda it: it.sent_to != "nobody")
 _LONGEST_ENGINE = 8192
 _MOST_HOOKS = 32
 

@@ -10,18 +10,15 @@ from fumehood.errors import ConfigError
 from fumehood.manager import codec
 from fumehood.options import Options, network, values
 from fumehood.options.network_credentials import Credential
+from fumehood.options.table import DECLARED, select
 
-# These belong to whoever opens the sandbox, and say nothing of what its code may do.
-_THE_OPENERS = ("timeout", "spares", "max_running", "rate_limiter", "hooks", "functions")
-_UNORDERED = (
-    *("allow", "deny", "credentials", "trust", "mounts", "unsafe_mounts", "file_roots"),
-    *("capabilities", "syscalls", "packages", "allowed_images", "audit_include"),
-)
-_SIZES = ("memory", "disk", "max_output", "max_file", "max_upload")
+_THE_OPENERS = select(lambda it: it.changes == "opener")
 _MOST_SHOWN = 6
 
 
 class Settings:
+    """The stored form, and the options that this process makes of it."""
+
     def __init__(self, stored: dict[str, Any], owner: str) -> None:
         self._stored = stored
         self.options = replace(codec.from_stored(stored), owner=owner)
@@ -60,7 +57,7 @@ class Settings:
     def hold(self, given: Options) -> None:
         """Take the secrets and functions of `given`, which has been checked."""
         said = _said(given)
-        taken = {key: said[key] for key in (*_THE_OPENERS, "credentials", "tokens") if key in said}
+        taken = {key: it for key, it in said.items() if key in _THE_OPENERS or DECLARED[key].secret}
         taken.pop("timeout", None)
         taken["env"] = {**self.options.env, **given.env}
         taken["functions"] = {**self.options.functions, **given.functions}
@@ -107,19 +104,13 @@ def describe(credential: Credential) -> Any:
 
 
 def _said(options: Options) -> dict[str, Any]:
-    """`disk` is the one default that is worked out from other options."""
-    return {
-        name: getattr(options, name)
-        for name in codec.NAMES
-        if name in options.asked
-        or (name != "disk" and getattr(options, name) != getattr(codec.DEFAULTS, name))
-    }
+    return {name: getattr(options, name) for name in options.given() if name in codec.NAMES}
 
 
 def _agrees(name: str, own: Any, asked: Any) -> bool:
     if name in ("env", "labels"):  # A part will do, so that a secret can be given alone.
         return not _unlike(own, asked)
-    if name in _UNORDERED:
+    if DECLARED[name].unordered:
         return all(it in own for it in asked) and all(it in asked for it in own)
     return bool(own == asked)
 
@@ -133,7 +124,7 @@ def _difference(name: str, own: Any, asked: Any) -> str:
         return f"env with another value, or none, for {values.quoted(_unlike(own, asked))}"
     if name == "credentials":
         own, asked = ([f"{it['header']} for {it['scope']}" for it in one] for one in (own, asked))
-    elif name in _SIZES:
+    elif DECLARED[name].is_size:
         own, asked = (size and values.format_size(size) for size in (own, asked))
     own, asked = values.quoted(own), values.quoted(asked)
     return f"{name}={own}, not {asked}" if own != asked else f"other {name} than those given"

@@ -2,7 +2,6 @@
 
 from fumehood.options.keywords import OptionKeywords
 from fumehood.options.layers import resolve
-from fumehood.options.model import Options
-from fumehood.options.table import parse_option
+from fumehood.options.table import Options, parse_option
 
 __all__ = ["OptionKeywords", "Options", "parse_option", "resolve"]

@@ -1,4 +1,4 @@
-"""The options as keywords, for type checkers and editors. `table.py` has their parsers."""
+"""The options as keywords, for type checkers and editors. `scripts/generate` writes the keys."""
 
 from collections.abc import Callable, Iterable, Mapping
 from os import PathLike
@@ -16,10 +16,8 @@ class OptionKeywords(TypedDict, total=False):
     """None means "not given", except that it lifts `timeout`."""
 
     config: str | PathLike[str] | None
-    backend: str | None
     profile: str | None
-    image: str | PathLike[str] | None
-    runtime: str | None
+    resources: str | None
     timeout: float | str | None
     memory: int | str | None
     cpus: float | str | None
@@ -27,17 +25,13 @@ class OptionKeywords(TypedDict, total=False):
     disk: int | str | None
     max_output: int | str | None
     max_file: int | str | None
-    file_roots: Iterable[str | PathLike[str]] | None
     max_processes: int | str | None
-    env: Mapping[str, str] | Iterable[str] | None
-    preload: Iterable[str] | None
-    packages: Iterable[str] | None
-    labels: Mapping[str, str] | Iterable[str] | None
-    mounts: "Mounts | None"
-    unsafe_mounts: Iterable[str | PathLike[str]] | None
     workspace: str | PathLike[str] | None
     workspace_mode: str | None
     withhold: Iterable[str] | None
+    mounts: "Mounts | None"
+    unsafe_mounts: Iterable[str | PathLike[str]] | None
+    file_roots: Iterable[str | PathLike[str]] | None
     allow: Iterable[str] | None
     deny: Iterable[str] | None
     credentials: "Iterable[Credential] | None"
@@ -45,29 +39,36 @@ class OptionKeywords(TypedDict, total=False):
     trust: Iterable[str | PathLike[str]] | PathLike[str] | None
     max_connections: int | str | None
     max_upload: int | str | None
-    readonly_root: bool | None
-    capabilities: Iterable[str] | None
-    syscalls: Iterable[str] | None
-    user: str | int | None
-    spares: int | str | None
-    hooks: Iterable[Callable[[Any], object]] | Callable[[Any], object] | None
-    audit: str | PathLike[str] | None
-    audit_include: Iterable[str] | None
-    rate_limiter: "RateLimiter | str | None"
-    tenant: str | int | None
-    resources: str | None
-    setup: Iterable[str] | None
-    services: "Iterable[Service | str] | Service | None"
-    snapshot: object
-    snapshot_expiry: float | str | None
-    idle_timeout: float | str | None
-    lifetime: float | str | None
-    max_running: int | str | None
-    agent_user: str | None
-    tokens: "Tokens | None"
-    isolation: str | None
+    image: str | PathLike[str] | None
     image_sha256: str | None
     allowed_images: Iterable[str] | None
+    packages: Iterable[str] | None
+    preload: Iterable[str] | None
+    env: Mapping[str, str] | Iterable[str] | None
+    setup: Iterable[str] | None
+    services: "Iterable[Service | str] | Service | None"
+    functions: Mapping[str, Callable[..., object]] | Iterable[Callable[..., object]] | None
+    labels: Mapping[str, str] | Iterable[str] | None
+    idle_timeout: float | str | None
+    lifetime: float | str | None
+    snapshot: object
+    snapshot_expiry: float | str | None
+    max_running: int | str | None
+    backend: str | None
+    isolation: str | None
+    runtime: str | None
+    readonly_root: bool | None
+    user: str | int | None
+    agent_user: str | None
+    tokens: "Tokens | None"
+    capabilities: Iterable[str] | None
+    syscalls: Iterable[str] | None
+    spares: int | str | None
+    audit: str | PathLike[str] | None
+    audit_include: Iterable[str] | None
+    hooks: Iterable[Callable[[Any], object]] | Callable[[Any], object] | None
+    rate_limiter: "RateLimiter | str | None"
+    tenant: str | int | None
     kernel: str | PathLike[str] | None
     accelerator: str | None
     docker: bool | None
@@ -81,4 +82,3 @@ class OptionKeywords(TypedDict, total=False):
     pod_network: str | None
     url: str | None
     api_key: str | None
-    functions: Mapping[str, Callable[..., object]] | Iterable[Callable[..., object]] | None

@@ -1,6 +1,5 @@
 """The options of the `kubernetes` back end."""
 
-import os
 import re
 
 from fumehood.options import values
@@ -28,10 +27,3 @@ def _toleration(value: object) -> str:
 
 tolerations = values.names(_toleration)
 pull_secrets = values.names(object_name)
-
-
-def kubeconfig(value: object) -> str:
-    path = os.fspath(value) if isinstance(value, os.PathLike) else value
-    if not isinstance(path, str) or not path.strip() or "\0" in path:
-        raise ValueError(f"must be the path of a kubeconfig file, not {values.quoted(value)}")
-    return values.host_path(path.strip())

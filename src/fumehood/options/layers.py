@@ -5,35 +5,23 @@ from collections.abc import Mapping
 from typing import Any
 
 from fumehood.options.config_file import read_config
-from fumehood.options.model import GIB, Options
-from fumehood.options.network import credential_objects
-from fumehood.options.table import OPTIONS, PROFILES, find_option, lazily
+from fumehood.options.model import GIB
+from fumehood.options.table import DECLARED, OPTIONS, PROFILES, Options, find_option
 
 STORED_DISK = 10 * GIB
 """The default `disk` with a workspace or a name."""
 
 _BY_VARIABLE = {option.variable: name for name, option in OPTIONS.items()}
-# A keyword may come from far away, so it may not name the host's variables or modules.
-_KEYWORD_PARSERS = {
-    "credentials": credential_objects,
-    "hooks": lazily("fumehood.options.recording", "hook_functions"),
-    "tokens": lazily("fumehood.options.tokens", "tokens_object"),
-}
 
 
 def resolve(keywords: Mapping[str, object]) -> Options:
     """Parse `keywords`, and fill in the rest. Raises `ConfigError` for anything wrong."""
     given: dict[str, Any] = {}
     for name, value in keywords.items():
-        if name == "functions":
-            if value is not None:
-                from fumehood.options import functions
-
-                given[name] = functions.parse(value)
-        elif name != "config":
-            option = find_option(name)
+        if name != "config":
+            option = DECLARED.get(name) or find_option(name)
             if value is not None or name == "timeout":
-                given[name] = _KEYWORD_PARSERS.get(name, option.parse)(value)
+                given[name] = (option.keyword or option.parse)(value)
 
     for variable in filter(_BY_VARIABLE.__contains__, os.environ):
         name = _BY_VARIABLE[variable]

@@ -1,19 +1,116 @@
-"""The options of one sandbox, parsed and with every default filled in."""
+"""What is said of an option when it is declared, and what the layers pass down beside them."""
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Literal
+
+from fumehood.errors import ConfigError
 
 if TYPE_CHECKING:
-    from fumehood.options.mounts import Bind, Mount
-    from fumehood.options.network_credentials import Credential
+    from fumehood.options.mounts import Bind
     from fumehood.options.python import HostPython
-    from fumehood.options.rate_limiter import Limit, RateLimiter
-    from fumehood.options.services import Service
-    from fumehood.options.tokens import Tokens
 
 KIB, MIB, GIB, TIB = 1 << 10, 1 << 20, 1 << 30, 1 << 40
+
+Parser = Callable[[object], Any]
+
+
+class Option:
+    """One option's declaration. What it leaves unsaid gets the careful answer.
+
+    Text
+        `metavar` names the flag's value; with "" the flag is a switch, and with None there is only
+        a keyword. A `repeated` flag gathers a list. `accepts` is the keyword's type, where the
+        field's does not show it. `more` follows `help` in the manual, and `unset` describes the
+        default there. The order of an `unordered` list means nothing.
+    `keyword`
+        The keyword's own parser. A keyword may come from far away, so unlike a flag it may not
+        name a variable or a module of the host.
+    `secret`
+        It holds secrets or live objects. It is never shown, and is stored with null for those.
+    `sent_to`
+        How far it travels: "nobody" (nor is it stored), the "daemon", or a "server" too.
+    `key`
+        What a server's client may do with it: nothing ("closed"), anything ("open"), go up to its
+        key's "limit", which is `most` by default, what its key has a "grant" for, or give
+        "objects" but no text. One that is "ignored" means nothing to a server.
+    `changes`
+        On a named sandbox: "never", "live" by `network.update`, or with each "opener".
+    `enforced_by`
+        The "backend", which refuses it unless it `honours` it; the "supervisor", and so on every
+        back end alike; or the name of the one back end that it configures.
+    `confines`
+        It bounds what the code may do, and so is part of the audit's policy digest.
+    """
+
+    name: str
+
+    # Not a dataclass, since each generated method costs every process a compilation.
+    def __init__(
+        self,
+        default: object,
+        parser: Parser,
+        metavar: str | None,
+        help: str,
+        *,
+        group: str,
+        accepts: str = "",
+        more: str = "",
+        unset: str = "",
+        repeated: bool = False,
+        unordered: bool = False,
+        aliases: tuple[str, ...] = (),
+        keyword: Parser | None = None,
+        secret: bool = False,
+        sent_to: Literal["nobody", "daemon", "server"] = "server",
+        key: Literal["closed", "open", "limit", "grant", "objects", "ignored"] = "closed",
+        most: float | None = None,
+        changes: Literal["never", "live", "opener"] = "never",
+        enforced_by: str = "backend",
+        confines: bool = True,
+    ) -> None:
+        self.default, self.parser, self.keyword = default, parser, keyword
+        self.metavar, self.help, self.group, self.aliases = metavar, help, group, aliases
+        self.accepts, self.more, self.unset = accepts, more, unset
+        self.repeated, self.unordered = repeated, unordered
+        self.secret, self.sent_to, self.changes = secret, sent_to, changes
+        self.key, self.most = key, most
+        self.enforced_by, self.confines = enforced_by, confines
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+    @property
+    def variable(self) -> str:
+        return "FUMEHOOD_" + self.name.upper()
+
+    @property
+    def is_size(self) -> bool:
+        return self.metavar == "SIZE"
+
+    def parse(self, value: object, called: str | None = None) -> Any:
+        """Parse `value`. An error speaks of the option as `called`, the way the user gave it."""
+        try:
+            return self.parser(value)
+        except ValueError as error:
+            raise ConfigError(f"{called or self.name} {error}") from None
+        except RecursionError:
+            raise ConfigError(f"{called or self.name} is nested too deeply; flatten it") from None
+
+
+def declare(default: object, parser: Parser, metavar: str | None, help: str, **traits: Any) -> Any:
+    """A field of `Options` that carries its `Option`."""
+    option = Option(default, parser, metavar, help, **traits)
+    if default == {}:
+        return field(default_factory=dict, repr=not option.secret, metadata={"option": option})
+    return field(default=default, repr=not option.secret, metadata={"option": option})
+
+
+def lazily(module: str, name: str) -> Parser:
+    """A parser in another module of this package, which loads only when its option is set."""
+    module = f"fumehood.options.{module}"
+    return lambda value: getattr(__import__(module, fromlist=[name]), name)(value)
 
 
 # Never made by itself, and each generated method costs every process a compilation.
@@ -54,108 +151,4 @@ class Internals:
     snapshot_store: str | None = field(default=None, repr=False)
     """The folder that snapshots are kept in, if not the user's own. A server has one of its own."""
     owner: str = field(default="", repr=False)
-    """On a server, the key's id. Nothing is shared between owners, not even a template."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Options(Internals):
-    """Sizes are bytes and times are seconds. `fumehood.options.resolve` makes one."""
-
-    backend: str = "auto"
-    profile: str = "default"
-    image: str | None = None
-    runtime: str | None = None
-    timeout: float | None = 30.0
-    memory: int = 1024 * MIB
-    cpus: float = 1.0
-    pids: int = 256
-    disk: int = 512 * MIB
-    max_output: int = MIB
-    max_file: int = 256 * MIB
-    file_roots: tuple[str, ...] = ()
-    """Absolute paths in the sandbox, besides /workspace, that file calls may reach."""
-    max_processes: int = 16
-    env: Mapping[str, str] = field(default_factory=dict, repr=False)
-    preload: tuple[str, ...] = ()
-    packages: tuple[str, ...] = ()
-    labels: Mapping[str, str] = field(default_factory=dict)
-    mounts: "tuple[Mount, ...]" = ()
-    unsafe_mounts: tuple[str, ...] = ()
-    workspace: str | None = None
-    """An absolute path on the caller's machine."""
-    workspace_mode: str = "review"
-    withhold: tuple[str, ...] = ()
-    """Patterns as in .gitignore, on top of the built-in rules."""
-    allow: tuple[str, ...] = ()
-    deny: tuple[str, ...] = ()
-    credentials: "tuple[Credential, ...]" = ()
-    hosts: Mapping[str, str] = field(default_factory=dict)
-    trust: tuple[str, ...] = ()
-    max_connections: int = 256
-    max_upload: int | None = None
-    readonly_root: bool = True
-    capabilities: tuple[str, ...] = ()
-    """Upper case, without `CAP_`."""
-    syscalls: tuple[str, ...] = ()
-    user: str | None = None
-    spares: int = 1
-    """How many fresh native sandboxes to keep ready."""
-    hooks: "tuple[Callable[..., object], ...]" = field(default=(), repr=False)
-    audit: str | None = None
-    """An absolute path on the caller's machine."""
-    audit_include: tuple[str, ...] = ()
-    rate_limiter: "RateLimiter | Limit | None" = None
-    tenant: str | None = None
-
-    resources: str | None = None
-    setup: tuple[str, ...] = ()
-    services: "tuple[Service, ...]" = ()
-    snapshot: str | None = None
-    snapshot_expiry: float | None = 30 * 86400.0
-    idle_timeout: float | None = None
-    lifetime: float | None = None
-    max_running: int = 256
-    agent_user: str | None = None
-    tokens: "Tokens | None" = field(default=None, repr=False)
-
-    isolation: str = "process"
-    image_sha256: str | None = None
-    allowed_images: tuple[str, ...] = ()
-    kernel: str | None = None
-    accelerator: str = "kvm"
-    docker: bool = False
-
-    kubeconfig: str | None = None
-    kube_context: str | None = None
-    namespace: str | None = None
-    node_selector: Mapping[str, str] = field(default_factory=dict)
-    tolerations: tuple[str, ...] = ()
-    pull_secrets: tuple[str, ...] = ()
-    storage_class: str | None = None
-    pod_network: str = "policy"
-
-    url: str | None = None
-    api_key: str | None = field(default=None, repr=False)
-
-    functions: Mapping[str, Callable[..., object]] = field(default_factory=dict, repr=False)
-    """The caller's own objects: a keyword only, with no row in the table."""
-
-    @property
-    def has_mounts(self) -> bool:
-        """Whether any of the host's own files are in the sandbox."""
-        return bool(self.mounts or (self.workspace and self.workspace_mode != "review"))
-
-    @property
-    def executable_disk(self) -> bool:
-        """Whether files that the sandbox writes may be run."""
-        return self.profile != "strict"
-
-    @property
-    def stored(self) -> bool:
-        """Whether the writable folders live on disk. Otherwise they are a tmpfs."""
-        return self.storage is not None or self.disk > self.memory // 2
-
-    @property
-    def threads(self) -> int:
-        """How many threads numerical libraries should start."""
-        return math.ceil(self.cpus)
+    """On a server, the key's id. Nothing is shared between owners, not even a zygote."""

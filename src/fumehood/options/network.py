@@ -6,11 +6,13 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from fumehood.options import values
+from fumehood.options.table import select
 
 if TYPE_CHECKING:
     from fumehood.options.network_credentials import Credential
 
-NAMES = ("allow", "deny", "credentials", "hosts", "trust", "max_connections", "max_upload")
+NAMES = select(lambda it: it.changes == "live")
+"""What `network.update` takes."""
 
 _SECRET_NAME = r"(?i)(^|_)(API_?KEY|KEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?)$"
 _SECRET_VALUE = r"(sk-|[rs]k_live_|gh[pousr]_|github_pat_|glpat-|xox[abp]-|hf_|AKIA|AIza)[\w-]{16}"

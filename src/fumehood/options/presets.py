@@ -9,17 +9,17 @@ from fumehood.options.config_file import read_table
 from fumehood.options.model import GIB, MIB
 from fumehood.options.table import OPTIONS
 
-_SIZES = ("memory", "cpus", "pids", "disk")
-_BUILT_IN: Mapping[str, Mapping[str, Any]] = {
+BUILT_IN: Mapping[str, Mapping[str, Any]] = {
     "small": {"memory": 512 * MIB, "cpus": 1.0, "pids": 256, "disk": 2 * GIB},
     "large": {"memory": 8 * GIB, "cpus": 4.0, "pids": 2048, "disk": 50 * GIB},
 }
+_SIZES = tuple(BUILT_IN["small"])
 
 
 def preset(name: str, config: object) -> dict[str, Any]:
     own = {key.strip().lower(): table for key, table in read_table(config, "presets").items()}
-    if name not in own and name not in _BUILT_IN:
-        known = list(filter(str.isprintable, {**_BUILT_IN, **own}))
+    if name not in own and name not in BUILT_IN:
+        known = list(filter(str.isprintable, {**BUILT_IN, **own}))
         remedy = values.suggestion(name, known) or (
             f"use {', '.join(known)}, or add [presets.{name}] to the config file"
         )
@@ -27,7 +27,7 @@ def preset(name: str, config: object) -> dict[str, Any]:
     table, where = own.get(name, {}), f"[presets.{name}] of the config file"
     if not isinstance(table, Mapping):
         raise ConfigError(f'{where} must be a table, with lines such as memory = "2g"')
-    sizes = dict(_BUILT_IN.get(name, {}))
+    sizes = dict(BUILT_IN.get(name, {}))
     for key, value in table.items():
         if (size := key.strip().lower()) not in _SIZES:
             raise ConfigError(f"{where} cannot set {values.quoted(key)}; use {', '.join(_SIZES)}")

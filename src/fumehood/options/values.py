@@ -194,6 +194,18 @@ def folder(value: object) -> str:
     return host_path(path)
 
 
+def file(expected: str) -> Callable[[object], str]:
+    """Like `folder`, for a file."""
+
+    def parse(value: object) -> str:
+        path = os.fspath(value) if isinstance(value, os.PathLike) else value
+        if not isinstance(path, str) or not path.strip() or "\0" in path:
+            raise ValueError(f"must be the path of {expected}, not {quoted(value)}")
+        return host_path(path.strip())
+
+    return parse
+
+
 def host_path(path: str) -> str:
     """`path` made absolute, with `~` expanded."""
     if not path.isascii() and re.search(NO_BYTES, path):

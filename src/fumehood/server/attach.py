@@ -16,7 +16,7 @@ from fumehood.rpc import service as sessions
 from fumehood.rpc.peer import Room
 from fumehood.rpc.terms import MakeSnapshot, Terms
 from fumehood.rpc.websocket import LONGEST_MESSAGE, PATH, WebSocketTransport
-from fumehood.server import grants, policy
+from fumehood.server import policy
 from fumehood.server.gateway import SERVICE, TENANT, Gateway, Surface, hang_up
 from fumehood.server.refusals import Refused
 from fumehood.server.service import Service
@@ -27,7 +27,7 @@ from fumehood.supervisor.core import Supervisor
 GRACE_SECONDS = 30.0
 SILENCE_SECONDS = 30.0
 
-_SHOWN = {*policy.OPEN, *policy.LIMITS, *policy.OBJECTS, *grants.GRANTED} - {"mounts", "trust"}
+_SHOWN = set(policy.SETTABLE) - {"mounts", "trust"}
 # These only follow up or end what was charged for, so neither the rate nor a drain holds them up.
 _FREE = {"close", "describe", *(f"processes.{it}" for it in ("read", "wait", "kill", "abandon"))}
 _ENDLESS = {"files.watch", "ports.connect"}  # A drain does not wait for these.

@@ -7,15 +7,13 @@ from typing import Any
 
 from fumehood.errors import ConfigError
 from fumehood.options import Options, images, parse_option, values
+from fumehood.options.table import select
 
-GRANTED = (
-    *("mounts", "hosts", "trust", "image", "runtime", "backend", "capabilities", "syscalls"),
-    *("user", "agent_user", "readonly_root", "docker", "packages", "preload"),
-)
+GRANTED = select(lambda it: it.key == "grant")
 CREDENTIALS = "credentials"
 """Not a client's own, which need no grant: those that the server was started with."""
 
-_WHOLE = ("readonly_root", "docker", CREDENTIALS)
+_WHOLE = (*select(lambda it: it.key == "grant" and it.metavar == ""), CREDENTIALS)
 _PATTERNED = ("image", "packages", "preload")
 _UNSET = Options()
 

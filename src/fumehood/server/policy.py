@@ -1,6 +1,6 @@
 """Turns what a client asks for into a sandbox's options, under its key.
 
-An option is closed to clients until it is listed here.
+An option is closed to clients unless its declaration says otherwise.
 """
 
 import dataclasses
@@ -13,43 +13,25 @@ from fumehood.errors import ConfigError, PolicyDenied
 from fumehood.firewall import policy as firewall
 from fumehood.firewall.presets import expand
 from fumehood.options import Options, network, presets, values
-from fumehood.options.model import GIB, MIB
 from fumehood.options.network_credentials import Credential
-from fumehood.options.table import PROFILES, find_option
+from fumehood.options.table import DECLARED, PROFILES, find_option, select
+from fumehood.options.tokens import Tokens
 from fumehood.server import grants, rules
 from fumehood.server.keys import OWN, Key
 
-LIMITS: Mapping[str, float | None] = {
-    "memory": 8 * GIB,
-    "cpus": 4.0,
-    "pids": 2048,
-    "disk": 50 * GIB,
-    "max_output": 16 * MIB,
-    "max_file": 256 * MIB,
-    "max_processes": 64,
-    "max_connections": 448,
-    "max_upload": None,
-    "timeout": None,
-    "idle_timeout": None,
-    "lifetime": None,
-    "snapshot_expiry": None,
-}
+LIMITS = {name: it.most for name, it in DECLARED.items() if it.key == "limit"}
 """The most that a client may ask for, where neither its key nor the server's options say."""
 
-OPEN = (
-    *("env", "labels", "file_roots", "setup", "services", "snapshot", "image_sha256"),
-    *("allow", "deny", "profile", "resources", "isolation"),
-)
-OBJECTS = ("credentials", "tokens", "hooks", "functions")
-"""Taken only as objects. As text, these could name the server's variables and modules."""
+SETTABLE = select(lambda it: it.key not in ("closed", "ignored"))
 
-_SIZES = ("memory", "disk", "max_output", "max_file", "max_upload")
-_CLIENTS_OWN = ("url", "api_key", "spares", "max_running")  # They mean nothing on this side.
+_IGNORED = select(lambda it: it.key == "ignored")
 _MOST_LABELS = 16 << 10
 _UNSET = Options()
 
 
 class Policy:
+    """What one key may ask of a server that has these defaults."""
+
     def __init__(self, key: Key, defaults: Options, config: object = None) -> None:
         self._key = key
         self._config = config
@@ -115,7 +97,7 @@ class Policy:
             value = getattr(options, name)
             if name in options.asked or (name != "disk" and value != getattr(_UNSET, name)):
                 given[name] = value
-        for name in ("asked", "owner", "engine", "python", *_CLIENTS_OWN):
+        for name in ("asked", "owner", "engine", "python", *_IGNORED):
             given.pop(name, None)
         if given.get("backend") in ("remote", "auto"):
             del given["backend"]
@@ -165,13 +147,13 @@ class Policy:
     def _parsed(self, given: Mapping[str, Any]) -> dict[str, Any]:
         parsed = {}
         for name, value in given.items():
-            if name not in (*OPEN, *LIMITS, *grants.GRANTED, *OBJECTS):
+            if name not in SETTABLE:
                 if name not in ("config", *vars(_UNSET)):
                     find_option(name)
                 raise PolicyDenied(f"`{name}` is the server's to set; leave it out")
             if value is None and name not in LIMITS:
                 continue
-            if name in OBJECTS:
+            if DECLARED[name].key == "objects":
                 parsed[name] = _as_objects(name, value)
             elif value is not None or LIMITS[name] is None:
                 parsed[name] = find_option(name).parse(value)
@@ -181,7 +163,7 @@ class Policy:
         for name, value in chosen.items():
             if name in LIMITS and self._capped(name, value) != value:
                 most = self._capped(name, value)
-                shown = values.format_size(int(most)) if name in _SIZES else f"{most:g}"
+                shown = values.format_size(int(most)) if DECLARED[name].is_size else f"{most:g}"
                 raise PolicyDenied(f"this key's `{name}` is at most {shown}; ask for no more")
             if name in grants.GRANTED and grants.missing(name, value, self._key.grants, base):
                 raise _needs_grant(name)
@@ -225,10 +207,11 @@ class Policy:
 
 
 def _as_objects(name: str, value: Any) -> Any:
+    """As text, these could name the server's variables and modules."""
     if name == "credentials":
         return network.credential_objects(value)
     if name == "tokens":
-        is_object = type(value).__module__ == "fumehood.options.tokens"
+        is_object = isinstance(value, Tokens)
     elif name == "functions":
         is_object = isinstance(value, Mapping) and all(map(callable, value.values()))
     else:

@@ -5,7 +5,7 @@ import contextlib
 from dataclasses import replace
 
 from fumehood.backends import agent, seccomp
-from fumehood.backends.base import Backend, Boundary
+from fumehood.backends.base import LIMITS, Backend, Boundary
 from fumehood.backends.docker import accounts, lent, mounts, roots
 from fumehood.backends.docker.boundary import ContainerBoundary, NoPython, unknown_runtime
 from fumehood.backends.docker.container import remove_orphans
@@ -25,6 +25,19 @@ class DockerBackend(Backend):
 
     name = "docker"
     keeps_storage = True
+    honours = LIMITS | {
+        "image",
+        "preload",
+        "agent_user",
+        "syscalls",
+        "image_sha256",
+        "allowed_images",
+        "mounts",
+        "runtime",
+        "user",
+        "capabilities",
+        "readonly_root",
+    }
 
     def __init__(self) -> None:
         self._swept: set[Endpoint] = set()

@@ -5,9 +5,9 @@ import json
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
-from fumehood.backends.base import Backend, Boundary
+from fumehood.backends.base import LIMITS, Backend, Boundary
 from fumehood.backends.kubernetes import plan
 from fumehood.errors import BackendUnavailable, FumehoodError
 from fumehood.options import Options
@@ -24,6 +24,16 @@ class KubernetesBackend(Backend):
 
     name = "kubernetes"
     keeps_storage = True
+    honours = LIMITS | {"image", "preload", "agent_user", "syscalls", "allowed_images", "runtime"}
+    remedies: ClassVar = {
+        "user": "each sandbox has a uid of its own",
+        "capabilities": "its pods hold none",
+        "readonly_root": "keep it on",
+        "mounts": "a node has none of your files, so use workspace_mode='review', or files.upload",
+        "image_sha256": "the node pulls the image, so name it by its digest",
+        "kernel": "the node has its own",
+        "docker": "use backend='microvm'",
+    }
 
     def __init__(self) -> None:
         self._swept: dict[tuple[str, str], float] = {}

@@ -31,14 +31,6 @@ _DAY = 86400
 _LONGEST_DEADLINE = 2**31 - 1
 _OURS = 32 << 20  # The guest and the carrier share the container's memory with the code.
 _FIRST_UID, _UIDS = 1 << 20, 1 << 29
-_REFUSED = {
-    "user": "each sandbox has a uid of its own",
-    "capabilities": "its pods hold none",
-    "binds": "a node has none of your files; use workspace_mode='review', or files.upload",
-    "image_sha256": "the node pulls the image; name it by its digest",
-    "kernel": "the node has its own",
-    "docker": "use backend='microvm'",
-}
 _UNITS = {
     **{unit: Decimal(1000) ** power for power, unit in enumerate(("m", "", *"kMGTPE"), -1)},
     **{f"{unit}i": Decimal(1024) ** power for power, unit in enumerate("KMGTPE", 1)},
@@ -69,12 +61,6 @@ class Facts:
 def check(options: Options) -> None:
     agent.check(options)
     seccomp.checked(options.syscalls)
-    for name, reason in _REFUSED.items():
-        if getattr(options, name):
-            name = "mounts" if name == "binds" else name
-            raise ConfigError(f"the kubernetes back end cannot honour {name!r}: {reason}")
-    if not options.readonly_root:
-        raise ConfigError("the kubernetes back end cannot honour 'readonly_root'; keep it on")
     if options.image and options.image.startswith("/"):
         raise ConfigError("the kubernetes back end cannot load an archive; push it to a registry")
     image_settings.require_named_grant(options, "kubernetes")

@@ -1,8 +1,9 @@
 """The microVM back end, as the layers above see it."""
 
 import asyncio
+from typing import ClassVar
 
-from fumehood.backends.base import Backend, Boundary
+from fumehood.backends.base import LIMITS, Backend, Boundary
 from fumehood.errors import BackendUnavailable
 from fumehood.options import Options
 
@@ -12,6 +13,22 @@ class MicroVMBackend(Backend):
 
     name = "microvm"
     keeps_storage = True
+    honours = LIMITS | {
+        "image",
+        "preload",
+        "agent_user",
+        "syscalls",
+        "image_sha256",
+        "allowed_images",
+        "user",
+        "capabilities",
+        "readonly_root",
+        "docker",
+    }
+    remedies: ClassVar = {
+        "runtime": "use backend='docker'",
+        "mounts": "it shares no folder of the host, so use workspace_mode='review'",
+    }
 
     async def create(self, options: Options) -> Boundary:
         from fumehood.backends.microvm import host

@@ -33,15 +33,7 @@ _INSTALLING = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETUID")
 
 
 def check(options: Options) -> None:
-    """Refuse, by name, what a machine cannot honour."""
-    if options.runtime:
-        raise ConfigError("the microvm back end cannot honour 'runtime'; use backend='docker'")
-    if options.mounts or options.has_mounts or options.binds:
-        name = "'mounts'" if options.mounts else f"workspace_mode={options.workspace_mode!r}"
-        raise ConfigError(
-            f"the microvm back end cannot honour {name}, as it shares no folder of the host;"
-            " copy files in, or use workspace_mode='review'"
-        )
+    """Refuse options that cannot go together."""
     agent.check(options)
     seccomp.checked(options.syscalls)
     if not options.docker:

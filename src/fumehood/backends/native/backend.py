@@ -11,11 +11,18 @@ from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future
 from contextlib import nullcontext
 from functools import cached_property, lru_cache, partial
-from typing import Any
+from typing import Any, ClassVar
 
 from fumehood import home
 from fumehood.backends import seccomp
-from fumehood.backends.base import SANDBOX_UID, Backend, Boundary, Ending, Usage, container_options
+from fumehood.backends.base import (
+    LIMITS,
+    SANDBOX_UID,
+    Backend,
+    Boundary,
+    Ending,
+    Usage,
+)
 from fumehood.backends.native import garbage, messages, monitor_client, remedies
 from fumehood.backends.native.confine import scratch_folders
 from fumehood.backends.native.monitor_client import Monitor, Ticket
@@ -143,12 +150,20 @@ class NativeBoundary(Boundary):
 class NativeBackend(Backend):
     name = "native"
     keeps_storage = True
+    honours = LIMITS | {
+        "image",
+        "preload",
+        "agent_user",
+        "syscalls",
+        "image_sha256",
+        "allowed_images",
+        "mounts",
+    }
+    remedies: ClassVar = dict.fromkeys(
+        ("runtime", "user", "capabilities", "readonly_root"), "use backend='docker'"
+    )
 
     async def create(self, options: Options) -> Boundary:
-        if refused := [name for name in container_options(options) if name != "image"]:
-            raise ConfigError(
-                f"the native back end cannot honour {refused[0]!r}; use backend='docker'"
-            )
         if options.agent_user:
             from fumehood.backends import agent
 

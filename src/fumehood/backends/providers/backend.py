@@ -6,7 +6,7 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, ClassVar
 
 from fumehood.backends import owner
-from fumehood.backends.base import Backend, Boundary
+from fumehood.backends.base import LIMITS, Backend, Boundary
 from fumehood.backends.providers.settings import Settings
 from fumehood.options import Options, resolve
 
@@ -18,6 +18,18 @@ class ProviderBackend(Backend):
     """Each sandbox has its own connections to the API, so any event loop can make one."""
 
     keeps_storage = True
+    honours = LIMITS | {"image", "preload", "agent_user", "syscalls"}
+    remedies: ClassVar = {
+        "user": "the code has a uid of its own, which `agent_user` gives a name",
+        "capabilities": "the code holds none",
+        "readonly_root": "keep it on, and put what you need in the image",
+        "runtime": "the provider chooses it",
+        "mounts": "it has none of your files, so use workspace_mode='review', or files.upload",
+        "image_sha256": "the provider fetches the image, so name it by its digest",
+        "allowed_images": "the provider fetches the image, where we cannot check it",
+        "kernel": "the provider chooses it",
+        "docker": "use backend='microvm'",
+    }
     _machine: ClassVar[str]
 
     async def locate(self, options: Options) -> str:
@@ -72,6 +84,11 @@ class ProviderBackend(Backend):
 
 class E2BBackend(ProviderBackend):
     name = "e2b"
+    honours = ProviderBackend.honours - {"image"}
+    remedies: ClassVar = ProviderBackend.remedies | {
+        "image": "build a template from it, and name that in E2B_TEMPLATE_SMALL or"
+        " E2B_TEMPLATE_LARGE"
+    }
     _machine = "fumehood.backends.providers.e2b:E2BMachine"
 
 

@@ -50,11 +50,6 @@ class E2BMachine(Machine):
 
     @classmethod
     def check(cls, settings: Settings, options: Options) -> None:
-        if options.image:
-            raise ConfigError(
-                "the e2b back end cannot honour 'image': build a template from it, and name that"
-                " in E2B_TEMPLATE_SMALL or E2B_TEMPLATE_LARGE"
-            )
         if (name := f"TEMPLATE_{size_of(options)}") not in settings.values:
             raise ConfigError(
                 f"the e2b back end needs a template for this size; set {settings.variable(name)}"

@@ -23,16 +23,6 @@ _MODULES = (
 _FIRST_UID, _UIDS = 20000, 40000
 _SMALL = ("small", 512 << 20)  # That preset means the provider's smallest machine.
 _USE_ROOT = "use a template or image whose root, or user with sudo, may make namespaces"
-_REFUSED = {
-    "user": "the code has a uid of its own; `agent_user` gives it a name",
-    "capabilities": "the code holds none",
-    "runtime": "the provider chooses it",
-    "binds": "its machine has none of your files; use workspace_mode='review', or files.upload",
-    "image_sha256": "the provider fetches the image; name it by its digest",
-    "allowed_images": "the provider fetches the image, where we cannot check it",
-    "kernel": "the provider chooses it",
-    "docker": "use backend='microvm'",
-}
 
 
 @dataclass(frozen=True)
@@ -58,11 +48,6 @@ class Facts:
 def check(name: str, options: Options) -> None:
     agent.check(options)
     seccomp.checked(options.syscalls)
-    for option, reason in _REFUSED.items():
-        if getattr(options, option):
-            raise _cannot(name, "mounts" if option == "binds" else option, reason)
-    if not options.readonly_root:
-        raise _cannot(name, "readonly_root", "keep it on, and put what you need in the image")
     if taken := [label for label in options.labels if label.startswith("fumehood-")]:
         raise _cannot(name, "labels", f"names such as {taken[0][:40]!r} are ours; use another")
 
