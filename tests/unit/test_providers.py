@@ -141,7 +141,7 @@ def test_a_missing_or_bad_variable_is_named(monkeypatch, name, variable, value, 
 )
 def test_an_option_that_cannot_hold_is_refused_by_name(name, keywords):
     with pytest.raises(ConfigError, match=f"the {name} back end cannot honour '{min(keywords)}'"):
-        asyncio.run(BACKENDS[name].create(resolve(keywords)))
+        asyncio.run(registry.create_on(name, resolve(keywords)))
 
 
 def test_gc_asks_no_provider_unless_it_is_the_chosen_back_end():
