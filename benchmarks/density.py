@@ -15,7 +15,7 @@ from harness import race, report, start
 
 import fumehood
 from fumehood import home
-from fumehood.guest.linux import read_counter
+from fumehood.shared.linux import read_counter
 
 LIVE = 500
 RUNS = 300

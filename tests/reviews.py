@@ -4,8 +4,8 @@ import os
 
 from workspaces import make
 
-from fumehood.guest.packing import Packer
 from fumehood.options import resolve
+from fumehood.shared.packing import Packer
 from fumehood.workspace.baseline import Baseline
 from fumehood.workspace.comparison import Comparison
 

@@ -11,7 +11,7 @@ from support import cgroups_of, eventually, python_output
 
 import fumehood
 from fumehood import Script
-from fumehood.guest.linux import read_file
+from fumehood.shared.linux import read_file
 
 native = pytest.mark.backends("native")
 SCRATCH = {"/workspace", "/tmp", "/dev/shm", "/home/sandbox"}

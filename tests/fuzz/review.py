@@ -10,8 +10,8 @@ from fuzz import tree
 from fuzz._inputs import assert_one_line, described, fenced, lines, opened, raw, rows
 
 from fumehood import FumehoodError
-from fumehood.guest.packing import Packer
 from fumehood.options import Options
+from fumehood.shared.packing import Packer
 from fumehood.wire.frames import ProtocolError
 from fumehood.wire.tree import FILE, FIRST, FOLDER, LAST, LINK
 from fumehood.workspace.apply import apply, undo

@@ -17,12 +17,12 @@ from fuzz._inputs import (
     unsigned,
 )
 
-from fumehood.guest.packing import Packer
-from fumehood.guest.unpacking import Unpacker
+from fumehood.shared.packing import Packer
+from fumehood.shared.unpacking import Unpacker
 from fumehood.wire import tree
 from fumehood.wire.frames import ProtocolError
 
-COVERS = ["wire.tree", "guest.unpacking", "guest.new_file", "guest.packing"]
+COVERS = ["wire.tree", "shared.unpacking", "shared.new_file", "shared.packing"]
 _MOST_BYTES, _MOST_ENTRIES = 1000, 12
 _FOLDER = [
     [tree.FOLDER, 0, 0o755, 1, "", ""],

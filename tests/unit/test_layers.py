@@ -1,6 +1,7 @@
 """Imports run downward only, and the guest needs nothing but the standard library."""
 
 import ast
+import re
 import sys
 from pathlib import Path
 
@@ -11,7 +12,8 @@ import fumehood
 
 ROOT = Path(fumehood.__file__).parent
 LAYERS = [
-    {"wire", "notebook", "errors", "locks", "long_json"},
+    {"wire", "notebook", "errors", "locks", "long_json", "durable", "tasks"},
+    {"shared"},
     {"result", "protections", "home", "guest"},
     {"options", "attempts"},
     {"images"},
@@ -29,6 +31,7 @@ LAYERS = [
     {"cli"},
     {"__main__"},
 ]
+INSIDE = ("guest", "shared", "wire")
 HEIGHT = {name: height for height, layer in enumerate(LAYERS) for name in layer}
 FILES = sorted(path.relative_to(ROOT) for path in ROOT.rglob("*.py"))
 FILES = [path for path in FILES if path.parts[0] != "suite"]  # These tests, in a wheel.
@@ -57,16 +60,39 @@ def test_imports_run_downward():
     assert upward == []
 
 
-@pytest.mark.parametrize("path", [p for p in FILES if p.parts[0] in ("guest", "wire")], ids=str)
+@pytest.mark.parametrize("path", [p for p in FILES if p.parts[0] in INSIDE], ids=str)
 def test_the_guest_runs_on_an_old_bare_python(path):
     ast.parse((ROOT / path).read_text(), feature_version=(3, 8))
     outside = {
         name
         for name in imports(path)
         if name.split(".")[0] not in sys.stdlib_module_names
-        and not name.startswith(("fumehood.guest", "fumehood.wire"))
+        and not name.startswith(tuple(f"fumehood.{it}" for it in INSIDE))
     }
     assert outside == set()
+
+
+def test_only_what_starts_a_guest_imports_it():
+    importers = {
+        path.as_posix()
+        for path in FILES
+        if path.parts[0] != "guest" and any("fumehood.guest." in it for it in imports(path))
+    }
+    assert importers == {
+        f"backends/{name}.py"
+        for name in ("native/zygote", "native/inside", "microvm/inside/init", "providers/inside")
+    }
+
+
+def test_the_native_privileged_sequence_is_in_one_file():
+    steps = re.compile(
+        r"\b(unshare|enter_namespace|\w+_user_namespace|id_map|mount|bind|set_propagation|\w+_tree"
+        r"|make_read_only|pivot_root|landlock|drop_capabilities|keep_across_exec|load_seccomp"
+        r"|lower_limit|setres[ug]id|setgroups|chroot|execve)\("
+    )
+    files = (ROOT / "backends/native").glob("*.py")
+    # kernel.py has the calls themselves, and no order.
+    assert {it.name for it in files if steps.search(it.read_text())} == {"confine.py", "kernel.py"}
 
 
 def test_the_api_loads_no_heavy_library():

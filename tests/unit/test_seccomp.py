@@ -145,7 +145,7 @@ def test_arm64s_numbers_match_the_kernel_headers():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the guest needs Linux")
 def test_no_call_signals_a_guest_that_its_kernel_does_not_shield(arch, monkeypatch):
-    from fumehood.guest import linux
+    from fumehood.shared import linux
 
     monkeypatch.setattr(os, "uname", lambda: SimpleNamespace(machine=arch))
     program = linux.refusing_signals_to(7) + seccomp.program(arch)

@@ -297,7 +297,7 @@ def fail_at(step, fail, patch):
             fail()
         return real(*arguments, **keywords)
 
-    for name in ("fsync", "rename", "unlink", "mkdir", "rmdir", "symlink", "fchown"):
+    for name in ("fsync", "rename", "replace", "unlink", "mkdir", "rmdir", "symlink", "fchown"):
         patch.setattr(os, name, functools.partial(counted, getattr(os, name)))
 
 

@@ -13,6 +13,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable, Mapping
 
+GUEST_PACKAGES = ("wire", "shared", "guest")
 _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 
 # Run as `python -c BOOTSTRAP`, with `payload()` on standard input. It reads not a byte more, since
@@ -51,7 +52,7 @@ def payload(
     `fumehood.guest.main` lists the keys of `setup`.
     """
     modules = {"_fumehood": (True, b"", b"")}
-    for name in (*_modules_of("wire"), *_modules_of("guest"), *more_modules):
+    for name in (*_guests_modules(), *more_modules):
         if name not in _bundled:
             _bundled[name] = _bundle(name)
         modules[f"_fumehood.{name}"] = _bundled[name]
@@ -85,9 +86,19 @@ def preload_failure(module: object, message: object) -> str:
     )
 
 
-def _modules_of(package: str) -> list[str]:
-    files = sorted(os.listdir(os.path.join(_PACKAGE_FOLDER, package)))
-    return [f"{package}.{file[:-3]}" for file in files if file.endswith(".py") and file[0] != "_"]
+def sources(*more_modules: str) -> bytes:
+    """What a payload is made from, to key a cache."""
+    payload({}, more_modules=more_modules)
+    return b"".join(_bundled[name][1] for name in (*_guests_modules(), *more_modules))
+
+
+def _guests_modules() -> list[str]:
+    return [
+        f"{package}.{file[:-3]}"
+        for package in GUEST_PACKAGES
+        for file in sorted(os.listdir(os.path.join(_PACKAGE_FOLDER, package)))
+        if file.endswith(".py") and file[0] != "_"
+    ]
 
 
 def _bundle(name: str) -> tuple[bool, bytes, bytes]:

@@ -14,10 +14,10 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-import zipfile
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from importlib.machinery import PathFinder
 from urllib.parse import unquote
 
 from fumehood.errors import ConfigError
@@ -25,7 +25,6 @@ from fumehood.options import network_rules
 from fumehood.options.network_credentials import Credential
 
 APT_FOLDER = "/etc/apt"
-_PIP_DEFAULTS = "pip/_internal/models/index.py"
 _URL = re.compile(r"(https?://)(?:([^/\s]*)@)?([^/\s\"']+)([^\s\"']*)")
 # A cache would take half of a small disk, and is lost with the sandbox.
 _PIP_VARIABLES = {"PIP_NO_CACHE_DIR": "1", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
@@ -135,18 +134,21 @@ def _pip_settings() -> dict[str, str]:
 
 @functools.cache
 def _pip_default_hosts() -> list[str]:
-    """The index and its file host, from pip's source: an installed one, or Python's own copy."""
-    spec = importlib.util.find_spec("pip")
-    source = ""
-    if spec and spec.origin:
-        source = _text(os.path.join(os.path.dirname(os.path.dirname(spec.origin)), _PIP_DEFAULTS))
+    """The index and its file host, as pip has them: an installed one, or Python's own copy."""
+    installed = importlib.util.find_spec("pip")
+    copies = list(installed.submodule_search_locations or ()) if installed else []
     bundled = os.path.join(sysconfig.get_path("stdlib"), "ensurepip", "_bundled")
     for folder in (bundled, sysconfig.get_config_var("WHEEL_PKG_DIR") or bundled):
-        for wheel in [] if source else glob.glob(os.path.join(glob.escape(folder), "pip-*.whl")):
-            with suppress(OSError, KeyError, zipfile.BadZipFile), zipfile.ZipFile(wheel) as archive:
-                source = archive.read(_PIP_DEFAULTS).decode()
-    found = re.search(r'\bPyPI = PackageIndex\(\s*"https://([\w.-]+)/?",\s*\w+="([\w.-]+)"', source)
-    return list(found.groups()) if found else []
+        wheels = glob.glob(os.path.join(glob.escape(folder), "pip-*.whl"))
+        copies += [os.path.join(wheel, "pip") for wheel in wheels]
+    # No command of pip's tells the file host. This module has both, and needs no other of pip's.
+    places = [os.path.join(copy, "_internal", "models") for copy in copies]
+    spec = PathFinder.find_spec("index", places)
+    if spec and spec.loader:
+        with suppress(ImportError, AttributeError):
+            spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+            return [module.PyPI.netloc, module.PyPI.file_storage_domain]
+    return []
 
 
 def _npm(expansion: Expansion, env: Mapping[str, str]) -> None:

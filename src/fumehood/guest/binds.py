@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from . import linux
+from ..shared import linux
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

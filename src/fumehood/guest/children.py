@@ -6,8 +6,8 @@ import _socket
 import os
 from resource import RUSAGE_SELF, getrusage
 
+from ..shared.linux import signal
 from . import job, loop, state, trees
-from .linux import signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -7,11 +7,12 @@ import os
 import stat
 import termios
 
+from ..shared import linux
+from ..shared.new_file import ENTERING, READING, TEMPORARY_PREFIX
 from ..wire.channels import ChannelClosed
-from . import linux, loop, watching
+from . import loop, watching
 from .files import as_line
-from .new_file import TEMPORARY_PREFIX
-from .paths import ENTERING, READING, Place
+from .paths import Place
 from .state import Refusal
 
 TYPE_CHECKING = False

@@ -6,9 +6,10 @@ import errno
 import os
 import stat
 
+from ..shared import linux
+from ..shared.new_file import NewFile
 from ..wire import frames
-from . import linux, loop, usage
-from .new_file import NewFile
+from . import loop, usage
 from .paths import Place, failure
 from .state import Refusal
 

@@ -9,9 +9,10 @@ import os
 import stat
 import sys
 
+from ..shared.new_file import ENTERING
 from ..wire import listing
 from . import state
-from .paths import ENTERING, WORKSPACE
+from .paths import WORKSPACE
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

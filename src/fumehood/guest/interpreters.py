@@ -10,9 +10,10 @@ import os
 import signal
 from binascii import hexlify
 
+from ..shared import linux
 from ..wire import frames
 from ..wire.channels import ChannelClosed
-from . import children, job, linux, loop, processes, trees, usage
+from . import children, job, loop, processes, trees, usage
 from .state import Refusal
 
 TYPE_CHECKING = False

@@ -9,8 +9,9 @@ import os
 import resource
 import sys
 
-from . import linux, python_main, scripts, state, trees
-from .linux import signal
+from ..shared import linux
+from ..shared.linux import signal
+from . import python_main, scripts, state, trees
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -156,18 +157,13 @@ def _prefer_for_memory_kill(pid: int) -> None:
 
 
 def _lower_limits() -> None:
-    _lower(resource.RLIMIT_CORE, 1)  # One byte, as 0 would still start the host's crash handler.
+    # One byte, as 0 would still start the host's crash handler.
+    linux.lower_limit(resource.RLIMIT_CORE, 1)
     if "max_tasks" in state.setup:
         ours = 1 + ("carrier" in state.setup)
-        _lower(resource.RLIMIT_NPROC, state.setup["max_tasks"] + ours)
+        linux.lower_limit(resource.RLIMIT_NPROC, state.setup["max_tasks"] + ours)
     if "stored" in state.setup:
-        _lower(resource.RLIMIT_FSIZE, state.setup["stored"][0])
-
-
-def _lower(limit: int, value: int) -> None:
-    ceiling = resource.getrlimit(limit)[1]
-    value = value if ceiling == resource.RLIM_INFINITY else min(value, ceiling)
-    resource.setrlimit(limit, (value, value))
+        linux.lower_limit(resource.RLIMIT_FSIZE, state.setup["stored"][0])
 
 
 def _read_exactly(size: int) -> bytes:

@@ -11,7 +11,8 @@ import os
 import struct
 import sys
 
-from . import linux, state
+from ..shared import linux
+from . import state
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

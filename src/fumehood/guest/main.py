@@ -31,10 +31,11 @@ import gc
 import os
 import sys
 
+from ..shared import linux
+from ..shared.linux import signal
 from ..wire import frames
 from ..wire.channels import ChannelClosed, Switch
-from . import children, linux, loop, state, usage
-from .linux import signal
+from . import children, loop, state, usage
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

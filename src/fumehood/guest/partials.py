@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 
-from . import new_file, removal
+from ..shared import new_file
+from . import removal
 from .paths import Place
 from .state import Refusal
 

@@ -10,6 +10,7 @@ import errno
 import os
 import stat
 
+from ..shared.new_file import READING
 from .state import Refusal
 
 TYPE_CHECKING = False
@@ -19,9 +20,6 @@ if TYPE_CHECKING:
 WORKSPACE = "/workspace"
 
 _PASSING = getattr(os, "O_PATH", 0) | os.O_DIRECTORY | os.O_NOFOLLOW
-# Without O_NONBLOCK, opening a pipe would wait for a writer.
-READING = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
-ENTERING = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _MAX_LINKS = 40  # As in Linux.
 _MAX_DEPTH = 256  # Each level holds a descriptor.
 

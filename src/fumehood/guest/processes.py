@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import os
 
+from ..shared import linux
+from ..shared.linux import signal
 from ..wire import frames
 from ..wire.channels import ChannelClosed
-from . import children, job, linux, loop, scripts, terminals, trees, usage
-from .linux import signal
+from . import children, job, loop, scripts, terminals, trees, usage
 from .state import Refusal
 
 TYPE_CHECKING = False

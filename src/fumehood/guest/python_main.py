@@ -12,8 +12,8 @@ import sys
 from _frozen_importlib_external import SourceFileLoader
 from _weakref import ref
 
-from . import linux
-from .linux import signal
+from ..shared import linux
+from ..shared.linux import signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

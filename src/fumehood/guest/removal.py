@@ -5,9 +5,8 @@ from __future__ import annotations
 import os
 import stat
 
+from ..shared.new_file import ENTERING, temporary_name
 from . import loop
-from .new_file import temporary_name
-from .paths import ENTERING
 
 _MAX_DEPTH = 64  # Each level holds a descriptor.
 

@@ -12,10 +12,11 @@ import re
 import signal
 import stat
 
+from ..shared.new_file import ENTERING, READING
 from ..wire import frames, tree
 from . import children, job, loop, trees
 from .files import as_line
-from .paths import ENTERING, READING, Place, failure
+from .paths import Place, failure
 from .state import Refusal
 
 TYPE_CHECKING = False

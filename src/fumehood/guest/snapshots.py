@@ -14,11 +14,13 @@ import struct
 import time
 from collections import deque
 
+from ..shared import linux
+from ..shared.new_file import ENTERING, READING
 from ..wire import listing
 from ..wire.tree import MAX_DEPTH
-from . import linux, loop, standstill, state, trees, usage
+from . import loop, standstill, state, trees, usage
 from .filling import Filler, Places
-from .paths import ENTERING, READING, failure
+from .paths import failure
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

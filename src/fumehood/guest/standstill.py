@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import time
 
-from . import linux, loop, state, trees
-from .linux import signal
+from ..shared import linux
+from ..shared.linux import signal
+from . import loop, state, trees
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

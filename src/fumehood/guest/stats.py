@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 
-from . import linux, loop, sizes, state, trees
+from ..shared import linux, sizes
+from . import loop, state, trees
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -6,13 +6,13 @@ import errno
 import os
 import stat
 
+from ..shared.new_file import drop_note, noted_name
+from ..shared.packing import Packer
+from ..shared.sizes import BLOCK
+from ..shared.unpacking import Unpacker
 from ..wire import tree
 from . import loop, removal, usage
-from .new_file import drop_note, noted_name
-from .packing import Packer
 from .paths import Place, failure
-from .sizes import BLOCK
-from .unpacking import Unpacker
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

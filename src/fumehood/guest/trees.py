@@ -12,8 +12,9 @@ import os
 import resource
 import time
 
-from . import linux, state
-from .linux import signal
+from ..shared import linux
+from ..shared.linux import signal
+from . import state
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

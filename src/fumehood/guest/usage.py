@@ -5,7 +5,8 @@ from __future__ import annotations
 import errno
 import os
 
-from . import linux, loop, state, trees
+from ..shared import linux
+from . import loop, state, trees
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

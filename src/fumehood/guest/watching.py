@@ -7,9 +7,10 @@ import os
 import stat
 import struct
 
-from . import linux, loop
+from ..shared import linux
+from ..shared.new_file import TEMPORARY_PREFIX
+from . import loop
 from .files import as_line
-from .new_file import TEMPORARY_PREFIX
 from .paths import Place
 from .state import Refusal
 

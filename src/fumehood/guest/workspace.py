@@ -10,7 +10,8 @@ from __future__ import annotations
 import os
 import stat
 
-from . import linux, loop
+from ..shared import linux
+from . import loop
 from .paths import WORKSPACE
 
 TYPE_CHECKING = False

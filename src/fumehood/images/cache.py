@@ -18,7 +18,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, context
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fumehood import home, locks
+from fumehood import durable, home, locks
 from fumehood.errors import BackendUnavailable
 
 _FORMAT = "images-v1"
@@ -79,10 +79,8 @@ def read_record(path: Path) -> Record | None:
 
 
 def write_record(path: Path, record: Record) -> None:
-    draft = path.with_name(f".{os.urandom(8).hex()}")
     try:
-        draft.write_text(json.dumps(record._asdict()))
-        draft.replace(path)
+        durable.replace(path, json.dumps(record._asdict()).encode(), flush=False)
     except OSError as error:
         raise _unwritable(error) from error
 
@@ -92,7 +90,7 @@ def records(part: str) -> dict[Path, Record]:
     return {path: record for path in paths if (record := read_record(path))}
 
 
-def locked(*name: str, shared: bool = False) -> AbstractAsyncContextManager[None]:
+def locked(*name: str, shared: bool = False) -> AbstractAsyncContextManager[int]:
     """With no name, the lock of the whole cache."""
     return locks.holding(folder() / (f"locks/{key(*name)}" if name else "lock"), shared=shared)
 

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
+from fumehood import locks
 from fumehood.images import cache
 
 if TYPE_CHECKING:
@@ -23,9 +24,7 @@ class Image:
     """While this object lives and is not released, nothing removes the image."""
 
     def __init__(self, record: cache.Record) -> None:
-        """Raises `FileNotFoundError` or `BlockingIOError` if the image is gone, or going."""
-        import fcntl
-
+        """Raises `FileNotFoundError` if the image is gone, or going."""
         self.record = record
         self.name = record.name
         self.id = record.id
@@ -33,11 +32,9 @@ class Image:
         path = self._folder / FACTS
         descriptor = os.open(path, os.O_RDONLY)
         self.release = weakref.finalize(self, os.close, descriptor)
-        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        opened = os.fstat(descriptor)
-        if not os.path.samestat(opened, os.stat(path)):
+        if not locks.lock_current(descriptor, path, shared=True):
             raise FileNotFoundError(path)
-        facts = cache.parsed(os.read(descriptor, opened.st_size))
+        facts = cache.parsed(os.read(descriptor, os.fstat(descriptor).st_size))
         self.env: dict[str, str] = facts["env"]
         self.workdir: str | None = facts["workdir"]
         self.user: str | None = facts["user"]
@@ -103,7 +100,7 @@ class Image:
 def held(record: cache.Record | None) -> Image | None:
     try:
         return Image(record) if record else None
-    except (FileNotFoundError, BlockingIOError):
+    except FileNotFoundError:
         return None
 
 

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
+from fumehood import locks
 from fumehood.errors import ConfigError
 from fumehood.images import cache
 from fumehood.images.image import FACTS, held
@@ -79,18 +80,13 @@ def _pinned() -> set[str]:
 
 def _is_free(id: str, *, discard: bool = False) -> bool:
     """Whether nothing holds or pins the image. It is discarded before anything can start to."""
-    import fcntl
-
     place = cache.folder() / "images" / id
     try:
         with (place / FACTS).open() as facts:
-            fcntl.flock(facts, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if id in _pinned():
+            if not locks.lock(facts.fileno()) or id in _pinned():
                 return False
             if discard:
                 _discard(place)
-    except BlockingIOError:
-        return False
     except FileNotFoundError:
         if discard and place.exists():
             _discard(place)

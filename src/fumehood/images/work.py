@@ -1,12 +1,11 @@
 """What the steps of adding one image share: its limits, its progress and its cancellation."""
 
-import asyncio
-import contextlib
 import os
 import threading
 from collections.abc import Callable
 from typing import TypeVar
 
+from fumehood import tasks
 from fumehood.errors import ConfigError
 from fumehood.options import values
 
@@ -59,14 +58,10 @@ class Work:
 
     async def in_thread(self, function: Callable[..., T], *arguments: object) -> T:
         """If cancelled, waits for the thread to stop: it must not outlive the locks."""
-        running = asyncio.get_running_loop().run_in_executor(None, function, *arguments)
-        try:
-            return await asyncio.shield(running)
-        except asyncio.CancelledError:
-            self._cancelled = True
-            with contextlib.suppress(Exception):
-                await running
-            raise
+        return await tasks.in_thread(lambda: function(*arguments), self._cancel)
+
+    def _cancel(self) -> None:
+        self._cancelled = True
 
 
 def size_setting(variable: str, default: str) -> int:

@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from fumehood import home
+from fumehood import durable, home, locks
 from fumehood.errors import ConfigError
 from fumehood.options import values
 
@@ -146,22 +146,10 @@ class KeyStore(Keys):
             raise _unreadable(place, error.strerror) from None
 
     def _change(self, edit: Callable[[list[Key]], None]) -> None:
-        import fcntl  # Here, so that `fumehood --help` works on Windows.
-
-        folder = os.open(self._path.parent, os.O_RDONLY)
-        try:
-            fcntl.flock(folder, fcntl.LOCK_EX)
+        with locks.holding_folder(self._path.parent):
             keys = self.read()
             edit(keys)
-            draft = self._path.with_suffix(".new")
-            with open(draft, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-                file.write(encode(keys))
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(draft, self._path)
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+            durable.replace(self._path, encode(keys))
 
 
 def encode(keys: list[Key]) -> bytes:

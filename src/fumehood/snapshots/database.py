@@ -12,7 +12,6 @@ import json
 import os
 import shutil
 import sqlite3
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -21,12 +20,10 @@ from typing import Any
 
 import zstandard
 
+from fumehood import durable, locks
 from fumehood.errors import ConfigError, FumehoodError
 from fumehood.snapshots.record import Snapshot
 from fumehood.wire.frames import MAX_PAYLOAD
-
-if sys.platform != "win32":
-    import fcntl
 
 VERSION = 1
 FILE = "snapshots.sqlite"
@@ -95,14 +92,11 @@ class Database:
             self._reserve.unlink(missing_ok=True)
         self.sql = sql = sqlite3.connect(folder / FILE, timeout=_BUSY_SECONDS, isolation_level=None)
         stack.callback(sql.close)
-        with _opened(folder, os.O_RDONLY) as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # SQLite does not wait its turn to enter WAL mode.
+        with locks.holding_folder(folder):  # SQLite does not wait its turn to enter WAL mode.
             (version,) = sql.execute("PRAGMA user_version").fetchone()
             if not version:
                 sql.executescript(_SCHEMA)
-                for parent in folder.parents[:2]:
-                    with _opened(parent, os.O_RDONLY) as fd:
-                        os.fsync(fd)
+                durable.sync(*folder.parents[:2])
         if version > VERSION:
             raise FumehoodError(
                 f"the snapshots in {str(folder)!r} are from a newer fumehood (format {version});"
@@ -201,7 +195,7 @@ class Database:
             self._release(holder)
 
     def lease(self, name: str) -> None:
-        while not self._lock(name, fcntl.LOCK_SH, self._stack):
+        while not self._lock(name, self._stack, shared=True):
             pass
 
     def purge(self) -> list[Row]:
@@ -210,7 +204,7 @@ class Database:
         unwanted = {row["id"] for row in self.rows(_UNWANTED, now=time.time())}
         for name in sorted(unwanted.union(os.listdir(self._leases))):
             with ExitStack() as stack:
-                if not self._lock(name, fcntl.LOCK_EX | fcntl.LOCK_NB, stack):
+                if not self._lock(name, stack, shared=False):
                     continue
                 if name in unwanted:
                     purged += self._purge(name)
@@ -269,15 +263,11 @@ class Database:
     def _room(self) -> int:
         return shutil.disk_usage(self._leases).free
 
-    def _lock(self, name: str, how: int, stack: ExitStack) -> bool:
-        """False if another has it, or removed the file while we waited."""
+    def _lock(self, name: str, stack: ExitStack, *, shared: bool) -> bool:
+        """False if another has it, or removed the file. Only a shared lock is waited for."""
         path = self._leases / name
-        fd = stack.enter_context(_opened(path, os.O_RDWR | os.O_CREAT))
-        try:
-            fcntl.flock(fd, how)
-            return os.path.samestat(os.fstat(fd), path.stat())
-        except (BlockingIOError, FileNotFoundError):
-            return False
+        lease = stack.enter_context(locks.opened(path))
+        return locks.lock_current(lease, path, shared=shared, wait=shared)
 
     def _verified(self, snapshot: Row, digest: bytes, packed: bytes) -> bytes:
         data = expand(packed, self._decompressor)
@@ -297,14 +287,3 @@ def missing(reference: str) -> ConfigError:
     return ConfigError(
         f"there is no snapshot {reference!r}; it may have expired: list the snapshots to see"
     )
-
-
-@contextmanager
-def _opened(path: Path, flags: int) -> Iterator[int]:
-    fd = os.open(path, flags, 0o600)
-    try:
-        yield fd
-    finally:
-        with suppress(OSError):
-            fcntl.flock(fd, fcntl.LOCK_UN)  # A fork of ours may share the descriptor.
-        os.close(fd)

@@ -5,7 +5,6 @@ import builtins
 import hashlib
 import logging
 import os
-import secrets
 import sqlite3
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +12,7 @@ from contextlib import ExitStack, aclosing, asynccontextmanager, contextmanager,
 from pathlib import Path
 from typing import ParamSpec, Self, TypeVar
 
-from fumehood import home
+from fumehood import durable, home
 from fumehood.backends import registry
 from fumehood.errors import ConfigError, FumehoodError
 from fumehood.options import Options
@@ -194,22 +193,11 @@ async def collect_all(folder: StrPath | None = None) -> list[str]:
 async def write_file(pieces: AsyncIterable[bytes], path: StrPath) -> None:
     """Write an archive, private to this user. What is at `path` is replaced only at the end."""
     target = await asyncio.to_thread(_to_replace, path)
-    draft = target.parent / f".fumehood-{secrets.token_hex(8)}"
-
-    def finish() -> None:
-        file.flush()
-        os.fsync(file.fileno())
-        draft.replace(target)
-
-    with _about_file("write", path):
-        file = os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb")
-        try:
-            with file:
-                async for piece in pieces:
-                    await asyncio.to_thread(file.write, piece)
-                await asyncio.to_thread(finish)
-        finally:
-            draft.unlink(missing_ok=True)
+    with _about_file("write", path), durable.drafted(target, flush=False) as draft:
+        with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            async for piece in pieces:
+                await asyncio.to_thread(file.write, piece)
+        await asyncio.to_thread(durable.sync, draft)
 
 
 async def read_file(path: StrPath) -> AsyncGenerator[bytes, None]:

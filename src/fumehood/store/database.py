@@ -19,6 +19,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, TypeVar
 
+from fumehood import durable, locks
 from fumehood.errors import ConfigError, FumehoodError
 from fumehood.home import state_folder
 from fumehood.options.values import quoted
@@ -175,7 +176,7 @@ class Store:
         lock = os.open(self.folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
         self._held.append(lambda: os.close(lock))
         deadline = time.monotonic() + _LOCK_SECONDS
-        while not _try_lock(lock, shared=False):
+        while not locks.lock(lock):
             if time.monotonic() > deadline:
                 raise StoreBusy(
                     f"another process runs the sandboxes in {str(self.folder)!r}; end it first"
@@ -225,19 +226,13 @@ class Store:
 
 def _create(path: Path) -> None:
     """Under another name, so that a file which is empty or half made can only be damage."""
-    draft = path.with_name("draft.sqlite")
     for stale in (*path.parent.glob("draft.sqlite*"), *path.parent.glob(f"{_FILE}-*")):
         stale.unlink()
-    draft.touch(0o600)
-    with closing(sqlite3.connect(draft, isolation_level=None)) as connection:
-        connection.executescript(_SCHEMA)
-        connection.execute("PRAGMA journal_mode = WAL")
-    draft.replace(path)
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
+    with durable.drafted(path, path.with_name("draft.sqlite")) as draft:
+        draft.touch(0o600)
+        with closing(sqlite3.connect(draft, isolation_level=None)) as connection:
+            connection.executescript(_SCHEMA)
+            connection.execute("PRAGMA journal_mode = WAL")
 
 
 def _connect(path: Path, mode: str) -> sqlite3.Connection:
@@ -301,18 +296,8 @@ def _key(leftover: Leftover) -> tuple[str, str]:
 
 def _is_locked(folder: Path) -> bool:
     with suppress(FileNotFoundError), open(folder / "lock", "rb") as lock:
-        return not _try_lock(lock.fileno(), shared=True)
+        return not locks.lock(lock.fileno(), shared=True)
     return False
-
-
-def _try_lock(descriptor: int, *, shared: bool) -> bool:
-    import fcntl
-
-    try:
-        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 @contextmanager

@@ -32,7 +32,7 @@ async def pack(
     each entry's relative path and its status from just before it is read.
     """
     _require_descriptors()
-    from fumehood.guest.packing import Packer
+    from fumehood.shared.packing import Packer
 
     def begin() -> Any:
         root = os.open(source, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
@@ -67,7 +67,7 @@ async def unpack(
     old or new. A lone file goes into a folder at `target` as `file_name`.
     """
     _require_descriptors()
-    from fumehood.guest.unpacking import Unpacker
+    from fumehood.shared.unpacking import Unpacker
 
     unpacker: Unpacker | None = None
     finished = False

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from fumehood import locks
 from fumehood.backends.watchdog import Watchdog
 from fumehood.errors import ConfigError
 from fumehood.workspace import exact, gitfiles, indirect
@@ -112,20 +113,17 @@ class GitGuard:
 
     def _hold_commondir(self, folder: str) -> None:
         """Sandboxes share the file under a lock, and the last to end removes it."""
-        import fcntl
-
         path = f"{folder}/{_COMMONDIR}"
         deadline = time.monotonic() + _LOCK_SECONDS
         while True:
             self._ensure(path, _ITSELF)
-            with ExitStack() as attempt, suppress(FileNotFoundError, BlockingIOError):
+            with ExitStack() as attempt, suppress(FileNotFoundError):
                 parent, name = attempt.enter_context(exact.parent_of(path))
                 fd = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=parent)
                 attempt.callback(os.close, fd)
                 if (named := os.read(fd, 4096)) != _ITSELF:
                     break
-                fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                if os.fstat(fd).st_nlink:
+                if locks.lock(fd, shared=True) and os.fstat(fd).st_nlink:
                     self._undo.callback(_remove_if_unused, path, held := os.dup(fd))
                     watchdog = Watchdog(_remove_after_owner, path, str(held), keep=[held])
                     self._undo.callback(watchdog.dismiss)
@@ -189,12 +187,11 @@ def _is_mounted(path: str) -> bool:
 
 
 def _remove_if_unused(path: str, fd: int) -> None:
-    import fcntl
-
     try:
         with suppress(OSError), exact.parent_of(path) as (parent, name):
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if os.path.samestat(os.fstat(fd), os.stat(name, dir_fd=parent, follow_symlinks=False)):
+            if locks.lock(fd) and os.path.samestat(
+                os.fstat(fd), os.stat(name, dir_fd=parent, follow_symlinks=False)
+            ):
                 os.unlink(name, dir_fd=parent)
     finally:
         os.close(fd)

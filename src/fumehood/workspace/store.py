@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from fumehood import durable
 from fumehood.errors import ConfigError
 from fumehood.home import state_folder
 from fumehood.options.values import quoted
@@ -49,20 +50,13 @@ class Store:
     def save(self, changes: ChangeSet, bundle: bytes | None = None) -> str:
         self._expire()
         id = os.urandom(4).hex()
-        draft = self._folder() / f"{id}.draft"
-        draft.mkdir()
-        try:
-            _write(draft / "contents", _contents(changes))
-            _write(draft / "changes.json", [json.dumps(_manifest(changes)).encode()])
+        with durable.drafted(self.path(id)) as draft:
+            draft.mkdir()
+            durable.create(draft / "contents", _contents(changes))
+            durable.create(draft / "changes.json", [json.dumps(_manifest(changes)).encode()])
             if bundle:
-                _write(draft / BUNDLE, [bundle])
+                durable.create(draft / BUNDLE, [bundle])
             os.utime(draft, ns=(time.time_ns(),) * 2)  # The kernel's own stamps are too coarse.
-            _flush(draft)
-            draft.rename(self.path(id))
-            _flush(draft.parent)
-        except BaseException:
-            shutil.rmtree(draft, ignore_errors=True)
-            raise
         return id
 
     def load(self, id: str) -> ChangeSet:
@@ -150,18 +144,3 @@ def _changes(manifest: dict[str, Any], spool: Spool) -> ChangeSet:
         manifest["object_format"],
         manifest.get("origin"),
     )
-
-
-def _write(path: Path, chunks: Iterable[bytes]) -> None:
-    with path.open("xb") as file:
-        file.writelines(chunks)
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def _flush(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

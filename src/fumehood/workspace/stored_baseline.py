@@ -8,15 +8,15 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, Self
 
+from fumehood import durable, locks
 from fumehood.errors import ConfigError
 from fumehood.home import state_folder
 from fumehood.workspace.baseline import Baseline
 from fumehood.workspace.changes import ChangeSet
 from fumehood.workspace.contents import Spool
-from fumehood.workspace.store import _flush, _write
 
 VERSION = 1
 
@@ -46,7 +46,6 @@ class StoredBaseline:
     def create(self, baseline: Baseline) -> None:
         """Store a copy of `baseline`, whole or not at all."""
         self._folder.parent.mkdir(exist_ok=True)
-        draft = self._folder.with_suffix(f".{os.urandom(4).hex()}.draft")
         about = {
             **self._whose,
             "root": baseline.root,
@@ -54,20 +53,16 @@ class StoredBaseline:
             "withheld": [(it.path, it.reason) for it in baseline.withheld],
         }
         try:
-            draft.mkdir()
-            _write(draft / "about.json", [_encoded(about)])
-            _write(draft / "baseline.json", [_encoded(baseline.as_json())])
-            _write(draft / "contents", baseline.contents())
-            _flush(draft)
-            draft.rename(self._folder)
-            _flush(draft.parent)
+            with durable.drafted(self._folder) as draft:
+                draft.mkdir()
+                durable.create(draft / "about.json", [_encoded(about)])
+                durable.create(draft / "baseline.json", [_encoded(baseline.as_json())])
+                durable.create(draft / "contents", baseline.contents())
         except OSError as error:
             raise ConfigError(
-                f"cannot keep the workspace's baseline in {str(draft.parent)!r}: {error.strerror};"
-                " make room there, or move FUMEHOOD_HOME"
+                f"cannot keep the workspace's baseline in {str(self._folder.parent)!r}:"
+                f" {error.strerror}; make room there, or move FUMEHOOD_HOME"
             ) from None
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
 
     def load(self) -> Baseline:
         """As the last apply or undo left it, whoever made that."""
@@ -83,23 +78,14 @@ class StoredBaseline:
     @contextmanager
     def changing(self) -> Iterator[Baseline]:
         """Wait for any other process's change, and store this one."""
-        import fcntl
-
-        with self._reading():
-            lock = os.open(self._folder, os.O_RDONLY)
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with ExitStack() as stack:
+            with self._reading():
+                stack.enter_context(locks.holding_folder(self._folder))
             baseline, self._held = self.load(), None
             yield baseline
             baseline.flush()
-            draft, text = self._folder / "baseline.draft", _encoded(baseline.as_json())
-            draft.unlink(missing_ok=True)
-            _write(draft, [text])
-            draft.replace(self._folder / "baseline.json")
-            os.fsync(lock)
+            durable.replace(self._folder / "baseline.json", text := _encoded(baseline.as_json()))
             self._held = _digest(text), baseline
-        finally:
-            os.close(lock)
 
     def remove(self) -> None:
         self._held = None

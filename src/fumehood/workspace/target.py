@@ -1,7 +1,6 @@
 """The user's folder, opened for writing. No step follows a link, even one swapped in meanwhile."""
 
 import errno
-import fcntl
 import os
 import shutil
 import stat
@@ -10,6 +9,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Self
 
+from fumehood import locks
 from fumehood.errors import ConfigError
 from fumehood.options.values import format_size
 from fumehood.workspace.contents import CHUNK, Spool, Version
@@ -32,7 +32,7 @@ class Target:
 
     def __enter__(self) -> Self:
         with suppress(OSError):  # Some network file systems have no locks.
-            fcntl.flock(self._root, fcntl.LOCK_EX)
+            locks.lock(self._root, wait=True)
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -14,7 +14,7 @@ import select
 import time
 from contextlib import suppress
 
-from ...guest import sizes
+from ...shared import sizes
 from . import reserve
 from .suspect import Suspect
 

@@ -6,8 +6,8 @@ import os
 import stat
 from contextlib import suppress
 
-from ...guest.linux import read_counter, read_file, signal, write_file
-from ...guest.sizes import charge
+from ...shared.linux import read_counter, read_file, signal, write_file
+from ...shared.sizes import charge
 
 # As the sandbox names them. The rest of what it can write is memory, or the user's own folders.
 _STORED = (b"/workspace/", b"/tmp/", b"/home/")

@@ -9,11 +9,12 @@ import re
 import sys
 from dataclasses import replace
 from datetime import datetime
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fumehood.backends import image_settings, launch
 from fumehood.backends.base import WORKSPACE, Boundary, Capture, Ending, Usage
 from fumehood.backends.docker import lent, mounts, roots
+from fumehood.backends.docker.attach import AttachStream
 from fumehood.backends.docker.container import (
     Container,
     owner_labels,
@@ -26,16 +27,11 @@ from fumehood.backends.docker.plan import Plan
 from fumehood.backends.docker.promises import protections_of
 from fumehood.backends.docker.storage import Storage
 from fumehood.backends.docker.watchdog import end_container
-from fumehood.backends.tasks import uninterrupted
 from fumehood.backends.text import one_line
 from fumehood.backends.watchdog import Watchdog
 from fumehood.errors import BackendUnavailable, ConfigError
+from fumehood.tasks import uninterrupted
 
-if TYPE_CHECKING:
-    from aiodocker.stream import Stream
-
-_STDOUT = 1
-_STDERR_TAIL = 2048
 _EXPLANATION_SECONDS = 5
 _SENDING_SECONDS = 0.002
 _KILLED = "137"
@@ -53,48 +49,6 @@ _removals: set[asyncio.Task[None]] = set()
 
 class NoPython(BackendUnavailable):
     """The Python that the container was to start with is missing, or cannot run the guest."""
-
-
-class AttachStream:
-    """The guest's standard input and output. Only the end of its standard error is kept."""
-
-    def __init__(self, attached: Stream) -> None:
-        self._attached = attached
-        self._closed = False
-        response = attached._resp
-        assert response and response.connection and response.connection.transport
-        self._transport = response.connection.transport
-        self.stderr_tail = b""
-
-    async def read(self) -> bytes:
-        import aiohttp
-
-        with contextlib.suppress(OSError, aiohttp.ClientError):
-            while not self._closed and (message := await self._attached.read_out()):
-                if message.stream != _STDOUT:
-                    self.stderr_tail = (self.stderr_tail + message.data)[-_STDERR_TAIL:]
-                elif message.data:
-                    return message.data
-        return b""
-
-    async def write(self, data: bytes) -> None:
-        try:
-            await self._attached.write_in(data)
-        except (AssertionError, RuntimeError) as error:  # How aiodocker reports a closed stream.
-            raise BrokenPipeError("the container's input is closed") from error
-
-    def queue(self, data: bytes) -> None:
-        self._transport.write(data)
-
-    def abort(self) -> None:
-        self._transport.abort()
-
-    async def close(self) -> None:
-        self._closed = True
-        # aiodocker's close would wait for ever to send what a stuck guest does not read.
-        self.abort()
-        with contextlib.suppress(AssertionError, OSError):
-            await self._attached.close()
 
 
 class ContainerBoundary(Boundary):
@@ -132,7 +86,7 @@ class ContainerBoundary(Boundary):
             self._since = str(int(datetime.fromisoformat(created["Created"]).timestamp()) - 1)
             if not plan.podman:
                 await self._hand_over_volumes(plan)
-            self.stream = self._attached = AttachStream(await engine.attach(self._id))
+            self.stream = self._attached = await engine.attach(self._id)
             payload = launch.payload(plan.guest_setup(limits))
             # A runtime that is interrupted half way can leave its processes and mounts behind.
             await uninterrupted(engine.call("POST", f"{container.path}/start"))
@@ -285,7 +239,7 @@ class ContainerBoundary(Boundary):
                 self._watching.cancel()
                 await asyncio.wait([self._watching])
             if self._attached:
-                await self._attached.close()
+                self._attached.close()
             try:
                 if self._watchdog:  # It has been paused, and may still be.
                     with contextlib.suppress(BackendUnavailable):

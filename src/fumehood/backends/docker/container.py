@@ -11,9 +11,9 @@ from typing import Any
 from fumehood.backends import owner
 from fumehood.backends.docker.engine import Engine, EngineRefused
 from fumehood.backends.owner import machine_id
-from fumehood.backends.tasks import uninterrupted
 from fumehood.backends.text import one_line
 from fumehood.errors import BackendUnavailable
+from fumehood.tasks import uninterrupted
 
 OWNER_LABEL = "fumehood.owner"
 MACHINE_LABEL = "fumehood.machine"

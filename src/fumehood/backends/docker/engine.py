@@ -13,13 +13,14 @@ from contextlib import aclosing, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from typing import IO, TYPE_CHECKING, Any
 
+from fumehood.backends.docker.attach import AttachStream
 from fumehood.backends.docker.endpoint import Endpoint, find_endpoint
 from fumehood.backends.text import one_line as one_line
 from fumehood.errors import BackendUnavailable
 from fumehood.options.values import format_size
 
 if TYPE_CHECKING:
-    from aiodocker.stream import Stream
+    import aiohttp
 
 # The oldest has every field that we send. Past the newest, a field could change its meaning.
 _OLDEST_API = (1, 40)
@@ -79,20 +80,14 @@ class Engine:
     report: EngineReport
 
     def __init__(self, endpoint: Endpoint) -> None:
-        import aiodocker
         import aiohttp
 
         self.endpoint = endpoint
-        tls = endpoint.tls_context()
-        connector = None
-        if endpoint.url.startswith("http"):
-            connector = aiohttp.TCPConnector(ssl=tls or True)
-        try:
-            self._client = aiodocker.Docker(endpoint.url, connector=connector)
-        except (ImportError, ValueError, RuntimeError, aiodocker.DockerError) as error:
-            raise BackendUnavailable(
-                f"cannot use {endpoint}: {one_line(str(error))}; set DOCKER_HOST to another address"
-            ) from error
+        self._url = endpoint.url if endpoint.url.startswith("http") else "http://localhost"
+        self._version = ""
+        self._session = aiohttp.ClientSession(
+            connector=_connector(endpoint), timeout=aiohttp.ClientTimeout()
+        )
 
     @classmethod
     async def connect(cls, address: str | None = None, *, fresh: bool = False) -> Engine:
@@ -107,7 +102,7 @@ class Engine:
             await engine.close()
             raise
         engine.report = report
-        engine._client.api_version = f"v{report.api_version}"
+        engine._version = f"/v{report.api_version}"
         return engine
 
     @classmethod
@@ -122,8 +117,7 @@ class Engine:
             await engine.close()
 
     async def close(self) -> None:
-        await self._client.session.close()
-        await self._client.connector.close()
+        await self._session.close()
 
     async def call(
         self, method: str, path: str, body: object = None, /, **query: str | Mapping[str, Any]
@@ -170,12 +164,13 @@ class Engine:
                     if line.strip():
                         yield json.loads(line)
 
-    async def attach(self, container: str) -> Stream:
-        handle = self._client.containers.container(container)
-        stream = handle.attach(stdin=True, stdout=True, stderr=True)
+    async def attach(self, container: str) -> AttachStream:
+        path = f"containers/{container}/attach"
+        query = dict.fromkeys(("stream", "stdin", "stdout", "stderr"), "1")
+        upgrade = {"Connection": "Upgrade", "Upgrade": "tcp"}
         with self._explained():
             async with asyncio.timeout(_CALL_SECONDS):
-                return await stream.__aenter__()
+                return AttachStream(await self._request("POST", path, None, query, upgrade))
 
     async def _request(
         self,
@@ -184,17 +179,24 @@ class Engine:
         body: object,
         query: Mapping[str, Any],
         headers: Mapping[str, str] | None = None,
-        versioned: bool = True,
-    ) -> Any:
-        headers = dict(headers or {})
-        if isinstance(body, bytes | io.IOBase):
-            headers["Content-Type"] = "application/x-tar"
-        elif body is not None:
-            body = json.dumps(body)
-        # aiodocker's public methods drop parts of replies that we need, such as warnings.
-        return await self._client._do_query(
-            path, method, params=query, data=body, headers=headers, versioned_api=versioned
+    ) -> aiohttp.ClientResponse:
+        is_archive = isinstance(body, bytes | io.IOBase)
+        kind = "application/x-tar" if is_archive else "application/json"
+        response = await self._session.request(
+            method,
+            f"{self._url}{self._version}/{path}",
+            params={
+                key: it if isinstance(it, str) else json.dumps(it) for key, it in query.items()
+            },
+            data=body if is_archive or body is None else json.dumps(body),
+            headers={"Content-Type": kind, **(headers or {})},
         )
+        if response.status >= 400:
+            said = await self._reply(response)
+            said = said.get("message", said) if isinstance(said, dict) else said
+            detail = said.decode(errors="replace") if isinstance(said, bytes) else str(said)
+            raise EngineRefused(response.status, detail)
+        return response
 
     @staticmethod
     async def _reply(response: Any) -> Any:
@@ -211,10 +213,10 @@ class Engine:
         try:
             with self._explained():
                 async with asyncio.timeout(_GREETING_SECONDS):
-                    response = await self._request("GET", "version", None, {}, versioned=False)
+                    response = await self._request("GET", "version", None, {})
                     version = await self._reply(response)
                     api_version = agree_on_api(version)
-                    self._client.api_version = f"v{api_version}"
+                    self._version = f"/v{api_version}"
                     info = await self.call("GET", "info")
             report = read_report(self.endpoint.url, api_version, version, info)
         except (EngineRefused, AttributeError, KeyError, TypeError) as error:
@@ -231,15 +233,10 @@ class Engine:
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
-        import aiodocker
         import aiohttp
 
         try:
             yield
-        except aiodocker.DockerError as error:
-            if error.status != 900:  # aiodocker's number for a failure to connect.
-                raise EngineRefused(error.status, error.message) from error
-            raise self._unreachable(error.__context__ or error) from error
         except (
             OSError,
             ValueError,
@@ -262,6 +259,35 @@ class Engine:
         return BackendUnavailable(
             f"cannot reach the container engine at {self.endpoint}: {one_line(cause)}; {remedy}"
         )
+
+
+def _connector(endpoint: Endpoint) -> aiohttp.BaseConnector:
+    import aiohttp
+
+    scheme, _, place = endpoint.url.partition("://")
+    try:
+        if scheme == "unix":
+            return aiohttp.UnixConnector(place)
+        if scheme == "npipe":
+            return aiohttp.NamedPipeConnector(place.replace("/", "\\"))
+        if scheme != "ssh":
+            return aiohttp.TCPConnector(ssl=endpoint.tls_context() or True)
+    except (ValueError, RuntimeError) as error:
+        raise _unusable(endpoint, error) from error
+    from aiodocker import DockerError
+
+    try:
+        from aiodocker.ssh import SSHConnector
+
+        return SSHConnector(endpoint.url)
+    except (ImportError, ValueError, DockerError) as error:
+        raise _unusable(endpoint, error) from error
+
+
+def _unusable(endpoint: Endpoint, error: Exception) -> BackendUnavailable:
+    return BackendUnavailable(
+        f"cannot use {endpoint}: {one_line(str(error))}; set DOCKER_HOST to another address"
+    )
 
 
 async def engine_report() -> EngineReport:

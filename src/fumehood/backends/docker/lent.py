@@ -12,9 +12,9 @@ from fumehood import home
 from fumehood.backends.docker.container import Container, owner_labels
 from fumehood.backends.docker.engine import Engine, EngineRefused
 from fumehood.backends.docker.images import Image, ensure_image, our_image
-from fumehood.backends.tasks import uninterrupted
 from fumehood.backends.text import one_line
 from fumehood.errors import BackendUnavailable, ConfigError
+from fumehood.tasks import uninterrupted
 
 FOLDER = "/.fumehood"
 PYTHON = f"{FOLDER}/bin/python3"

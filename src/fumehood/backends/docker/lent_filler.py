@@ -23,7 +23,7 @@ _SPARE_TEXT = b"__gmon_start__\0"
 def fill(folder: str) -> None:
     draft = tempfile.mkdtemp(dir=folder)
     try:
-        _copy(draft, folder)
+        copy(draft, folder)
         # `bin` comes last, so that a Python which can be started is whole.
         for name in ("lib", "bin"):
             try:
@@ -35,7 +35,7 @@ def fill(folder: str) -> None:
         shutil.rmtree(draft)
 
 
-def _copy(draft: str, folder: str) -> None:
+def copy(draft: str, folder: str) -> None:
     stdlib = sysconfig.get_path("stdlib")
     left_out = shutil.ignore_patterns("test", "site-packages", "sitecustomize*", "config-*")
     shutil.copytree(stdlib, f"{draft}/lib/{os.path.basename(stdlib)}", ignore=left_out)

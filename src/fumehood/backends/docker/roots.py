@@ -14,9 +14,9 @@ from fumehood.backends.docker.endpoint import Endpoint
 from fumehood.backends.docker.engine import Engine, EngineRefused
 from fumehood.backends.docker.images import Image, ensure_image, find_image
 from fumehood.backends.docker.storage import Storage
-from fumehood.backends.tasks import uninterrupted
 from fumehood.backends.text import one_line
 from fumehood.errors import BackendUnavailable, ConfigError
+from fumehood.tasks import uninterrupted
 
 MOST_LAYERS = 100  # Engines stop at 125.
 

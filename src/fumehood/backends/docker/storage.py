@@ -8,20 +8,19 @@ what must be there.
 import asyncio
 import contextlib
 import json
-import os
 import re
 import time
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from fumehood import home
+from fumehood import durable, home
 from fumehood.backends import owner
 from fumehood.backends.docker import container as containers
 from fumehood.backends.docker.container import MACHINE_LABEL, OWNER_LABEL, Container, owner_labels
 from fumehood.backends.docker.engine import Engine, EngineRefused
-from fumehood.backends.tasks import uninterrupted
 from fumehood.errors import BackendUnavailable, ConfigError
+from fumehood.tasks import uninterrupted
 
 _PARTS = ("workspace", "home")
 _RECEIPTS = "docker-storage-v1"
@@ -177,18 +176,4 @@ class Storage:
 
 def _write_durably(path: Path, text: str) -> None:
     path.parent.mkdir(exist_ok=True)
-    draft = path.with_name(f"{path.name}.{os.getpid()}.new")
-    try:
-        with open(draft, "w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-    if os.name == "posix":
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+    durable.replace(path, text.encode())

@@ -13,9 +13,9 @@ from fumehood.backends.isolation import STRENGTHS, kernel_of
 from fumehood.backends.kubernetes import network, pods, programs
 from fumehood.backends.kubernetes.api import Cluster, Refused
 from fumehood.backends.kubernetes.plan import ATTEMPT, Facts, Plan
-from fumehood.backends.tasks import uninterrupted
 from fumehood.backends.text import one_line
 from fumehood.errors import BackendUnavailable, ConfigError, FumehoodError
+from fumehood.tasks import hang_up, uninterrupted
 
 _STDIN, _STDOUT = b"\0", b"\1"
 _GREETING_SECONDS = 60
@@ -149,7 +149,7 @@ class PodBoundary(Boundary):
         cluster, name = self._cluster, self._plan.name
         try:
             if self._socket:
-                self._socket._response.close()  # A closing handshake could wait on the guest.
+                await hang_up(self._socket.close)  # A closing handshake could wait on the guest.
             if self._attempt and not self._uid and (pod := await cluster.find(f"pods/{name}")):
                 is_ours = pod["metadata"].get("annotations", {}).get(ATTEMPT) == self._attempt
                 self._uid = pod["metadata"]["uid"] if is_ours else None

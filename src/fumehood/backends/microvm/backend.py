@@ -6,6 +6,7 @@ from typing import ClassVar
 from fumehood.backends.base import LIMITS, Backend, Boundary
 from fumehood.errors import BackendUnavailable
 from fumehood.options import Options
+from fumehood.tasks import in_thread
 
 
 class MicroVMBackend(Backend):
@@ -55,7 +56,7 @@ class MicroVMBackend(Backend):
 
         if options.capture is not None:
             place = storage.folder_of("captures", options.capture)
-            await keeping.to_the_end(lambda: keeping.remove(place))
+            await in_thread(lambda: keeping.remove(place))
 
     async def collect_garbage(self) -> list[str]:
         """A machine ends with its owner, so only drafts and saved machines can be left."""

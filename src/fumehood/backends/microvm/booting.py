@@ -21,6 +21,7 @@ from fumehood.backends.microvm.qemu import Qemu
 from fumehood.backends.microvm.roots import Root
 from fumehood.errors import BackendUnavailable
 from fumehood.options import Options
+from fumehood.tasks import in_thread
 
 BOOT_SECONDS = {"kvm": 60.0, "emulation": 240.0}
 PROBE_SECONDS = 10.0
@@ -47,7 +48,7 @@ class Recipe:
 async def cold(recipe: Recipe, disks: Sequence[int]) -> Qemu:
     options, root = recipe.options, recipe.root
     environment = plan.environment(options, root)
-    archive = await keeping.to_the_end(
+    archive = await in_thread(
         lambda: initramfs.build(recipe.kernel, root, environment, options.docker)
     )
     setup = {"preload": list(options.preload), "docker": options.docker}
@@ -73,7 +74,7 @@ async def warm(recipe: Recipe, disks: Sequence[int]) -> Qemu:
                 await qemu.command("stop")
                 await qemu.save(file)
             await qemu.kill()
-            await keeping.to_the_end(lambda: os.fsync(file.fileno()))
+            await in_thread(lambda: os.fsync(file.fileno()))
 
     with suppress(FileNotFoundError):
         if not 0 <= time.time() - place.stat().st_mtime < SAVED_SECONDS:
@@ -153,7 +154,7 @@ def _lay_out(folder: Path, kernel: Kernel, archive: bytes | None) -> Boot:
 
 def _name_of(recipe: Recipe, roots: Sequence[int]) -> str:
     options = recipe.options
-    folders = ("guest", "wire", "backends/microvm/inside")
+    folders = (*launch.GUEST_PACKAGES, "backends/microvm/inside")
     code = sorted(path for folder in folders for path in (_PACKAGE / folder).glob("*.py"))
     code += [_PACKAGE / f"backends/microvm/{name}.py" for name in ("initramfs", "hardware")]
     return keeping.name_for(

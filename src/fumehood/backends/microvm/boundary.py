@@ -8,6 +8,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+from fumehood import durable
 from fumehood.backends import seccomp
 from fumehood.backends.base import Boundary, Capture, Ending, Usage
 from fumehood.backends.microvm import keeping, plan, storage
@@ -15,6 +16,7 @@ from fumehood.backends.microvm.qemu import Broken, Qemu, printable
 from fumehood.backends.microvm.roots import Root
 from fumehood.errors import ConfigError, FumehoodError, SandboxGone
 from fumehood.options import Options
+from fumehood.tasks import in_thread
 from fumehood.wire.frames import MAX_PAYLOAD
 
 _ANSWER_SECONDS = 10
@@ -116,18 +118,18 @@ class MicroVMBoundary(Boundary):
                         await self._hold()
                     with (folder / storage.STATE).open("wb") as file:
                         await asyncio.wait_for(self._qemu.save(file), _CAPTURE_SECONDS)
-                    await keeping.to_the_end(
+                    await in_thread(
                         lambda: storage.keep_beside_memory(folder, self._root, terms, self._disk)
                     )
                 finally:
                     self.held_still = False
                     if not self._paused:
                         await asyncio.shield(self._go_on())
-            size = await keeping.to_the_end(lambda: storage.finish(folder))
+            size = await in_thread(lambda: storage.finish(folder))
 
         try:
             await keeping.once(place, keep)
-            await keeping.to_the_end(lambda: storage.flush(place.parent))
+            await in_thread(lambda: durable.sync(place.parent))
         except (Broken, OSError) as error:
             raise FumehoodError(
                 f"cannot save the machine: {getattr(error, 'strerror', None) or error!r};"

@@ -13,8 +13,8 @@ import select
 import stat
 import time
 
-from ...guest import linux
-from ...guest.linux import signal
+from ...shared import linux
+from ...shared.linux import signal
 from .. import seccomp
 from ..native import identity, kernel
 from ..native.kernel import NO_DEVICES, NO_SETUID, READ_ONLY

@@ -1,6 +1,5 @@
 """Folders that are made once and whole, by whichever process gets there first."""
 
-import asyncio
 import hashlib
 import json
 import os
@@ -9,12 +8,9 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
 
 from fumehood import home, locks
 from fumehood.backends import owner
-
-T = TypeVar("T")
 
 _DRAFT = "draft-"
 
@@ -46,10 +42,9 @@ async def once(place: Path, make: Callable[[Path], Awaitable[object]]) -> Path:
     """`place`, which `make` fills if it is missing."""
     while not place.exists():
         lock_path = place.with_suffix(".lock")
-        with lock_path.open("a") as lock:
-            await locks.acquire(lock.fileno())
+        async with locks.holding(lock_path) as lock:
             # Whoever held the lock has removed its file, and someone else may have made another.
-            if os.fstat(lock.fileno()).st_nlink:
+            if os.fstat(lock).st_nlink:
                 try:
                     if not place.exists():
                         with draft(place.parent) as folder:
@@ -58,17 +53,6 @@ async def once(place: Path, make: Callable[[Path], Awaitable[object]]) -> Path:
                 finally:
                     lock_path.unlink()
     return place
-
-
-async def to_the_end(work: Callable[[], T]) -> T:
-    """In a thread. A cancelled call waits for it, or it would write into what is being removed."""
-    future = asyncio.get_running_loop().run_in_executor(None, work)
-    try:
-        return await asyncio.shield(future)
-    except asyncio.CancelledError:
-        await asyncio.wait([future])
-        future.exception()
-        raise
 
 
 def remove(place: Path) -> None:

@@ -16,6 +16,7 @@ from fumehood.backends.microvm.inside.layout import LENT_PYTHON
 from fumehood.errors import would_need
 from fumehood.options import Options
 from fumehood.options.python import ours
+from fumehood.tasks import in_thread
 
 if TYPE_CHECKING:
     from fumehood.images import Image
@@ -77,7 +78,7 @@ async def find(options: Options) -> Root:
         async def make(folder: Path) -> None:
             if options.as_found:
                 raise would_need(f"make a root disk from {options.image}", "microvm")
-            await keeping.to_the_end(lambda: _make_from(image, folder))
+            await in_thread(lambda: _make_from(image, folder))
 
         root = read(await image.derive("microvm-root-v1", make))
     finally:
@@ -103,7 +104,7 @@ async def _of_host(options: Options) -> Root:
     place = keeping.cached("roots") / name
     if options.as_found and not place.exists():
         raise would_need("make a root disk from this machine's programs", "microvm")
-    return read(await keeping.once(place, lambda it: keeping.to_the_end(lambda: make(it))))
+    return read(await keeping.once(place, lambda it: in_thread(lambda: make(it))))
 
 
 def _make_from(image: "Image", folder: Path) -> None:

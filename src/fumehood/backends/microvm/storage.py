@@ -5,7 +5,6 @@ Each is a folder with the root, pinned, and the data disk. A capture also has me
 
 import asyncio
 import json
-import os
 import re
 import tempfile
 from collections.abc import AsyncIterator
@@ -13,11 +12,12 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from fumehood import locks
+from fumehood import durable, locks
 from fumehood.backends.base import CaptureUnfit
 from fumehood.backends.microvm import disks, keeping
 from fumehood.backends.microvm.roots import Root
 from fumehood.errors import BackendUnavailable, ConfigError
+from fumehood.tasks import in_thread
 
 DISK, STATE = "disk", "state"
 _TERMS = "terms.json"
@@ -37,10 +37,10 @@ async def create(place: Path, root: Root, room: int, capture: Path | None) -> No
         root.pin(folder)
         with (folder / DISK).open("xb") as disk:
             _fill(disk, room, capture)
-        flush(*folder.iterdir(), folder)
+        durable.sync(*folder.iterdir(), folder)
 
-    await keeping.once(place, lambda folder: keeping.to_the_end(lambda: make(folder)))
-    await keeping.to_the_end(lambda: flush(place.parent))
+    await keeping.once(place, lambda folder: in_thread(lambda: make(folder)))
+    await in_thread(lambda: durable.sync(place.parent))
 
 
 def check_is_there(place: Path) -> None:
@@ -68,7 +68,7 @@ async def claimed(place: Path) -> AsyncIterator[int]:
 async def remove(place: Path) -> None:
     try:
         async with claimed(place):
-            await keeping.to_the_end(lambda: keeping.remove(place))
+            await in_thread(lambda: keeping.remove(place))
     except FileNotFoundError:
         keeping.remove(place)
 
@@ -77,7 +77,7 @@ async def remove(place: Path) -> None:
 async def scratch(room: int, capture: Path | None) -> AsyncIterator[int]:
     """A data disk with no name, so that nothing is left however the owner ends."""
     with tempfile.TemporaryFile(dir=keeping.kept("storage")) as disk:
-        await keeping.to_the_end(lambda: _fill(disk, room, capture))
+        await in_thread(lambda: _fill(disk, room, capture))
         yield disk.fileno()
 
 
@@ -91,7 +91,7 @@ def keep_beside_memory(folder: Path, root: Root, terms: dict[str, Any], disk: in
 
 def finish(folder: Path) -> int:
     """Put a capture on the disk for good, and return the room that it takes."""
-    flush(*folder.iterdir(), folder)
+    durable.sync(*folder.iterdir(), folder)
     own = (folder / name for name in (STATE, DISK))
     return sum(path.stat().st_blocks * 512 for path in own if path.exists())
 
@@ -113,12 +113,3 @@ def _fill(disk: IO[bytes], room: int, capture: Path | None) -> None:
     else:
         with (capture / DISK).open("rb") as source:
             disks.copy(source.fileno(), disk.fileno())
-
-
-def flush(*paths: Path) -> None:
-    for path in paths:
-        fd = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(fd)
-        finally:
-            os.close(fd)

@@ -24,16 +24,15 @@ from fumehood.backends.base import (
     Usage,
 )
 from fumehood.backends.native import garbage, messages, monitor_client, remedies
-from fumehood.backends.native.confine import scratch_folders
+from fumehood.backends.native.confine import MOUNT_FAILED, scratch_folders
 from fumehood.backends.native.monitor_client import Monitor, Ticket
-from fumehood.backends.native.mounts import FAILED as _MOUNT_FAILED
 from fumehood.backends.native.recipe import Key, Root, keepers_id
 from fumehood.backends.native.running import Cgroups
 from fumehood.backends.native.stream import SocketStream
 from fumehood.errors import BackendUnavailable, ConfigError
-from fumehood.guest.linux import read_counter
 from fumehood.options import Options
 from fumehood.protections import Protection, Protections
+from fumehood.shared.linux import read_counter
 
 _REMOVAL_SECONDS = 60
 _STOCK_DELAY = 0.008
@@ -102,7 +101,7 @@ class NativeBoundary(Boundary):
                 await self._leash_readable()
             if failure := messages.receive(self._ticket.leash)[0]:
                 # A mount that fails is no sign of a host that needs setting up.
-                is_mount = failure.startswith(_MOUNT_FAILED)
+                is_mount = failure.startswith(MOUNT_FAILED)
                 return Ending(failure if is_mount else remedies.cannot_start(failure))
         except (OSError, ValueError):
             pass

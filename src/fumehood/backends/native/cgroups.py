@@ -11,7 +11,7 @@ from __future__ import annotations
 import errno
 import os
 
-from ...guest.linux import read_file, write_file
+from ...shared.linux import read_file, write_file
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -1,5 +1,15 @@
 """The privileged sequence. Read it from top to bottom: the order is what makes it safe.
 
+    step  process          what it does
+    1     monitor          takes the right to mount
+    2     monitor's fork   builds the read-only root, leaves the host, and becomes the zygote
+    3     zygote           with an image, makes that its root
+    4     monitor          for each sandbox, opens its cgroups and its folders of the host
+    5     zygote           forks into a new PID namespace
+    6     zygote's fork    builds the sandbox, and gives up every right
+    7     zygote's fork    with an image, starts that image's Python
+
+`kernel` has the system calls, `view` the host's folders that are shown, and `cgroups` the limits.
 Three user namespaces nest, and each one takes power away:
 
     the monitor's    builds the read-only root (for root, this is the host's own namespace)
@@ -9,22 +19,33 @@ Three user namespaces nest, and each one takes power away:
 
 from __future__ import annotations
 
+import errno
+import marshal
 import os
+import resource
+import sys
 
-from ...guest import linux
-from . import kernel, mounts
+from ...shared import linux
+from . import kernel
 from .kernel import NO_DEVICES, NO_EXEC, NO_SETUID, READ_ONLY
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from typing import Any, NoReturn
 
+    from .cgroups import Hierarchy
     from .view import View
 
 HOME = "/home/sandbox"
 LENT = "/.fumehood"
 IMAGE = "/.image"
 """Where a zygote finds the image, until it makes that its root."""
+DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
+INSIDE = "backends.native.inside"
+CONFINED = b"+"
+"""What a probe of an image's Python sends before that Python starts."""
+MOUNT_FAILED = "cannot mount"
+_GUEST_TASKS = 16
 _KEPT = ("workspace", "home")
 # These describe the host, or list the keys of the user who owns the sandbox.
 _MASKED: tuple[str, ...] = ("/proc/keys", "/proc/cmdline", "/proc/interrupts", "/proc/timer_list")
@@ -39,13 +60,26 @@ def scratch_folders(home: str) -> dict[str, str]:
     return {"workspace": "/workspace", "home": home, "shm": "/dev/shm", "tmp": "/tmp"}
 
 
+# 1. The monitor
+
+
+def enter_monitor(host_id: int | None) -> None:
+    """Root can mount as it is. Anyone else needs namespaces of their own."""
+    if host_id is None:
+        kernel.enter_new_user_namespace(os.geteuid(), os.getegid(), also=kernel.NEW_MOUNT)
+        kernel.set_propagation(kernel.FOLLOWER)
+
+
+# 2. The zygote
+
+
 def enter_zygote(view: View, host_id: int | None, keepers_id: int | None) -> None:
     """In a fork of the monitor. Returns in a new process that sees nothing but `view`."""
     kernel.unshare(kernel.NEW_MOUNT)
     kernel.set_propagation(kernel.PRIVATE)
 
     # Open the sources while we have the owner's rights, and before the stage hides any of them.
-    trees = view.open_trees(host_id)
+    trees = _open_view(view, host_id)
     image = view.image and os.open(view.image, os.O_PATH | os.O_DIRECTORY)
     kernel.mount("tmpfs", _STAGE, NO_SETUID | NO_DEVICES, "mode=755,size=16m")
     view.lay_out(_STAGE)
@@ -77,24 +111,148 @@ def enter_zygote(view: View, host_id: int | None, keepers_id: int | None) -> Non
     if os.fork():
         os._exit(0)  # Only a child is inside the new PID namespace.
 
-    change_root(_STAGE)
+    _change_root(_STAGE)
     linux.checked(linux.libc.sethostname(b"sandbox", 7), "naming the host")
     # Our uid is not 0 here, on purpose: the kernel gives a namespace's root the /proc files of
     # undumpable processes. So exec would drop every capability, and these two must be asked for.
     switching = _SWITCHING if enter_with_two_ids else ()
     kernel.keep_across_exec(kernel.CAP_SYS_ADMIN, kernel.CAP_NET_ADMIN, *switching)
     linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
-    # The caller now execs Python from the read-only root, so /proc/self/exe leads only there.
 
 
-def change_root(root: str) -> None:
+def exec_zygote(python: str, program: str, environment: dict[str, str]) -> NoReturn:
+    """Python starts anew from the read-only root, so that /proc/self/exe leads only there."""
+    os.execve(python, [python, "-c", program], environment)
+
+
+def _open_view(view: View, host_id: int | None) -> dict[str, int]:
+    trees = {}
+    for path in view.binds:
+        trees[path] = kernel.copy_tree(path)
+        info = os.stat(path)
+        # Root's umask may have kept a Python from all other users, and so from ours.
+        is_system = path.startswith(("/usr/", "/etc/", "/lib", "/bin", "/sbin"))
+        closed = host_id is not None and not info.st_mode & 0o004 and not is_system
+        id_map = kernel.id_map(info.st_uid, info.st_gid, host_id or 0) if closed else None
+        kernel.restrict_tree(trees[path], NO_DEVICES, id_map)
+    for name in DEVICES:
+        for root in ("", IMAGE) if view.image else ("",):
+            trees[f"{root}/dev/{name}"] = kernel.copy_tree(f"/dev/{name}")
+    if view.lent:
+        trees[IMAGE + LENT] = kernel.copy_tree(view.lent)
+    return trees
+
+
+def _change_root(root: str) -> None:
     kernel.bind(root, root)  # A locked mount cannot become the root, but a bind of it can.
     kernel.mount("proc", f"{root}/proc", _INERT)  # Allowed only while another is in view.
     kernel.pivot_root(root)
 
 
+# 3. The image
+
+
+def enter_image() -> None:
+    """In the zygote, once it has loaded all that it needs from the host."""
+    sys.meta_path.clear()  # From here on, an import would run the image's files with our power.
+    _change_root(IMAGE)
+
+
+# 4. What a sandbox gets from the host
+
+
+def open_for_sandbox(
+    request: dict[str, Any],
+    hierarchies: list[Hierarchy],
+    host_id: int | None,
+    opened: dict[str, list[int]],
+) -> None:
+    """In the monitor, as the zygote can no longer see these. The caller closes `opened`."""
+    for hierarchy in hierarchies:
+        guest, code = hierarchy.create(request["name"], request["limits"])
+        opened["guest_cgroups"].append(os.open(guest, os.O_WRONLY))
+        if code:
+            opened["code_cgroups"].append(os.open(code, os.O_WRONLY))
+    if request["folder"]:
+        opened["stored"].append(_open_folder(request["folder"], host_id))
+    if kept := request.get("kept"):
+        opened["kept"] = [_open_folder(kept, host_id)]
+    for bind in request["sandbox"].get("binds", ()):
+        id_map = None
+        if host_id is not None and bind["owner"]:
+            id_map = kernel.id_map(bind["owner"][0], bind["owner"][1], host_id)
+        tree = _open_bind(bind, id_map, request["sandbox"]["executable"])
+        opened.setdefault("trees", []).append(tree)
+
+
+def _open_bind(bind: dict[str, Any], id_map: int | None, executable: bool) -> int:
+    """What is returned is what the policy checked, whatever the path is by now."""
+    tree = kernel.copy_tree(bind["source"])
+    try:
+        info = os.fstat(tree)
+        if (info.st_dev, info.st_ino) != bind["identity"]:
+            raise _failure(bind["source"], "it was replaced since it was checked; try again")
+        flags = NO_SETUID | NO_DEVICES
+        flags |= (0 if executable else NO_EXEC) if bind["writable"] else READ_ONLY
+        try:
+            kernel.restrict_tree(tree, flags, id_map)
+        except OSError as error:
+            if bind["writable"] and id_map is not None:
+                cause = (
+                    "root cannot keep a file's owner on this file system, or one mounted inside it"
+                    " (tmpfs needs Linux 6.3); use another folder, or backend='docker'"
+                )
+                raise _failure(bind["source"], cause) from error
+            kernel.restrict_tree(tree, flags)  # Then the code reads what anyone may.
+    except OSError:
+        os.close(tree)
+        raise
+    return tree
+
+
+def _open_folder(path: str, host_id: int | None) -> int:
+    """A folder for the sandbox to write in, which is made if it is missing."""
+    try:
+        os.mkdir(path, 0o700)
+    except FileExistsError:
+        pass
+    info = os.stat(path)
+    if host_id is not None and not os.listdir(path):
+        os.chown(path, host_id, host_id)
+    elif host_id is not None and info.st_uid != host_id:  # Another dedicated uid wrote these.
+        tree = kernel.copy_tree(path)
+        try:
+            kernel.restrict_tree(tree, 0, kernel.id_map(info.st_uid, info.st_gid, host_id))
+        except OSError as error:
+            os.close(tree)
+            remedy = f"run `chown -hR {host_id}:{host_id}` on it"
+            raise _failure(path, f"it belongs to uid {info.st_uid}; {remedy}") from error
+        return tree
+    return kernel.copy_tree(path)
+
+
+# 5. The fork
+
+
+def fork_sandbox(own_namespace: int) -> bool:
+    """In the zygote. True in the child, which is the first process of a new PID namespace."""
+    kernel.unshare(kernel.NEW_PID)  # Applies to the next child only, until we undo it.
+    is_child = False
+    try:
+        is_child = os.fork() == 0
+    finally:
+        if is_child:
+            os.close(own_namespace)
+        else:
+            kernel.enter_namespace(own_namespace)
+    return is_child
+
+
+# 6. The sandbox
+
+
 def enter_sandbox(request: dict[str, Any], shared: dict[str, Any]) -> None:
-    """In a fork of the zygote that is the first process of a new PID namespace."""
+    """In that child. What runs after this, the guest included, is inside the boundary."""
     # First, so that all that follows is charged to the sandbox.
     for cgroup in request["guest_cgroups"]:
         os.write(cgroup, b"0")
@@ -118,7 +276,7 @@ def enter_sandbox(request: dict[str, Any], shared: dict[str, Any]) -> None:
     if binds := request.get("binds"):
         # Earlier code may have left links in what is kept, and an image can have them anywhere.
         hostile = ("/",) if shared["image"] else tuple(f"{scratch[name]}/" for name in _KEPT)
-        for bind, place in zip(binds, mounts.attach(binds, request["trees"], hostile), strict=True):
+        for bind, place in zip(binds, _attach(binds, request["trees"], hostile), strict=True):
             if bind["writable"]:
                 (folders if bind["folder"] else files).append(place)
     os.chdir(scratch["workspace"])
@@ -177,3 +335,104 @@ def _bind_subfolder(name: str, path: str) -> None:
     except FileExistsError:  # Earlier code may have closed it, even to us.
         os.chmod(f"/tmp/{name}", os.stat(f"/tmp/{name}").st_mode & 0o7777 | 0o700)
     kernel.bind(f"/tmp/{name}", path)
+
+
+def _attach(binds: list[dict[str, Any]], trees: list[int], hostile: tuple[str, ...]) -> list[str]:
+    """Returns where each bind went.
+
+    No link is followed to a target that starts with one of `hostile`.
+    """
+    places: dict[str, str] = {}
+    copies: list[str] = []
+    for bind in binds:
+        target = holder = bind["target"]
+        while holder and holder not in places:
+            holder = holder.rpartition("/")[0]
+        if holder:  # The mount point is among the user's files, and no link there is followed.
+            places[target] = places[holder] + target[len(holder) :]
+        else:
+            places[target] = os.path.realpath(target)
+            if places[target] != target and target.startswith(hostile):
+                raise _failure(target, "a link leads to it; use another target")
+            _make_mount_point(places[target], bind["folder"], copies)
+    for folder in copies:
+        kernel.make_read_only(folder)
+    for place, tree in zip(places.values(), trees, strict=True):
+        point = os.open(place, os.O_PATH)
+        if os.readlink(f"/proc/self/fd/{point}") != place:
+            raise _failure(place, "a link leads to it; use another target")
+        kernel.attach_tree(tree, point)
+        os.close(point)
+    return list(places.values())
+
+
+def _make_mount_point(path: str, folder: bool, copies: list[str]) -> None:
+    if os.path.exists(path):
+        if os.path.isdir(path) != folder:
+            raise _failure(path, "a file and a folder cannot cover each other; use another target")
+        return
+    nearest = path
+    while not os.path.exists(nearest):
+        nearest = os.path.dirname(nearest)
+    if not os.path.isdir(nearest):
+        raise _failure(path, f"{nearest!r} is a file; use another target")
+    if os.statvfs(nearest).f_flag & os.ST_RDONLY:
+        _replace_with_copy(nearest)
+        copies.append(nearest)
+    os.makedirs(path if folder else os.path.dirname(path), exist_ok=True)
+    if not folder:
+        os.mknod(path)
+
+
+def _replace_with_copy(folder: str) -> None:
+    """Cover a shared, read-only folder with one of our own that has the same entries."""
+    original = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    kernel.mount("tmpfs", folder, NO_SETUID | NO_DEVICES, "mode=755,size=16m")
+    copy = "/.." if folder == "/" else folder  # "/" alone still leads to what is covered.
+    with os.scandir(original) as entries:
+        for entry in entries:
+            path = f"{copy}/{entry.name}"
+            if entry.is_symlink():
+                os.symlink(os.readlink(entry.name, dir_fd=original), path)
+            else:
+                (os.mkdir if entry.is_dir() else os.mknod)(path)
+                kernel.attach_tree(kernel.copy_tree(entry.name, original), path)
+    os.close(original)
+    if folder == "/":
+        kernel.pivot_root(copy)
+
+
+def _failure(path: str, cause: str) -> OSError:
+    return OSError(errno.EINVAL, f"{MOUNT_FAILED} {path!r}: {cause}")
+
+
+# 7. The image's Python
+
+
+def exec_in_image(image: dict[str, Any], stream: int, setup: dict[str, Any]) -> NoReturn:
+    """This guest is the image's to subvert, so do now what it would do to protect the host."""
+    if program := setup.get("binds", {}).get("filter"):
+        linux.load_seccomp(program)
+        setup["binds"]["filter"] = b""
+    linux.lower_limit(resource.RLIMIT_CORE, 1)
+    if "max_tasks" in setup:
+        linux.lower_limit(resource.RLIMIT_NPROC, setup["max_tasks"] + _GUEST_TASKS)
+    if "stored" in setup:
+        linux.lower_limit(resource.RLIMIT_FSIZE, max(setup["stored"][0], 16 << 20))
+
+    bundle = kernel.memory_file(b"guest")
+    os.write(bundle, image["bundle"] + marshal.dumps(setup, 4))
+    os.lseek(bundle, 0, os.SEEK_SET)
+    os.dup2(bundle, 0)
+    os.dup2(stream, 1)
+    for fd in setup["join"]:
+        os.set_inheritable(fd, True)
+    if setup.get("probe"):
+        os.write(stream, CONFINED)
+    os.chdir("/")  # Or a relative PYTHONPATH would lead to the code's files.
+    for python in image["pythons"]:
+        try:
+            os.execve(python, [python, *image["arguments"]], image["environment"])
+        except OSError as error:
+            failure = error
+    raise failure

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import os
 
-from ...guest import linux
-from . import kernel
+from ...shared import linux
 
 # The first is above the ranges that distributions, subuid and systemd hand out. The second serves
 # in a container that has only 65536 ids.
 _DEDICATED_IDS = (1_900_000_000, 65533)
-
-_id_maps: dict[tuple[int, int, int], int] = {}
 
 
 def dedicated_id() -> int | None:
@@ -31,34 +28,6 @@ def keepers_id(host_id: int | None) -> int | None:
     if host_id is not None and _exists(host_id - 1, "uid_map") and _exists(host_id - 1, "gid_map"):
         return host_id - 1
     return None
-
-
-def id_map(uid: int, gid: int, host_id: int) -> int:
-    """A user namespace that makes a mount show one owner's files as the sandbox's. Needs root."""
-    key = (uid, gid, host_id)
-    if key not in _id_maps:
-        made, tell = os.pipe()
-        hold, let_go = os.pipe()
-        pid = os.fork()
-        if pid == 0:
-            try:
-                os.close(let_go)
-                kernel.unshare(kernel.NEW_USER)
-                os.close(tell)
-                os.read(hold, 1)
-            finally:
-                os._exit(0)
-        os.close(tell)
-        try:
-            os.read(made, 1)
-            linux.write_file(f"/proc/{pid}/uid_map", f"{uid} {host_id} 1")
-            linux.write_file(f"/proc/{pid}/gid_map", f"{gid} {host_id} 1")
-            _id_maps[key] = os.open(f"/proc/{pid}/ns/user", os.O_RDONLY)
-        finally:
-            for fd in (made, hold, let_go):
-                os.close(fd)
-            os.waitpid(pid, 0)
-    return _id_maps[key]
 
 
 def mark_of(pidfd: int) -> bytes:

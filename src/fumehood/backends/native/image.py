@@ -5,19 +5,16 @@ do. So each sandbox starts the image's Python anew, and a spare does that ahead 
 """
 
 import asyncio
-import contextlib
 import hashlib
 import os
-import tempfile
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from fumehood import home
+from fumehood import durable, home
 from fumehood.backends import image_settings, launch
 from fumehood.backends.base import Boundary
-from fumehood.backends.native.confine import scratch_folders
+from fumehood.backends.native.confine import CONFINED, INSIDE, scratch_folders
 from fumehood.backends.native.recipe import Root
-from fumehood.backends.native.zygote import CONFINED, INSIDE
 from fumehood.errors import BackendUnavailable, ConfigError
 from fumehood.images.image import Image
 from fumehood.options import Options
@@ -37,7 +34,7 @@ async def with_python(image: Image, probe: Callable[[Root], Awaitable[Boundary]]
         return known
     if sum(len(os.fsencode(name + value)) + 16 for name, value in root.env) > _MAX_ENVIRONMENT:
         raise ConfigError("the image's ENV is over 64k; build it with less")
-    digest = hashlib.sha256(root.id.encode() + _sources()).hexdigest()
+    digest = hashlib.sha256(root.id.encode() + launch.sources(INSIDE)).hexdigest()
     bundle = home.cache_folder() / "image-guests-v1" / digest
     if not bundle.exists():
         _keep(bundle, await _compiled_bundle(await probe(root)))
@@ -57,13 +54,6 @@ def open_search_path(image: Image, options: Options, home: str) -> str | None:
     path = [part for part in image.env.get("PATH", "").split(":") if not f"{part}/".startswith(own)]
     variables = image.env | {"PATH": ":".join(path)}
     return image_settings.open_search_path(variables, options, home, "/var/tmp", start="/")
-
-
-def _sources() -> bytes:
-    """What a compiled bundle was made from."""
-    launch.payload({}, INSIDE, [INSIDE])
-    names = (*launch._modules_of("wire"), *launch._modules_of("guest"), INSIDE)
-    return b"".join(launch._bundled[name][1] for name in names)
 
 
 async def _compiled_bundle(boundary: Boundary) -> bytes:
@@ -88,12 +78,7 @@ async def _compiled_bundle(boundary: Boundary) -> bytes:
 def _keep(path: Path, data: bytes) -> None:
     try:
         path.parent.mkdir(exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent) as draft:
-            draft.write(data)
-            draft.flush()
-            os.fsync(draft.fileno())
-            with contextlib.suppress(FileExistsError):
-                os.link(draft.name, path)
+        durable.replace(path, data)
     except OSError as error:
         raise ConfigError(
             f"cannot write in {str(path.parent)!r}: {error.strerror};"

@@ -8,7 +8,7 @@ import fcntl
 import os
 import struct
 
-from ...guest.linux import PR_CAPBSET_DROP, address_of, checked, libc, write_file
+from ...shared.linux import PR_CAPBSET_DROP, address_of, checked, libc, write_file
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -56,6 +56,7 @@ _mount, _unshare, _setns, _capset, _prctl = (
 _mount.argtypes = (*[ctypes.c_char_p] * 3, ctypes.c_ulong, ctypes.c_char_p)
 _raw_syscall = libc["syscall"]  # Our own, since the guest calls it with other types.
 _raw_syscall.argtypes = [ctypes.c_long] * 6
+_id_maps: dict[tuple[int, int, int], int] = {}
 
 
 def _syscall(what: str, number: int, *arguments: int | bytes) -> int:
@@ -114,6 +115,34 @@ def prepare_user_namespace(ids: dict[int, int]) -> Callable[[int], None]:
             raise PermissionError(1, "Operation not permitted", "mapping a second uid")
 
     return enter
+
+
+def id_map(uid: int, gid: int, host_id: int) -> int:
+    """A user namespace that makes a mount show one owner's files as the sandbox's. Needs root."""
+    key = (uid, gid, host_id)
+    if key not in _id_maps:
+        made, tell = os.pipe()
+        hold, let_go = os.pipe()
+        pid = os.fork()
+        if pid == 0:
+            try:
+                os.close(let_go)
+                unshare(NEW_USER)
+                os.close(tell)
+                os.read(hold, 1)
+            finally:
+                os._exit(0)
+        os.close(tell)
+        try:
+            os.read(made, 1)
+            write_file(f"/proc/{pid}/uid_map", f"{uid} {host_id} 1")
+            write_file(f"/proc/{pid}/gid_map", f"{gid} {host_id} 1")
+            _id_maps[key] = os.open(f"/proc/{pid}/ns/user", os.O_RDONLY)
+        finally:
+            for fd in (made, hold, let_go):
+                os.close(fd)
+            os.waitpid(pid, 0)
+    return _id_maps[key]
 
 
 def mount(kind: str, target: str, flags: int, options: str = "") -> None:

@@ -2,14 +2,12 @@
 
 import hashlib
 import os
-import shutil
 import struct
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
-from fumehood import home
+from fumehood import durable, home
 from fumehood.backends.docker import lent_filler
 from fumehood.backends.native.confine import LENT
 from fumehood.errors import ConfigError
@@ -35,23 +33,21 @@ def ensure() -> str:
 
 
 def _make(folder: Path) -> None:
-    draft = Path(tempfile.mkdtemp(dir=folder.parent))
     try:
-        lent_filler._copy(str(draft), LENT)
-        for path in (draft, *draft.rglob("*")):
-            if not path.is_symlink():
-                is_program = path.name == "python3" or ".so" in path.suffixes
-                path.chmod(0o755 if is_program or path.is_dir() else 0o644)
-                if is_program and path.is_file():
-                    _inherit_library_path(path)
-        if sys.platlibdir != "lib":
-            (draft / sys.platlibdir).symlink_to("lib")
-        draft.rename(folder)
+        with durable.drafted(folder, flush=False) as draft:
+            draft.mkdir()
+            lent_filler.copy(str(draft), LENT)
+            for path in (draft, *draft.rglob("*")):
+                if not path.is_symlink():
+                    is_program = path.name == "python3" or ".so" in path.suffixes
+                    path.chmod(0o755 if is_program or path.is_dir() else 0o644)
+                    if is_program and path.is_file():
+                        _inherit_library_path(path)
+            if sys.platlibdir != "lib":
+                (draft / sys.platlibdir).symlink_to("lib")
     except OSError:
         if not folder.exists():
             raise
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 def _inherit_library_path(path: Path) -> None:

@@ -16,10 +16,10 @@ import os
 import resource
 import select
 
-from ...guest import linux
-from ...guest.linux import signal
+from ...shared import linux
+from ...shared.linux import signal
 from .. import launch
-from . import cgroups, confine, folders, identity, kernel, messages, mounts
+from . import cgroups, confine, folders, identity, kernel, messages
 from .view import View
 
 TYPE_CHECKING = False
@@ -28,10 +28,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any, NoReturn
 
-_ZYGOTE_MODULES = [
-    f"backends.native.{name}"
-    for name in ("zygote", "confine", "identity", "kernel", "messages", "mounts")
-]
+_ZYGOTE_MODULES = [f"backends.native.{it}" for it in ("zygote", "confine", "kernel", "messages")]
 _RETRY_MILLISECONDS = 2
 _THAW_MILLISECONDS = 200
 _MAX_RETRIES = 5000
@@ -39,6 +36,8 @@ _BATCH = 128  # As many descriptors as `messages.receive` takes.
 
 
 class Sandbox:
+    """One sandbox, from the owner's request until all that was made for it is removed."""
+
     def __init__(
         self,
         monitor: Monitor,
@@ -63,7 +62,7 @@ class Sandbox:
         monitor.watch(leash, self.end)
         opened = {"stream": [stream], "guest_cgroups": [], "code_cgroups": [], "stored": []}
         try:
-            self._open_resources(request, opened)
+            confine.open_for_sandbox(request, monitor.hierarchies, monitor.host_id, opened)
             self._ask_zygote(request, opened)
         except OSError as error:
             self._tell(messages.describe(error))
@@ -107,23 +106,6 @@ class Sandbox:
             self._remove_folder(self._folder)
         self._leash.close()
         self._monitor.sandboxes.remove(self)
-
-    def _open_resources(self, request: dict[str, Any], opened: dict[str, list[int]]) -> None:
-        for hierarchy in self._monitor.hierarchies:
-            guest, code = hierarchy.create(self._name, request["limits"])
-            opened["guest_cgroups"].append(os.open(guest, os.O_WRONLY))
-            if code:
-                opened["code_cgroups"].append(os.open(code, os.O_WRONLY))
-        if self._folder:
-            opened["stored"].append(mounts.open_folder(self._folder, self._monitor.host_id))
-        if kept := request.get("kept"):
-            opened["kept"] = [mounts.open_folder(kept, self._monitor.host_id)]
-        for bind in request["sandbox"].get("binds", ()):
-            id_map = None
-            if (host_id := self._monitor.host_id) is not None and bind["owner"]:
-                id_map = identity.id_map(bind["owner"][0], bind["owner"][1], host_id)
-            tree = mounts.open_tree(bind, id_map, request["sandbox"]["executable"])
-            opened.setdefault("trees", []).append(tree)
 
     def _ask_zygote(self, request: dict[str, Any], opened: dict[str, list[int]]) -> None:
         descriptors = [fd for group in opened.values() for fd in group]
@@ -236,6 +218,8 @@ class Sandbox:
 
 
 class Monitor:
+    """The event loop of this process, with its zygote and its sandboxes."""
+
     zygote: _socket.socket
 
     def __init__(self, owner: _socket.socket) -> None:
@@ -260,9 +244,7 @@ class Monitor:
         for each in self.hierarchies:
             if each.version == 1 and "freezer" in each.controllers:
                 self.freezer = each.path
-        if self.host_id is None:
-            kernel.enter_new_user_namespace(os.geteuid(), os.getegid(), also=kernel.NEW_MOUNT)
-            kernel.set_propagation(kernel.FOLLOWER)
+        confine.enter_monitor(self.host_id)
 
         view = View(config)
         landlock = kernel.landlock_version()
@@ -366,8 +348,7 @@ class Monitor:
                 confine.enter_zygote(view, self.host_id, config["keepers_id"])
                 messages.send(to_monitor := messages.adopt(1), None, [kernel.open_process(1)])
                 to_monitor.detach()
-                python = config["python"]
-                os.execve(python, [python, "-c", launch.BOOTSTRAP], config["environment"])
+                confine.exec_zygote(config["python"], launch.BOOTSTRAP, config["environment"])
             except Exception as error:
                 os.write(2, os.fsencode(messages.describe(error)))
             finally:
@@ -405,7 +386,7 @@ def _for_zygote(image: dict[str, Any]) -> dict[str, Any]:
         with open(image["bundle"], "rb") as file:
             bundle = file.read()
     else:
-        bundle = launch.payload({}, "backends.native.inside", ["backends.native.inside"])
+        bundle = launch.payload({}, confine.INSIDE, [confine.INSIDE])
     return {"bundle": bundle} | {key: image[key] for key in ("pythons", "arguments", "environment")}
 
 

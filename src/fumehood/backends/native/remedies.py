@@ -2,7 +2,7 @@
 
 import os
 
-from fumehood.guest.linux import read_file
+from fumehood.shared.linux import read_file
 
 _OR_DOCKER = "or use backend='docker'"
 _SETTINGS = (

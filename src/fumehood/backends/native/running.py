@@ -9,7 +9,7 @@ from fumehood.backends.base import Usage
 from fumehood.backends.disk.suspect import Freezer
 from fumehood.backends.native import remedies
 from fumehood.errors import BackendUnavailable, ConfigError
-from fumehood.guest.linux import read_counter, read_file
+from fumehood.shared.linux import read_counter, read_file
 
 _FREEZE_SECONDS = 20
 

@@ -7,13 +7,12 @@ native-storage-v1/NAME/
 
 import asyncio
 import contextlib
-import fcntl
 import os
 import re
 import time
 from pathlib import Path
 
-from fumehood import home
+from fumehood import home, locks
 from fumehood.backends.native import folders, garbage, identity
 from fumehood.errors import BackendUnavailable, ConfigError
 
@@ -78,11 +77,10 @@ def _remove(folder: Path, lock: int) -> None:
 
 def _try_lock(folder: Path) -> int | None:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with contextlib.ExitStack() as undo, contextlib.suppress(BlockingIOError, FileNotFoundError):
+    with contextlib.ExitStack() as undo, contextlib.suppress(FileNotFoundError):
         lock = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
         undo.callback(os.close, lock)
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        is_current = os.path.samestat(os.fstat(lock), os.stat(folder / "lock"))
+        is_current = locks.lock_current(lock, folder / "lock")
         # A monitor that is killed lets go of the lock before its sandboxes have ended.
         if is_current and not identity.is_running(os.pread(lock, 200, 0)):
             undo.pop_all()

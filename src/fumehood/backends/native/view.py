@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import os
 
-from . import identity, kernel
-from .confine import IMAGE, LENT, scratch_folders
+from .confine import DEVICES, IMAGE, LENT, scratch_folders
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -13,7 +12,6 @@ if TYPE_CHECKING:
 
 
 _PROGRAM_FOLDERS = ("bin", "sbin", "share", "include")  # And every lib*.
-_DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 # What programs need from /etc. None of it is secret, or says who or where the host is.
 _FROM_ETC = (
     "alternatives",
@@ -55,7 +53,7 @@ class View:
         user, home = config["user"], config["home"]
         self.scratch = scratch_folders(home)
         self.image: str = config["image"].get("folder", "")
-        self._lent: str = config["image"].get("lent", "")
+        self.lent: str = config["image"].get("lent", "")
         self.binds: set[str] = set()
         self.links: dict[str, str] = {}
         self.files = {
@@ -91,33 +89,17 @@ class View:
             }
         )
 
-    def open_trees(self, host_id: int | None) -> dict[str, int]:
-        trees = {}
-        for path in self.binds:
-            trees[path] = kernel.copy_tree(path)
-            info = os.stat(path)
-            # Root's umask may have kept a Python from all other users, and so from ours.
-            closed = host_id is not None and not info.st_mode & 0o004 and not _is_system(path)
-            id_map = identity.id_map(info.st_uid, info.st_gid, host_id or 0) if closed else None
-            kernel.restrict_tree(trees[path], kernel.NO_DEVICES, id_map)
-        for name in _DEVICES:
-            for root in ("", IMAGE) if self.image else ("",):
-                trees[f"{root}/dev/{name}"] = kernel.copy_tree(f"/dev/{name}")
-        if self._lent:
-            trees[IMAGE + LENT] = kernel.copy_tree(self._lent)
-        return trees
-
     def lay_out(self, root: str) -> None:
         """Make the files, links and mount points under `root`."""
         self._lay_out(root, self._bound_folders, self.binds - self._bound_folders, self.links)
         if self.image:
-            self._lay_out(root + IMAGE, {LENT} if self._lent else set(), set(), {})
+            self._lay_out(root + IMAGE, {LENT} if self.lent else set(), set(), {})
 
     def _lay_out(
         self, root: str, bound_folders: set[str], bound_files: set[str], links: dict[str, str]
     ) -> None:
         folders = {"/proc", "/dev/pts", *self.scratch.values()} | bound_folders
-        files = {f"/dev/{name}": "" for name in _DEVICES} | self.files
+        files = {f"/dev/{name}": "" for name in DEVICES} | self.files
         files |= dict.fromkeys(bound_files, "")
         for folder in folders:
             os.makedirs(root + folder, exist_ok=True)
@@ -166,10 +148,6 @@ def _too_wide(path: str) -> bool:
     return path in ("/", "/home", "/root", "/etc", "/var", "/tmp") or (
         os.path.dirname(path) == "/home"
     )
-
-
-def _is_system(path: str) -> bool:
-    return path.startswith(("/usr/", "/etc/", "/lib", "/bin", "/sbin"))
 
 
 def _names_in(folder: str) -> list[str]:

@@ -10,9 +10,9 @@ from fumehood.backends.base import Boundary, Ending
 from fumehood.backends.providers.machine import ID, OWNER, OWNERS_MACHINE, Machine
 from fumehood.backends.providers.plan import Facts, Plan
 from fumehood.backends.providers.stream import CarriedStream
-from fumehood.backends.tasks import uninterrupted
 from fumehood.errors import BackendUnavailable, FumehoodError
 from fumehood.options import Options
+from fumehood.tasks import uninterrupted
 
 RENEWAL_SECONDS = 300.0
 

@@ -20,6 +20,7 @@ from fumehood.backends.providers.settings import Settings
 from fumehood.errors import BackendUnavailable, ConfigError, FumehoodError
 from fumehood.options import Options, images, remote
 from fumehood.options.model import GIB
+from fumehood.tasks import hang_up
 
 DEFAULT_IMAGE = "python:3.13-slim"
 START_SECONDS = 120.0
@@ -236,7 +237,7 @@ class _Command:
         await self._api.call("POST", f"{self._url}/input", {"data": text.decode()})
 
     async def close(self) -> None:
-        self._socket._response.close()  # A closing handshake could wait on a stalled peer.
+        await hang_up(self._socket.close)  # A closing handshake could wait on a stalled peer.
 
 
 async def _start_afresh() -> None:

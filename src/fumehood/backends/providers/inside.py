@@ -12,8 +12,8 @@ import os
 import resource
 import sys
 
-from ...guest import linux
 from ...guest import main as guest
+from ...shared import linux
 from ..native import confine, folders, kernel
 from ..native.kernel import NO_DEVICES, NO_EXEC, NO_SETUID, READ_ONLY
 

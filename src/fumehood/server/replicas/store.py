@@ -17,12 +17,12 @@ from typing import Any
 
 from fumehood.backends.kubernetes.api import Cluster, Object, Refused
 from fumehood.backends.kubernetes.plan import ROLE
-from fumehood.backends.tasks import uninterrupted
 from fumehood.errors import BackendUnavailable, ConfigError, FumehoodError, RateLimited
 from fumehood.server.replicas import objects
 from fumehood.server.replicas.leases import Leases, give_up
 from fumehood.store import Record
 from fumehood.store.records import Leftover
+from fumehood.tasks import uninterrupted
 
 TAG_LENGTH = 12
 

@@ -25,7 +25,7 @@ class Entry:
     def build(self) -> Path | None:
         return next(self._folder.glob("*"), None)
 
-    def locked(self) -> AbstractAsyncContextManager[None]:
+    def locked(self) -> AbstractAsyncContextManager[int]:
         self._folder.parent.mkdir(exist_ok=True)
         return locks.holding(self._folder.with_suffix(".lock"))
 

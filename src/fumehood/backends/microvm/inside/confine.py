@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import struct
 
-from ....guest import linux
-from ....guest.linux import signal
+from ....shared import linux
+from ....shared.linux import signal
 from ...native import kernel
 from ...native.kernel import NO_EXEC, NO_SETUID, READ_ONLY
 from . import layout

@@ -8,8 +8,8 @@ import select
 import sys
 import time
 
-from ....guest import linux
-from ....guest.linux import signal
+from ....shared import linux
+from ....shared.linux import signal
 from ...native import kernel
 from . import layout
 from .confine import Refused

@@ -13,9 +13,9 @@ import struct
 import sys
 import time
 
-from ....guest import linux
 from ....guest import main as guest
-from ....guest.linux import signal
+from ....shared import linux
+from ....shared.linux import signal
 from ...native import kernel
 from . import confine, engine, layout
 from .layout import CGROUP

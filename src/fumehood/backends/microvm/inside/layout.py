@@ -9,7 +9,7 @@ import stat
 import struct
 from _socket import AF_INET, SOCK_DGRAM, inet_aton, socket
 
-from ....guest import linux
+from ....shared import linux
 from ...native import folders, kernel
 from ...native.kernel import NO_DEVICES, NO_EXEC, NO_SETUID, READ_ONLY
 

@@ -1,9 +1,10 @@
-"""The few calls that the guest needs and the standard library lacks."""
+"""The few calls of Linux that the standard library lacks."""
 
 from __future__ import annotations
 
 import ctypes
 import os
+import resource
 import struct
 
 TYPE_CHECKING = False
@@ -66,6 +67,13 @@ def refusing_signals_to(pid: int) -> bytes:
     rows += [(if_equal, 0, 5, fcntl), (load, 0, 0, 24), (if_equal, 2, 3, set_signal)]
     rows += [(load, 0, 0, 16), (if_equal, 0, 1, pid), (answer, 0, 0, eperm)]
     return b"".join(struct.pack("HBBI", *row) for row in rows)
+
+
+def lower_limit(limit: int, value: int) -> None:
+    """For good, and never upward."""
+    ceiling = resource.getrlimit(limit)[1]
+    value = value if ceiling == resource.RLIM_INFINITY else min(value, ceiling)
+    resource.setrlimit(limit, (value, value))
 
 
 def close_above(last: int) -> None:

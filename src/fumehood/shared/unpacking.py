@@ -1,4 +1,4 @@
-"""Writes out a tree stream that may be hostile. The host runs this too, for downloads.
+"""Writes out a tree stream that may be hostile.
 
 Each entry is made by one plain name in a folder that we hold open, and no link is ever followed.
 So whatever the stream says, and whichever names the file system takes for the same, nothing is
@@ -12,8 +12,7 @@ import os
 
 from ..wire import tree
 from ..wire.frames import ProtocolError
-from .new_file import NewFile, temporary_name
-from .paths import ENTERING
+from .new_file import ENTERING, NewFile, temporary_name
 
 # The list of what was skipped must fit in one frame, however its characters are escaped.
 _MAX_SKIPPED, _SKIPPED_LENGTH = 100, 200

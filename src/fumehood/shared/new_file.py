@@ -1,4 +1,4 @@
-"""Writes a file so that it appears whole, or not at all. The host runs this too, for downloads."""
+"""Writes a file so that it appears whole, or not at all."""
 
 from __future__ import annotations
 
@@ -7,7 +7,9 @@ import os
 TEMPORARY_PREFIX = ".fumehood-partial-"
 
 _CREATING = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_NOFOLLOW
-
+# Without O_NONBLOCK, opening a pipe would wait for a writer.
+READING = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
+ENTERING = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 NOTE = ".in"
 notes: str | None = None

@@ -1,4 +1,4 @@
-"""Adds up what folders hold, at any depth. The host runs this too, on hostile folders."""
+"""Adds up what folders hold, at any depth. They may be hostile."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Reads a tree into batches of the tree stream. The host runs this too, for uploads.
+"""Reads a tree into batches of the tree stream.
 
 Every step is made from a descriptor and follows no link, so the tree may change meanwhile.
 """
@@ -12,7 +12,7 @@ import sys
 
 from ..wire import tree
 from ..wire.frames import MAX_PAYLOAD
-from .paths import READING
+from .new_file import READING
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
