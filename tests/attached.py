@@ -78,3 +78,9 @@ def stop_daemon(home, how=signal.SIGTERM):
     if pid := daemon_of(home):
         os.kill(pid, how)
         eventually(lambda: daemon_of(home) != pid, 60)
+
+
+async def call(peer, op, /, **arguments):
+    """Ask for an operation by its name, with arguments that no honest client would send."""
+    async with peer.exchange(op, arguments) as exchange:
+        return await exchange.receive()

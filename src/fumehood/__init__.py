@@ -10,12 +10,13 @@ if TYPE_CHECKING:
     from fumehood.client.blocking import Sandbox as Sandbox
     from fumehood.client.blocking_pool import Pool as Pool
     from fumehood.client.commands import Script as Script
-    from fumehood.client.file_records import FileEntry as FileEntry
-    from fumehood.client.file_records import FileEvent as FileEvent
-    from fumehood.client.file_records import FileMatch as FileMatch
-    from fumehood.client.file_records import Listing as Listing
     from fumehood.client.files import AsyncFiles as AsyncFiles
+    from fumehood.client.files import AsyncWatcher as AsyncWatcher
+    from fumehood.client.files import FileEvent as FileEvent
+    from fumehood.client.files import FileMatch as FileMatch
     from fumehood.client.files import Files as Files
+    from fumehood.client.files import Listing as Listing
+    from fumehood.client.files import Watcher as Watcher
     from fumehood.client.network import AsyncNetwork as AsyncNetwork
     from fumehood.client.network import Network as Network
     from fumehood.client.one_run import run as run
@@ -30,8 +31,6 @@ if TYPE_CHECKING:
     from fumehood.client.stored import list_sandboxes as list_sandboxes
     from fumehood.client.stored import list_snapshots as list_snapshots
     from fumehood.client.stored import sweep as sweep
-    from fumehood.client.watcher import AsyncWatcher as AsyncWatcher
-    from fumehood.client.watcher import Watcher as Watcher
     from fumehood.errors import ApplyConflict as ApplyConflict
     from fumehood.errors import AuditError as AuditError
     from fumehood.errors import BackendUnavailable as BackendUnavailable
@@ -43,6 +42,9 @@ if TYPE_CHECKING:
     from fumehood.errors import RateLimited as RateLimited
     from fumehood.errors import SandboxGone as SandboxGone
     from fumehood.errors import SandboxPaused as SandboxPaused
+    from fumehood.ops.files import FileEntry as FileEntry
+    from fumehood.ops.files import Transfer as Transfer
+    from fumehood.ops.sandbox import Stats as Stats
     from fumehood.options.mounts import Mount as Mount
     from fumehood.options.network_credentials import Credential as Credential
     from fumehood.options.rate_limiter import Permit as Permit
@@ -56,10 +58,8 @@ if TYPE_CHECKING:
     from fumehood.result import CellError as CellError
     from fumehood.result import Display as Display
     from fumehood.result import Result as Result
-    from fumehood.rpc.status import SandboxInfo as SandboxInfo
+    from fumehood.rpc.messages import SandboxInfo as SandboxInfo
     from fumehood.store.logs import LogEntry as LogEntry
-    from fumehood.supervisor.files import Transfer as Transfer
-    from fumehood.supervisor.stats import Stats as Stats
     from fumehood.workspace.changes import Change as Change
     from fumehood.workspace.withheld import Withheld as Withheld
 
@@ -71,7 +71,7 @@ _MODULES = {
     "AsyncPort": "client.ports",
     "AsyncProcess": "client.process",
     "AsyncSandbox": "client.asynchronous",
-    "AsyncWatcher": "client.watcher",
+    "AsyncWatcher": "client.files",
     "Attempt": "result",
     "AuditError": "errors",
     "BackendUnavailable": "errors",
@@ -81,14 +81,14 @@ _MODULES = {
     "Credential": "options.network_credentials",
     "Display": "result",
     "FailedJob": "client.batch",
-    "FileEntry": "client.file_records",
-    "FileEvent": "client.file_records",
-    "FileMatch": "client.file_records",
+    "FileEntry": "ops.files",
+    "FileEvent": "client.files",
+    "FileMatch": "client.files",
     "Files": "client.files",
     "FumehoodError": "errors",
     "FunctionError": "errors",
     "Job": "client.batch",
-    "Listing": "client.file_records",
+    "Listing": "client.files",
     "LogEntry": "store.logs",
     "Mount": "options.mounts",
     "Network": "client.network",
@@ -106,15 +106,15 @@ _MODULES = {
     "Result": "result",
     "Sandbox": "client.blocking",
     "SandboxGone": "errors",
-    "SandboxInfo": "rpc.status",
+    "SandboxInfo": "rpc.messages",
     "SandboxPaused": "errors",
     "Script": "client.commands",
     "Service": "options.services",
     "Snapshot": "client.stored",
-    "Stats": "supervisor.stats",
+    "Stats": "ops.sandbox",
     "Tokens": "options.tokens",
-    "Transfer": "supervisor.files",
-    "Watcher": "client.watcher",
+    "Transfer": "ops.files",
+    "Watcher": "client.files",
     "Withheld": "workspace.withheld",
     "arun": "client.asynchronous",
     "import_snapshot": "client.stored",

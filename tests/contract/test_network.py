@@ -580,7 +580,7 @@ def test_an_empty_list_shuts_the_network(box, web, nothing):
 @native
 @pytest.mark.parametrize("url", ["api", "cdn"])
 def test_uploads_are_capped(box, web, url):
-    box.network.update(max_upload=box._async._supervisor.network._gate.uploaded + (64 << 10))
+    box.network.update(max_upload=box._async._supervisor.network.gate.uploaded + (64 << 10))
     code = f"print(get({url}, 'POST', bytes(1000))); get({url}, 'POST', bytes(1 << 20))"
     result = run(box, web, code)
     assert result.stdout == "hello\n"

@@ -14,15 +14,15 @@ from fuzz._inputs import assert_one_line
 from fumehood import FumehoodError, Protections, Result, Script
 from fumehood.backends.base import Boundary, Ending
 from fumehood.client.commands import prepare
+from fumehood.ops import files, processes, sandbox
+from fumehood.ops.files import ENTRY, FileEntry, Transfer
 from fumehood.options import Options
 from fumehood.rpc import plain
 from fumehood.supervisor.core import Supervisor
-from fumehood.supervisor.files import ENTRY, Transfer
 from fumehood.supervisor.functions import Offer
-from fumehood.supervisor.stats import Stats
 from fumehood.wire import frames
 
-COVERS = [f"supervisor.{it}" for it in ("answers", "files", "interpreters", "outcome", "stats")]
+COVERS = [f"supervisor.{it}" for it in ("answers", "files", "interpreters", "outcome")]
 COVERS += [f"supervisor.{it}" for it in ("functions", "link", "processes")]
 
 _OPTIONS = Options(max_output=100, max_file=100)
@@ -93,24 +93,26 @@ class _Guest(Boundary):
 
 
 async def _spawn(supervisor):
-    pid = await supervisor.processes.spawn("1", prepare(["true"]))
-    return pid, await supervisor.processes.wait("1")
+    way = supervisor.entrance()
+    pid, _ = await way.perform(processes.Spawn("1", prepare(["true"])))
+    return pid, await way.perform(processes.Wait("1"))
 
 
 async def _cell(supervisor):
-    await supervisor.interpreters.start("1", "default", prepare(Script("1")), followable=False)
-    return await supervisor.processes.wait("1")
+    way = supervisor.entrance()
+    await way.perform(processes.StartCell("1", "default", prepare(Script("1")), False))
+    return await way.perform(processes.Wait("1"))
 
 
 async def _watch(supervisor):
-    return [row async for row in supervisor.files.watch("/a", True)]
+    return [row async for row in supervisor.entrance().stream(files.Watch("/a", True))]
 
 
 async def _upload(supervisor):
     async def nothing():
         yield b""
 
-    return await supervisor.files.put_tree("/a", nothing())
+    return await supervisor.perform(files.PutTree(nothing(), "/a"))
 
 
 async def _offer(supervisor):
@@ -125,17 +127,17 @@ _Entry = tuple[ENTRY]
 # Each call, and the type of what it gives.
 _CALLS = {
     b"greet": (lambda it: it.link.greet(), None),
-    b"execute": (lambda it: it.processes.execute("1", prepare(["true"])), Result),
+    b"execute": (lambda it: it.processes.execute(prepare(["true"])), Result),
     b"spawn": (_spawn, tuple[int, Result]),
     b"cell": (_cell, Result),
-    b"stats": (lambda it: it.stats(), Stats),
-    b"read": (lambda it: it.files.read("/a", 0, None), bytes),
-    b"stat": (lambda it: it.files.stat("/a", True), _Entry),
-    b"move": (lambda it: it.files.change("move", "/a", destination="/b"), None),
-    b"list": (lambda it: it.files.rows("list", "/a", ENTRY, 3), tuple[list[_Entry], bool]),
-    b"grep": (lambda it: it.files.rows("grep", "/a", (str, int, str), 3), tuple[list, bool]),
+    b"stats": (lambda it: it.perform(sandbox.Measure()), sandbox.Stats),
+    b"read": (lambda it: it.perform(files.Read("/a")), bytes),
+    b"stat": (lambda it: it.perform(files.Stat("/a")), FileEntry),
+    b"move": (lambda it: it.perform(files.Move("/a", "/b")), None),
+    b"list": (lambda it: it.perform(files.List("/a", 3)), tuple[list[_Entry], bool]),
+    b"grep": (lambda it: it.perform(files.Search("/a", "*", 3, None, "a")), tuple[list, bool]),
     b"watch": (_watch, list[tuple[str, str, bool]]),
-    b"upload": (_upload, tuple[*Transfer.__annotations__.values()]),
+    b"upload": (_upload, Transfer),
     b"offer": (_offer, None),
 }
 

@@ -14,9 +14,10 @@ from unittest import mock
 from fuzz._inputs import damaged, pieces, rows
 
 from fumehood import FumehoodError, FunctionError, Result
+from fumehood.ops import Notice, Operation, Upload
+from fumehood.ops.processes import Launch
 from fumehood.rpc import line, plain
-from fumehood.rpc.peer import Exchange, Peer, Room
-from fumehood.supervisor.processes import Launch
+from fumehood.rpc.peer import Peer, Room
 from fumehood.wire import frames
 
 COVERS = ["rpc.plain", "rpc.line", "rpc.peer"]
@@ -35,17 +36,37 @@ SEEDS = [
 ]
 
 
+class _Run(Operation[Launch]):
+    op = "run"
+    launch: Launch
+
+
+class _Pour(Upload[bytes]):
+    op = "pour"
+
+
+class _Note(Notice):
+    op = "note"
+    kind: Literal["a", "b"]
+    sizes: Mapping[str, tuple[int, ...]]
+
+
+class _Ask(Operation[Result]):
+    op = "ask"
+
+
 class _Handlers:
-    async def run(self, exchange: Exchange, launch: Launch) -> Launch:
+    async def run(self, op: _Run) -> Launch:
+        launch = op.launch
         assert type(launch.code) is bytes and all(type(it) is str for it in launch.env.values())
         assert launch.tty is None or list(map(type, launch.tty)) == [int, int]
         return launch
 
-    async def pour(self, exchange: Exchange) -> bytes:
-        return b"".join([piece async for piece in exchange.rest()])
+    async def pour(self, op: _Pour) -> bytes:
+        return b"".join([piece async for piece in op.pieces])
 
-    def note(self, kind: Literal["a", "b"], sizes: Mapping[str, tuple[int, ...]]) -> None:
-        assert kind in ("a", "b") and all(type(it) is tuple for it in sizes.values())
+    def note(self, op: _Note) -> None:
+        assert op.kind in ("a", "b") and all(type(it) is tuple for it in op.sizes.values())
 
 
 class _Connection:
@@ -83,9 +104,9 @@ def check(data):
 
 
 async def _serve(connection):
-    peer, handlers = Peer(serving=True, room=Room(1 << 20)), _Handlers()
-    peer.handlers |= {name: getattr(handlers, name) for name in ("run", "pour", "note")}
-    asking = asyncio.create_task(peer.call("ask", Result))
+    peer = Peer(serving=True, room=Room(1 << 20))
+    peer.serve(_Handlers())
+    asking = asyncio.create_task(peer.perform(_Ask()))
     greeting, early = await line.hear_greeting(connection)
     await peer.line.carry(connection, greeting["received"], early, None)
     accepted = not peer.line.ended

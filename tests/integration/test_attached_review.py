@@ -13,9 +13,10 @@ from workspaces import described, found, make, repository
 
 from fumehood import AsyncSandbox, ConfigError, FumehoodError, Sandbox
 from fumehood.home import state_folder
-from fumehood.rpc.peer import Exchange
+from fumehood.ops import files
+from fumehood.rpc.messages import Populate
 from fumehood.rpc.session import Session
-from fumehood.rpc.work import Work
+from fumehood.supervisor.entrance import Entrance
 from fumehood.wire import tree
 
 pytestmark = pytest.mark.backends("native")
@@ -150,7 +151,7 @@ async def test_a_server_gets_the_workspace_once_and_names_no_folder(root, tmp_pa
         assert (box.options.workspace, box.options.audit) == (str(root), None)
         await box.files.remove("a")
         session = sessions[0]
-        again = session.peer.call("populate", described=describe(session))
+        again = session.peer.perform(Populate(describe(session)))
         with pytest.raises(FumehoodError, match="sent once"):
             await on_remote.there(again)
         assert not await box.files.exists("a")
@@ -158,15 +159,17 @@ async def test_a_server_gets_the_workspace_once_and_names_no_folder(root, tmp_pa
 
 @pytest.mark.parametrize("name", ["../outside", "..", "new"])
 def test_a_lying_server_writes_nothing_outside(root, tmp_path, monkeypatch, name):
-    async def look(self, call: Exchange, words: bytes, since: int, run: str) -> None:
-        await call.send(f"1/{name}\0.\0".encode())
+    async def lie(op):
+        if isinstance(op, files.Survey):
+            yield f"1/{name}\0.\0".encode()
+        else:
+            planted = tree.HEADER.pack(tree.FILE, 1, 0o644, 10, 0, 1) + b"../outside!"
+            yield tree.HEADER.pack(tree.FOLDER, 0, 0o755, 0, 0, 0) + planted
 
-    async def get(self, call: Exchange, path: str, only: bytes, max_file: int) -> None:
-        planted = tree.HEADER.pack(tree.FILE, 1, 0o644, 10, 0, 1) + b"../outside!"
-        await call.send(tree.HEADER.pack(tree.FOLDER, 0, 0o755, 0, 0, 0) + planted)
+    def stream(self, op, honest=Entrance.stream):
+        return honest(self, op) if getattr(op, "question", "") == "mark" else lie(op)
 
-    monkeypatch.setattr(Work, "_workspace_look", look)
-    monkeypatch.setattr(Work, "_files_get_tree", get)
+    monkeypatch.setattr(Entrance, "stream", stream)
     with Sandbox(workspace=root, **on_remote.keywords()) as box:
         assert box.exec("true").ok
         with pytest.raises(FumehoodError, match="broke the protocol"):

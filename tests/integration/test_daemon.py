@@ -69,8 +69,8 @@ def test_a_client_that_comes_as_the_daemon_goes_gets_the_next(home):
 @pytest.mark.slow
 def test_a_daemon_of_another_version_says_how_to_go_on(home, monkeypatch):
     Sandbox.open("kept").close()
-    monkeypatch.setattr(line, "PROTOCOL", 2)
-    with pytest.raises(BackendUnavailable, match=f"version 1 .*kill {daemon_of(home)}"):
+    monkeypatch.setattr(line, "PROTOCOL", line.PROTOCOL + 1)
+    with pytest.raises(BackendUnavailable, match=f"version 2 .*kill {daemon_of(home)}"):
         Sandbox.open("kept")
 
 

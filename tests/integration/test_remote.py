@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler
 
+import attached
 import network_servers
 import pytest
 from server_process import serving
@@ -233,12 +234,15 @@ def test_a_key_can_only_tighten(server, tmp_path):
 
 async def test_the_server_refuses_what_our_client_would_not_send(server, tmp_path):
     for own in ({"audit": f"{tmp_path}/log"}, {"workspace": str(tmp_path)}, {"trust": ("/x",)}):
-        peer, _ = await connect(remote.place(resolve(at(server))).dial, {})
+        peer, _ = await connect(remote.place(resolve(at(server))).dial)
         with pytest.raises(PolicyDenied, match=next(iter(own))):
-            await peer.call("open", options=codec.to_wire(Options(**own)), populate=True)
-        with pytest.raises(PolicyDenied):
-            await peer.call("ports.listen", inside=80, host="127.0.0.1", port=0)
+            await attached.call(peer, "open", options=codec.to_wire(Options(**own)), populate=True)
         await hang_up(peer)
+    peer, _ = await connect(remote.place(resolve(at(server))).dial)
+    await attached.call(peer, "open", options=codec.to_wire(Options()))
+    with pytest.raises(PolicyDenied):
+        await attached.call(peer, "ports.listen", inside=80, host="127.0.0.1", port=0)
+    await hang_up(peer)
 
 
 def test_quotas_hold(server, tmp_path):
@@ -273,13 +277,13 @@ def test_calls_keep_to_the_keys_rate(server):
 
 async def test_no_call_reaches_another_keys_things(server):
     from fumehood.manager import Manager
+    from fumehood.rpc.policy import SessionPolicy
     from fumehood.rpc.service import Service
     from fumehood.rpc.session import Session
-    from fumehood.rpc.terms import Terms
 
     where = at(server, server.new_key("victim"))
     dial = remote.place(resolve(at(server, server.new_key("other")))).dial
-    own, welcome = await connect(remote.place(resolve(where)).dial, {})
+    own, welcome = await connect(remote.place(resolve(where)).dial)
     box = await fumehood.AsyncSandbox.open("box", functions={"beat": int}, **where)
     process, snapshot = await box.spawn("cat"), await box.snapshot("kept")
     await box.close()
@@ -287,9 +291,10 @@ async def test_no_call_reaches_another_keys_things(server):
     waiting = asyncio.create_task(box.run("beat()"))
     plain, launch = codec.to_wire(Options()), {"program": {"shell": "true"}}
     id, path, look = {"id": process._id}, {"path": "/workspace"}, {"words": b"", "since": 0}
+    cell = {"program": {"script": {"language": "bash", "name": "a", "args": []}}}
     refused = {
         "open": {"options": plain, "name": "box", "id": box._proxy.id, "start": False},
-        **{op: {} for op in "describe start stop resume destroy stats logs".split()},  # noqa: SIM905
+        **{op: {} for op in "describe start stop resume halt destroy stats logs".split()},  # noqa: SIM905
         "snapshot": {"name": None},
         "restore": {"snapshot": snapshot.id},
         "fork": {"name": "stolen"},
@@ -303,21 +308,23 @@ async def test_no_call_reaches_another_keys_things(server):
         "processes.wait": id,
         "processes.kill": {**id, "signal": 9},
         "processes.resize": {**id, "rows": 1, "columns": 1},
-        "interpreters.start": {**id, "name": "", "launch": launch, "followable": False},
-        "interpreters.reset": {"name": "", "language": None},
+        "interpreters.start": {**id, "context": "a", "launch": cell, "followable": False},
+        "interpreters.reset": {"context": "a", "language": None},
         "files.write": {"files": {"f": b""}},
         "files.read": {**path, "offset": 0, "size": None},
         "files.stat": {**path, "follow": True},
-        "files.change": {**path, "action": "mkdir", "terms": {}},
+        "files.mkdir": path,
+        "files.remove": path,
+        "files.move": {**path, "destination": "a"},
         "files.entries": {**path, "limit": 1},
-        "files.search": {**path, "limit": 1, "timeout": None, "terms": {}},
+        "files.search": {**path, "limit": 1, "timeout": None, "glob": "*"},
         "files.watch": {**path, "recursive": True},
         "files.put_tree": {**path, "file_name": ""},
         "files.get_tree": {**path, "only": None, "max_file": None},
-        "workspace.mark": {**look, "run": ""},
-        "workspace.look": {**look, "run": ""},
+        "files.survey": {**look, "question": "look", "run": ""},
         "ports.listen": {"inside": 80, "host": "127.0.0.1", "port": 0},
         "ports.wait": {"inside": 80, "timeout": 1},
+        "ports.close": {"host": "127.0.0.1", "port": 80},
         "ports.connect": {"port": 80},
     }
     empty = {
@@ -326,28 +333,27 @@ async def test_no_call_reaches_another_keys_things(server):
         "snapshots.list": {},
         "snapshots.delete": {"reference": snapshot.id},
         "processes.abandon": id,
-        "ports.close": {"host": "127.0.0.1", "port": 80},
         "pause": {},
         "close": {},
     }
     notices = {"broken": {"how": ""}, "processes.forget": id, "cancel": {"number": 1}}
     notices["processes.unread"] = {**id, "reader": "r"}
-    served = Session(Service(Manager(server.folder / "unused")), Terms()).peer.handlers
+    served = Session(Service(Manager(server.folder / "unused")), SessionPolicy()).peer.handlers
     assert served.keys() == {*refused, *empty, *notices, "snapshots.import"}
 
-    peer, _ = await connect(dial, {})
+    peer, _ = await connect(dial)
     for op, arguments in refused.items():
         with pytest.raises((SandboxGone, ConfigError, PolicyDenied)) as raised:
-            await peer.call(op, **arguments)
+            await attached.call(peer, op, **arguments)
         assert "wrong arguments" not in str(raised.value), op
     for op, arguments in notices.items():
-        peer.tell(op, **arguments)
+        peer._open(op, **arguments).close()
     for op, arguments in empty.items():
-        assert not await peer.call(op, **arguments), op
+        assert not await attached.call(peer, op, **arguments), op
     await hang_up(peer)
-    peer, _ = await connect(dial, {})
+    peer, _ = await connect(dial)
     with pytest.raises(ConfigError, match="snapshot"):
-        await peer.call("open", options=codec.to_wire(Options(snapshot=snapshot.id)))
+        await attached.call(peer, "open", options=codec.to_wire(Options(snapshot=snapshot.id)))
     await hang_up(peer)
     transport = await dial()
     await line.greet(transport, session=welcome.session, received=0)
@@ -355,8 +361,8 @@ async def test_no_call_reaches_another_keys_things(server):
     transport.close()
 
     # The control: all is as it was, and its own key does find it.
-    assert [it["id"] for it in await own.call("snapshots.list")] == [snapshot.id]
-    assert (await own.call("open", **refused["open"]))["id"] == box._proxy.id
+    assert [it["id"] for it in await attached.call(own, "snapshots.list")] == [snapshot.id]
+    assert (await attached.call(own, "open", **refused["open"]))["id"] == box._proxy.id
     assert [it.pid for it in await box.processes()] == [process.pid] and not waiting.done()
     waiting.cancel()
     await hang_up(own)

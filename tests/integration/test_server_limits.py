@@ -15,15 +15,15 @@ from server_process import PATIENCE, ok
 
 from fumehood import AsyncSandbox, RateLimited, SandboxGone, Script, import_snapshot
 from fumehood.backends import connect
-from fumehood.manager import booting, member
+from fumehood.manager import booting
+from fumehood.ops.processes import Launch
 from fumehood.options import resolve
 from fumehood.server import app, bodies, listener, tenant
 from fumehood.server.e2b.boxes import BOXES
 from fumehood.server.keys import Key
 from fumehood.server.service import Service
 from fumehood.server.site import Site
-from fumehood.supervisor import holdings
-from fumehood.supervisor.processes import Launch
+from fumehood.supervisor import holdings, snapshotting
 
 pytestmark = pytest.mark.backends("native")
 
@@ -341,7 +341,7 @@ async def test_a_keys_commands_hold_bounded_memory(here, monkeypatch):
 
 @pytest.mark.parametrize("front", ["json", "attach"])
 async def test_leaving_early_does_not_pass_the_snapshot_quota(here, monkeypatch, front):
-    api, gate = here.client(max_snapshots=1), hold(monkeypatch, member, "take")
+    api, gate = here.client(max_snapshots=1), hold(monkeypatch, snapshotting, "take")
     async with await AsyncSandbox.open("box", **api.remote) as box:
         first = box.snapshot() if front == "attach" else api.post(f"{BOX}/snapshots")
         leaving = asyncio.ensure_future(first)
@@ -372,9 +372,9 @@ async def test_a_sandbox_that_is_starting_does_not_outlive_its_key(here, monkeyp
 
 async def test_a_step_that_drags_on_does_not_put_off_a_revocation(here, monkeypatch):
     async def endless(supervisor, **_):
-        await supervisor.processes.execute("endless", Launch(program={"shell": "sleep 600"}))
+        await supervisor.processes.execute(Launch(program={"shell": "sleep 600"}))
 
-    monkeypatch.setattr(member, "take", endless)
+    monkeypatch.setattr(snapshotting, "take", endless)
     monkeypatch.setattr("fumehood.server.service._STOP_SECONDS", 0.1)
     api = here.client()
     ok(await api.post("/v1/sandboxes", json={"name": "box"}))

@@ -63,7 +63,7 @@ async def execute(guest, timeout=None, **options):
     supervisor = Supervisor(guest, resolve(options))
     try:
         await supervisor.link.greet()
-        return await supervisor.processes.execute("1", prepare(["true"], timeout=timeout))
+        return await supervisor.processes.execute(prepare(["true"], timeout=timeout))
     finally:
         await supervisor.close()
 
@@ -101,7 +101,7 @@ async def test_the_host_enforces_the_timeout_on_a_guest_that_will_not():
         yield frame(frames.DATA, channel, b"so far", frames.STDOUT)
 
     supervisor = Supervisor(guest := Scripted(answer=answer), resolve({}))
-    result = await supervisor.processes.execute("1", prepare(["true"], timeout=0.05))
+    result = await supervisor.processes.execute(prepare(["true"], timeout=0.05))
     assert (result.status, result.stdout, guest.destroyed) == ("timeout", "so far", True)
 
 

@@ -20,6 +20,7 @@ LAYERS = [
     {"backends"},
     {"firewall", "workspace"},
     {"audit", "snapshots", "store"},
+    {"ops"},
     {"supervisor"},
     {"manager"},
     {"rpc"},

@@ -7,6 +7,7 @@ import socket
 from dataclasses import replace
 
 import pytest
+from attached import call
 
 import fumehood
 from fumehood import AsyncSandbox, ConfigError, PolicyDenied, SandboxGone
@@ -16,9 +17,9 @@ from fumehood.manager import Manager, codec
 from fumehood.options import Options
 from fumehood.rpc import line, plain
 from fumehood.rpc.connection import connect, hang_up
+from fumehood.rpc.policy import SessionPolicy
 from fumehood.rpc.proxy import Place
 from fumehood.rpc.service import Service
-from fumehood.rpc.terms import Terms
 
 pytestmark = pytest.mark.backends("native")
 
@@ -28,7 +29,7 @@ class Network:
 
     def __init__(self, service):
         self.service = service
-        self.terms = Terms(owner="tenant", grace=60)
+        self.terms = SessionPolicy(owner="tenant", grace=60)
         self.is_up = True
         self.ends = []
         self.serving = set()
@@ -129,8 +130,8 @@ async def test_a_client_that_goes_silent_is_given_up_and_holds_little(network):
     near, _ = network.ends[-1]
     reads = [asyncio.create_task(box.files.read("large")) for _ in range(40)]
     begun = []
-    read = supervisor.files.read
-    supervisor.files.read = lambda *arguments: begun.append(1) or read(*arguments)
+    read = supervisor.files._contents
+    supervisor.files._contents = lambda *arguments: begun.append(1) or read(*arguments)
     near.data_received = lambda data: None
     await until(lambda: begun)
     near.write = lambda data: asyncio.sleep(0)
@@ -154,12 +155,14 @@ async def test_ports_listen_on_the_clients_side_unless_the_terms_say_otherwise(n
         assert (await reader.read()).endswith(data)
         writer.close()
         with pytest.raises(PolicyDenied):
-            await box._proxy.call("ports.listen", inside=8000, host="127.0.0.1", port=0)
+            await call(
+                await box._proxy.peer(), "ports.listen", inside=8000, host="127.0.0.1", port=0
+            )
     assert port.closed
 
 
 async def test_the_terms_vet_options_and_updates_and_bound_requests(network):
-    class Strict(Terms):
+    class Strict(SessionPolicy):
         def vet(self, options):
             if options.allow:
                 raise PolicyDenied("no network")
@@ -195,13 +198,13 @@ async def test_owners_share_nothing(network):
         await first.files.write("file", "")
         snapshot = await first.snapshot()
         [token] = network.service.sessions
-        network.terms = Terms(owner="other")
+        network.terms = SessionPolicy(owner="other")
         async with await AsyncSandbox.open("same", backend="far") as second:
             assert not await second.files.exists("file")
             with pytest.raises(ConfigError, match="snapshot"):
                 await second.restore(snapshot)
-            assert await second._proxy.call("snapshots.list") == []
-            assert len(await second._proxy.call("list", labels=None, state=None)) == 1
+            assert await call(await second._proxy.peer(), "snapshots.list") == []
+            assert len(await call(await second._proxy.peer(), "list", labels=None, state=None)) == 1
         transport = await network.dial()
         await line.greet(transport, session=token, received=0)
         assert (await line.hear_greeting(transport))[0]["error"] == "SandboxGone"
@@ -210,10 +213,10 @@ async def test_owners_share_nothing(network):
 
 
 async def test_malformed_calls_are_refused_and_the_session_goes_on(network, caplog):
-    peer, _ = await connect(network.dial, {"status": Ignoring().status})
+    peer, _ = await connect(network.dial)
     with pytest.raises(SandboxGone):
-        await peer.call("stats")
-    await peer.call("open", options=codec.to_wire(Options(backend="native")))
+        await call(peer, "stats")
+    await call(peer, "open", options=codec.to_wire(Options(backend="native")))
     shell = {"program": {"shell": "true"}}
     for op, arguments in [
         ("nothing", {}),
@@ -228,24 +231,21 @@ async def test_malformed_calls_are_refused_and_the_session_goes_on(network, capl
         ("processes.execute", {"launch": {**shell, "timeout": -1}}),
         ("processes.execute", {"launch": {**shell, "tty": [0, 1]}}),
         ("processes.execute", {"launch": {**shell, "stdin": {"\0": 5}}}),
-        ("interpreters.start", {"id": "1", "name": "", "launch": shell, "followable": False}),
+        ("interpreters.start", {"id": "1", "context": "a", "launch": shell, "followable": False}),
         ("files.read", {"path": "/workspace", "offset": -1, "size": None}),
-        ("files.change", {"action": "write", "path": "/workspace", "terms": {}}),
-        ("files.change", {"action": "mkdir", "path": "/tmp/x", "terms": {"roots": ["/"]}}),
+        ("files.mkdir", {"path": "/tmp/x", "roots": ["/"]}),
+        ("files.put_tree", {"path": "/workspace", "pieces": []}),
+        ("network.update", {"changes": {"allow": ["example.com"]}}),
+        ("envd.describe", {"path": "/workspace"}),
         ("update", {"changes": {"memory": 1}}),
         ("stop", {}),
     ]:
         with pytest.raises(ConfigError):
-            await peer.call(op, **arguments)
-    assert (await peer.call("processes.execute", fumehood.Result, launch=shell)).ok
+            await call(peer, op, **arguments)
+    assert (await call(peer, "processes.execute", launch=shell))["exit_code"] == 0
     assert caplog.records == []
     await hang_up(peer)
     await until(lambda: network.service.idle)
-
-
-class Ignoring:
-    def status(self, status: dict) -> None:
-        pass
 
 
 @pytest.mark.parametrize(
@@ -253,10 +253,10 @@ class Ignoring:
     [
         b"x" * 5000,
         b"[]\n",
-        b'{"protocol": 2}\n',
-        b'{"protocol": 1, "received": 7}\n',
-        b'{"protocol": 1, "received": 0}\n' + b"\xff" * 64,
-        b'{"protocol": 1, "received": 0}\n' + bytes(12) + b"\x10" + b"\xff" * 16,
+        b'{"protocol": 1}\n',
+        b'{"protocol": 2, "received": 7}\n',
+        b'{"protocol": 2, "received": 0}\n' + b"\xff" * 64,
+        b'{"protocol": 2, "received": 0}\n' + bytes(12) + b"\x10" + b"\xff" * 16,
     ],
     ids=range(6),
 )

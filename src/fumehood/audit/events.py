@@ -47,10 +47,67 @@ class SandboxStarted(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class SandboxEnded(Event):
+    """A sandbox has gone, or a named one has stopped."""
+
     type = "sandbox.ended"
     reason: str
     limit: str | None = None
     duration: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class SandboxPaused(Event):
+    """All that runs in a sandbox has been frozen."""
+
+    type = "sandbox.paused"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SandboxResumed(Event):
+    """A paused sandbox goes on."""
+
+    type = "sandbox.resumed"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SnapshotTaken(Event):
+    """A copy of a sandbox's files has been stored. A fork and a diff each take one too."""
+
+    type = "snapshot.taken"
+    snapshot: str
+    """Its id."""
+    name: str | None = None
+    size: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class _PortEvent(Event):
+    port: int
+    """In the sandbox."""
+    host: str | None = None
+    host_port: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class PortOpened(_PortEvent):
+    """A port has been exposed. With no `host`, a preview or a remote client has first used it."""
+
+    type = "port.opened"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PortClosed(_PortEvent):
+    """A port has been closed before the sandbox's end."""
+
+    type = "port.closed"
+
+
+@dataclass(frozen=True, kw_only=True)
+class FunctionCalled(Event):
+    """A host function is about to run for the code. Its arguments are not recorded."""
+
+    type = "function.called"
+    name: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,13 +165,13 @@ class FileChanged(Event):
 
     type = "file.changed"
     action: str
-    """write, upload, mkdir, remove, move, apply or undo."""
+    """The call, such as write, move or apply."""
     path: str
     size: int | None = None
     sha256: str | None = None
     destination: str | None = None
     change: str | None = None
-    """On the host: added, modified or deleted."""
+    """On the host: added, modified or deleted. In the sandbox: what the call set, if anything."""
     failure: str | None = None
     """Set if the call failed, when it may have done only part of its work, or none."""
 
@@ -133,6 +190,8 @@ class Connection(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class Denied(Event):
+    """Something was refused."""
+
     type = "denied"
     kind: str
     """network, file, apply, rate or tool."""
@@ -148,6 +207,14 @@ class EventsDropped(Event):
     type = "events.dropped"
     count: int
     reason: str
+
+
+BY_TYPE: dict[str, type[Event]] = {
+    kind.type: kind
+    for base in (Event, _RunEvent, _PortEvent)
+    for kind in base.__subclasses__()
+    if hasattr(kind, "type")
+}
 
 
 @lru_cache(maxsize=1)

@@ -19,7 +19,7 @@ _MOST_TEXT = 4096
 # Our own words and digests. All other text is scrubbed.
 _OURS = frozenset(
     "kind language code_sha256 sha256 policy status limit action change backend isolation".split()  # noqa: SIM905
-)
+) | {"snapshot"}
 
 
 class Recorder:
@@ -32,11 +32,11 @@ class Recorder:
         """Those that credentials' functions have given."""
         self._learned: Collection[bytes] = ()
         self._log = Log.at(options.audit) if options.audit else None
-        self._hooks = options.hooks
+        self.hooks = options.hooks
         if traced:
             from fumehood.audit import spans
 
-            self._hooks += (spans.hook,)
+            self.hooks += (spans.hook,)
         _refuse_a_log_within_reach(options)
         self.learn(options)
         self._tenant = options.tenant and self.scrubber.scrub(options.tenant, _MOST_TEXT)
@@ -68,10 +68,10 @@ class Recorder:
         event.__dict__.update(time=time.time(), sandbox=self.sandbox, tenant=self._tenant, **fields)
         if self._log:
             (self._log.require if required else self._log.add)(event)
-        if self._hooks:
+        if self.hooks:
             from fumehood.audit import hooks
 
-            hooks.deliver(self._hooks, event)
+            hooks.deliver(self.hooks, event)
 
     def denied(self, kind: str, target: str | None, reason: object) -> None:
         retry_after = getattr(reason, "retry_after", None)
@@ -81,10 +81,10 @@ class Recorder:
 
     async def settle(self) -> None:
         """Let quick hooks catch up, before a call returns to the user."""
-        if self._hooks:
+        if self.hooks:
             from fumehood.audit import hooks
 
-            await hooks.settle(self._hooks)
+            await hooks.settle(self.hooks)
 
     def apply(self, changes: "ChangeSet") -> str | None:
         """`workspace.apply.apply`, recorded. It blocks, as that does."""
@@ -116,10 +116,10 @@ class Recorder:
         self._settle_blocking()
 
     def _settle_blocking(self) -> None:
-        if self._hooks:
+        if self.hooks:
             from fumehood.audit import hooks
 
-            hooks.settle_blocking(self._hooks)
+            hooks.settle_blocking(self.hooks)
 
     def _scrub(self, text: str, most: int) -> str:
         if (in_use := self.secrets_in_use()) is not self._learned:

@@ -1,5 +1,7 @@
-"""Turns the firewall's decisions into events. The code chooses how many there are, so they are
-rationed: without that, it could fill the host's disk through the log."""
+"""Records what the code itself does: its connections, and its calls of host functions.
+
+It chooses how many there are, so they are rationed, or it could fill the host's disk with them.
+"""
 
 import time
 
@@ -8,6 +10,7 @@ from fumehood.audit import events
 from fumehood.audit.recorder import Recorder
 
 CONNECTIONS = (10_000, 100)
+CALLS = (10_000, 100)
 DENIALS = (1000, 10)
 """How many are recorded at once, and then each second."""
 
@@ -31,6 +34,8 @@ class _Ration:
 
 
 class Traffic:
+    """The rations of one sandbox."""
+
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         # Apart, so that a flood of denials cannot hide a connection that went through.
@@ -38,6 +43,7 @@ class Traffic:
             True: _Ration("connections", *CONNECTIONS),
             False: _Ration("network denials", *DENIALS),
         }
+        self._calls = _Ration("calls of host functions", *CALLS)
         self._last_lookup: tuple[str, float] = ("", 0.0)
 
     def watch(self, entry: Entry) -> None:
@@ -59,10 +65,14 @@ class Traffic:
             target = f"{entry.method} {place}{entry.path or ''}" if entry.method else place
             self._recorder.denied("network", target, entry.reason)
 
+    def function_called(self, name: str) -> None:
+        if self._calls.take():
+            self._recorder.emit(events.FunctionCalled, name=name)
+
     def flush(self) -> None:
         """Say how many were left out. Called as a run or the sandbox ends."""
         self._last_lookup = ("", 0.0)
-        for ration in self._rations.values():
+        for ration in (*self._rations.values(), self._calls):
             if count := ration.dropped:
                 ration.dropped = 0
                 reason = f"too many {ration.what}"

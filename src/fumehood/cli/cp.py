@@ -17,7 +17,7 @@ from fumehood.options import values
 
 if TYPE_CHECKING:
     from fumehood import Sandbox
-    from fumehood.supervisor.files import Transfer
+    from fumehood.ops.files import Transfer
 
 _MOST_NAMED = 5
 

@@ -12,7 +12,7 @@ from fumehood.options.values import quoted
 
 if TYPE_CHECKING:
     from fumehood.cli.naming import Site
-    from fumehood.rpc.status import SandboxInfo
+    from fumehood.rpc.messages import SandboxInfo
 
 _STATES = ("running", "paused", "stopped")
 _DOCKER_WORDS = {"status": "state", "exited": "stopped"}

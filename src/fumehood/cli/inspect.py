@@ -22,13 +22,13 @@ def command(names: tuple[str, ...], **flags: Any) -> int:
 
     def from_server(name: str) -> dict[str, Any]:
         from fumehood.client.background import call
-        from fumehood.rpc.status import Description
+        from fumehood.rpc.messages import Describe
 
         if name not in listed():
             raise naming.missing(name)
         with site.attach(name) as box:
             assert box._async._proxy
-            described = call(box._async._proxy.call("describe", Description))
+            described = call(box._async._proxy.perform(Describe()))
         return listed()[name] | {"options": described.options["options"]}
 
     def describe(name: str) -> None:

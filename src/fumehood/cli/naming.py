@@ -17,7 +17,7 @@ from fumehood.options.table import OPTIONS
 
 if TYPE_CHECKING:
     from fumehood import Sandbox
-    from fumehood.rpc.status import SandboxInfo
+    from fumehood.rpc.messages import SandboxInfo
     from fumehood.store import Record
 
 SOME_FAILED = 1
@@ -84,13 +84,13 @@ class Site:
 
 
 def missing(name: str) -> SandboxGone:
-    from fumehood.rpc.status import MISSING
+    from fumehood.rpc.messages import MISSING
 
     return SandboxGone(f"{MISSING} {name!r}; `fumehood ls -a` lists them")
 
 
 def is_missing(error: Exception) -> bool:
-    from fumehood.rpc.status import MISSING
+    from fumehood.rpc.messages import MISSING
 
     return isinstance(error, SandboxGone) and str(error).startswith(MISSING)
 

@@ -102,7 +102,7 @@ class _Meter:
             self._held.popitem()[1].close()
 
     def _sample(self, name: str) -> Sample:
-        from fumehood.supervisor.stats import Stats
+        from fumehood.ops.sandbox import Stats
 
         box = self._held.pop(name, None) or self._site.attach(name)
         try:

@@ -1,42 +1,41 @@
 """`AsyncSandbox` and `arun`."""
 
 import asyncio
-import itertools
 import os
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from types import EllipsisType
-from typing import TYPE_CHECKING, Literal, Self, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
 from fumehood.client import background, commands, places
 from fumehood.client.commands import Command, Data, Script
-from fumehood.client.process import AsyncProcess, Piece, check_loop
+from fumehood.client.process import AsyncProcess, Piece, begin, check_loop, new_id
 from fumehood.errors import ConfigError, SandboxGone
+from fumehood.ops import Way, processes
+from fumehood.ops.files import Write
+from fumehood.ops.processes import Launch
+from fumehood.ops.sandbox import Measure, Pause, Resume, Stats, UpdateNetwork
 from fumehood.options import OptionKeywords, Options, resolve
 from fumehood.protections import Protections
 from fumehood.result import Result
 from fumehood.supervisor.core import Supervisor
 from fumehood.supervisor.link import kept_as
-from fumehood.supervisor.processes import Launch
 
 if TYPE_CHECKING:
     from fumehood.client.files import AsyncFiles
     from fumehood.client.network import AsyncNetwork
     from fumehood.client.ports import AsyncPort
     from fumehood.client.stored import Snapshot
-    from fumehood.client.supervised import Supervised
     from fumehood.rpc.proxy import Proxy
     from fumehood.store import LogEntry
     from fumehood.supervisor.review import BaseReview
-    from fumehood.supervisor.stats import Stats
     from fumehood.workspace.changes import Change, Paths
     from fumehood.workspace.withheld import Withheld
 
 State = Literal["running", "paused", "stopped", "gone"]
 
 _ROOMY = 16  # With fewer `pids`, one process more might be reported as a limit hit.
-_ids = itertools.count()
 
 
 class AsyncSandbox:
@@ -56,6 +55,7 @@ class AsyncSandbox:
         """A handle on a sandbox that someone else owns. Closing or dropping it ends nothing."""
         sandbox = cls._from_options(supervisor.network.options)
         sandbox._supervisor, sandbox._owned = supervisor, False
+        sandbox._entrance = supervisor.entrance()
         return sandbox
 
     @classmethod
@@ -73,13 +73,15 @@ class AsyncSandbox:
     def _set_up(self, options: Options) -> None:
         self._options = options
         self._owned = True
-        self._supervisor: Supervised | None = None
+        self._supervisor: Supervisor | Proxy | None = None
+        self._entrance: Way | None = None
         self._proxy: Proxy | None = None
         """`_supervisor` too, if another process runs the sandbox."""
         self._ahead = False
         self._starting = False
         self._closed = False
         self._spawned: list[AsyncProcess] = []
+        self._handles: weakref.WeakValueDictionary[str, AsyncProcess] | None = None
 
     @property
     def name(self) -> str | None:
@@ -97,13 +99,9 @@ class AsyncSandbox:
     @property
     def state(self) -> State:
         """One of "running", "paused", "stopped" and "gone". After a detach, the last one seen."""
-        if self._proxy:
-            return self._proxy.state
         if self._supervisor is None:
             return "gone" if self._closed else "stopped"
-        if not self.alive:
-            return "gone"
-        return "paused" if self._supervisor.paused else "running"
+        return self._supervisor.state
 
     @property
     def protections(self) -> Protections:
@@ -115,7 +113,7 @@ class AsyncSandbox:
         """Read, write, search and copy its files."""
         from fumehood.client.files import AsyncFiles
 
-        return AsyncFiles(self)
+        return AsyncFiles(self, self._way)
 
     @property
     def network(self) -> "AsyncNetwork":
@@ -169,11 +167,11 @@ class AsyncSandbox:
     async def pause(self) -> None:
         """Freeze all that runs in it, keeping its memory. Deadlines stand still meanwhile."""
         if self.state == "running" or (self.name and self.state != "gone"):
-            await self._live().pause()
+            await self._way().perform(Pause())
 
     async def resume(self) -> None:
         """Let a paused sandbox go on."""
-        await self._live().resume()
+        await self._way().perform(Resume())
 
     async def stop(self) -> None:
         """End a named sandbox's processes, and keep its files."""
@@ -187,9 +185,9 @@ class AsyncSandbox:
 
         await (lifecycle.end(self, "destroy") if self.name else self.close())
 
-    async def stats(self) -> "Stats":
+    async def stats(self) -> Stats:
         """What it uses now."""
-        return await self._live().stats()
+        return await self._way().perform(Measure())
 
     async def logs(self) -> "list[LogEntry]":
         """A named sandbox's starts and stops, and the output of its `setup` and `services`."""
@@ -277,10 +275,9 @@ class AsyncSandbox:
         launch = commands.prepare(command, cwd=cwd, env=env, stdin=stdin, timeout=timeout, tty=tty)
         await self._send_files(contents := commands.prepare_files(files, self.options.max_file))
         launch = commands.beside(contents, launch)
-        table, id = self._live().processes, str(next(_ids))
-        process = AsyncProcess(self, table, id, await table.spawn(id, launch), command)
-        self._spawned = [other for other in (*self._spawned, process) if other.running]
-        return process
+        way, id = self._way(), new_id()
+        pid, _ = await begin(way, processes.Spawn(id, launch), id, lambda: self.alive)
+        return self._keep_running([self._handle(way, id, pid, command)])[0]
 
     async def processes(self, *, ended: bool = False) -> list[AsyncProcess]:
         """What `spawn` has started and is still running, oldest first, for any client.
@@ -288,14 +285,12 @@ class AsyncSandbox:
         With `ended`, first the last 16 that ended in a named sandbox while no client held them.
         Each of those is listed once.
         """
-        self._live()
-        listed = self._spawned
-        if self._proxy:
-            from fumehood.client import lifecycle
-
-            listed = await lifecycle.spawned(self, self._proxy, bool(ended))
-        self._spawned = [process for process in listed if process.running]
-        return listed if ended and self._proxy else list(self._spawned)
+        way = self._way()
+        listed = [
+            self._handle(way, it.id, it.pid, commands.command_of(it.launch))
+            for it in await way.perform(processes.List(bool(ended)))
+        ]
+        return [process for process in self._keep_running(listed) if ended or process.running]
 
     async def expose(
         self,
@@ -365,7 +360,8 @@ class AsyncSandbox:
         return await Supervisor.start(options, ahead=self._ahead)
 
     def _adopt(self, supervisor: "Supervisor | Proxy") -> None:
-        self._supervisor = supervisor
+        self._supervisor, self._entrance = supervisor, supervisor.entrance()
+        self._handles = None
         self._proxy = None if isinstance(supervisor, Supervisor) else supervisor
         self._spawned = []
         # A sandbox that no one can reach any more would otherwise live as long as the process.
@@ -389,7 +385,7 @@ class AsyncSandbox:
 
     async def _execute(self, launch: Launch, files: dict[str, bytes]) -> Result:
         await self._send_files(files)
-        return await self._live().processes.execute(str(next(_ids)), commands.beside(files, launch))
+        return await self._way().perform(processes.Execute(commands.beside(files, launch)))
 
     async def _execute_last(self, launch: Launch, files: dict[str, bytes]) -> Result:
         """For a sandbox that is destroyed next, so the job need not tidy up."""
@@ -399,7 +395,28 @@ class AsyncSandbox:
 
     async def _send_files(self, files: dict[str, bytes]) -> None:
         if files:
-            await self._live().files.write(files)
+            await self._way().perform(Write(files))
+
+    async def _update_network(self, changes: Mapping[str, Any]) -> None:
+        held = self._live()
+        try:
+            await self._way().perform(UpdateNetwork(changes))
+        finally:
+            if isinstance(held, Supervisor):
+                now = {name: getattr(held.network.options, name) for name in changes}
+                self._options = replace(self._options, **now)
+
+    def _handle(self, way: Way, id: str, pid: int, command: Command) -> AsyncProcess:
+        """A process has only one, since a handle lets go of its process when it is dropped."""
+        if self._handles is None:
+            self._handles = weakref.WeakValueDictionary()
+        if (process := self._handles.get(id)) is None:
+            process = self._handles[id] = AsyncProcess(self, way, id, pid, command)
+        return process
+
+    def _keep_running(self, more: list[AsyncProcess]) -> list[AsyncProcess]:
+        self._spawned = [it for it in dict.fromkeys([*self._spawned, *more]) if it.running]
+        return more
 
     def _review(self) -> "BaseReview":
         # Not `_live`: what was reviewed can still be applied after the sandbox has died.
@@ -416,19 +433,24 @@ class AsyncSandbox:
             raise ConfigError("that needs a sandbox which this process runs; leave out the name")
         return supervisor
 
-    def _held(self) -> "Supervised":
+    def _held(self) -> "Supervisor | Proxy":
         if self._supervisor is None:
             if self._closed:
                 raise SandboxGone("the sandbox has been closed; start a new one")
             raise ConfigError("the sandbox has not been started; use `async with`, or `start()`")
         return self._supervisor
 
-    def _live(self) -> "Supervised":
+    def _live(self) -> "Supervisor | Proxy":
         supervisor = self._held()
         if supervisor.link.ending:
             raise supervisor.link.gone()
         check_loop(supervisor.link.loop)
         return supervisor
+
+    def _way(self) -> Way:
+        self._live()
+        assert self._entrance
+        return self._entrance
 
 
 async def arun(

@@ -13,7 +13,8 @@ from weakref import WeakSet
 from fumehood.errors import ConfigError
 
 if TYPE_CHECKING:
-    from fumehood.client.supervised import Life
+    from fumehood.rpc.proxy import Proxy
+    from fumehood.supervisor.link import Link
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -23,7 +24,7 @@ _CLEAN_UP_SECONDS = 15
 _lock = threading.Lock()
 _loop: asyncio.AbstractEventLoop | None = None
 _thread: threading.Thread | None = None
-_open: "WeakSet[Life]" = WeakSet()
+_open: "WeakSet[Link | Proxy]" = WeakSet()
 
 
 def call(coroutine: Coroutine[Any, Any, _R]) -> _R:
@@ -92,7 +93,7 @@ def call_soon(loop: asyncio.AbstractEventLoop, owner: int, action: Callable[[], 
             loop.call_soon_threadsafe(action)
 
 
-def before_exit(link: "Life", backend: str) -> None:
+def before_exit(link: "Link | Proxy", backend: str) -> None:
     """Have a sandbox's work kept if Python exits while it is open."""
     if is_here():
         _open.add(link)

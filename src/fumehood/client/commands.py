@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 from fumehood.backends.base import WORKSPACE
 from fumehood.client import Data as Data
 from fumehood.errors import ConfigError
+from fumehood.ops.processes import Launch
 from fumehood.options import parse_option
-from fumehood.supervisor.processes import Launch
 
 MAX_CODE = 16 << 20
 _MAX_ARGUMENT = 32 << 10  # A longer shell command goes as a script: exec has limits of its own.
@@ -107,6 +107,14 @@ def prepare(
         timeout=None if timeout is None else parse_option("timeout", timeout),
         tty=_TERMINAL_SIZE if tty else None,
     )
+
+
+def command_of(launch: Launch) -> Command:
+    """As it would have been given to `prepare`."""
+    if script := launch.program.get("script"):
+        return Script(launch.code.decode(errors="replace"), **script)
+    command: Command = launch.program.get("shell", launch.program.get("argv", ""))
+    return command
 
 
 def prepare_files(files: Mapping[str, Data] | None, max_file: int) -> dict[str, bytes]:

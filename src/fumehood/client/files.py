@@ -1,34 +1,133 @@
 """`box.files`: checks the caller's arguments, and joins the host's disk to the supervisor."""
 
+import asyncio
 import errno
 import os
 import posixpath
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Callable, Iterable
+from contextlib import aclosing, suppress
+from dataclasses import dataclass
 from types import EllipsisType
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar
 
-from fumehood.backends.base import WORKSPACE
 from fumehood.client.background import blocking, call
 from fumehood.client.commands import Data, as_bytes, as_word
-from fumehood.client.file_records import FileEntry, FileMatch, Listing
-from fumehood.client.watcher import AsyncWatcher, Watcher
+from fumehood.client.process import check_loop
 from fumehood.errors import ConfigError
-from fumehood.options import parse_option, values
+from fumehood.ops import Way, Within, files, seconds
+from fumehood.ops.files import LARGEST, FileEntry, Row, Transfer
+from fumehood.options import values
 from fumehood.supervisor import host_trees
-from fumehood.supervisor.files import ENTRY, Row, Transfer
 from fumehood.wire.frames import ProtocolError
 
 if TYPE_CHECKING:
-    from fumehood.client import supervised
     from fumehood.client.asynchronous import AsyncSandbox
 
 Path: TypeAlias = str | os.PathLike[str]
 Timeout: TypeAlias = float | str | EllipsisType | None
-Rows: TypeAlias = list[Row]
+_T = TypeVar("_T")
 
-_LONGEST_PATH = 4096
-_MOST_ROWS = 1_000_000
-_LARGEST_OFFSET = 1 << 62
+
+@dataclass(frozen=True)
+class FileMatch:
+    """A line that `grep` found."""
+
+    path: str
+    line: int
+    """Counted from 1."""
+    text: str
+    """Without its ending. Of a very long line, the 2,000 characters around the match."""
+
+
+@dataclass(frozen=True)
+class FileEvent:
+    """A change that `watch` saw. After an overflow some were lost, so look at the files again."""
+
+    kind: Literal["created", "modified", "deleted", "overflow"]
+    path: str
+    """Absolute."""
+    is_dir: bool
+
+
+class Listing(list[_T]):
+    """A list that says whether it was cut short."""
+
+    def __init__(self, items: Iterable[_T] = (), truncated: bool = False) -> None:
+        super().__init__(items)
+        self.truncated = truncated
+
+
+class AsyncWatcher:
+    """Made by `AsyncFiles.watch`. Iterate over it, and close it or use `async with`."""
+
+    def __init__(self, sandbox: object, rows: AsyncGenerator[Row, None]) -> None:
+        self._sandbox = sandbox  # A sandbox is closed once nothing refers to it.
+        self._rows = rows
+        self._loop = asyncio.get_running_loop()
+        self._turn = asyncio.Lock()
+        # It outlives a wait that times out: cancelling it would end `rows`.
+        self._next: asyncio.Future[Row | None] | None = None
+
+    async def get(self, timeout: float | None = None) -> FileEvent | None:
+        """The next change. None after `timeout` seconds, or once closed or the folder is gone."""
+        check_loop(self._loop)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout), self._turn:
+                following = self._next = self._next or asyncio.ensure_future(self._following())
+                if not following.done():
+                    await asyncio.wait([following])
+                self._next = None
+                row = None if following.cancelled() else following.result()
+                return FileEvent(*row) if row else None
+        return None
+
+    async def close(self) -> None:
+        """Stop watching. A second call is harmless."""
+        if following := self._next:
+            following.cancel()
+            await asyncio.gather(following, return_exceptions=True)
+        await self._rows.aclose()
+
+    async def _following(self) -> Row | None:
+        return await anext(self._rows, None)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> FileEvent:
+        if event := await self.get():
+            return event
+        raise StopAsyncIteration
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+
+class Watcher:
+    """Made by `Files.watch`. The blocking twin of `AsyncWatcher`."""
+
+    def __init__(self, watcher: AsyncWatcher) -> None:
+        self._async = watcher
+
+    get = blocking(AsyncWatcher.get)
+    close = blocking(AsyncWatcher.close)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> FileEvent:
+        if event := call(self._async.get()):
+            return event
+        raise StopIteration
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
 
 class AsyncFiles:
@@ -38,15 +137,13 @@ class AsyncFiles:
     matching built-in errors, such as `FileNotFoundError`.
     """
 
-    def __init__(self, sandbox: "AsyncSandbox") -> None:
+    def __init__(self, sandbox: "AsyncSandbox", way: Callable[[], Way]) -> None:
         self._sandbox = sandbox
+        self._way = way
 
     async def read(self, path: Path, *, offset: int = 0, size: int | None = None) -> bytes:
         """A file's bytes, or at most `size` of them from `offset`."""
-        _check_count("offset", offset, 0, _LARGEST_OFFSET)
-        if size is not None:
-            _check_count("size", size, 0, _LARGEST_OFFSET)
-        return await self._calls().read(_absolute(path), offset, size)
+        return await self._way().perform(files.Read(_text(path), offset, size))
 
     async def read_text(self, path: Path, encoding: str = "utf-8", errors: str = "strict") -> str:
         """A file's text, with its line endings as they are."""
@@ -54,16 +151,18 @@ class AsyncFiles:
 
     async def write(self, path: Path, data: Data) -> None:
         """Make or replace a file, all at once, and make its folders. Text is written as UTF-8."""
-        await self._calls().write({file_path(path): as_bytes(data, "the content")})
+        name, content = file_path(path), as_bytes(data, "the content")
+        if len(content) > (most := self._sandbox.options.max_file):  # Before it is sent anywhere.
+            raise files.too_large(name, most)
+        await self._way().perform(files.Write({name: content}))
 
     async def list(self, path: Path = ".", *, limit: int = 100_000) -> Listing[FileEntry]:
         """What is in a folder, by name. Links in it are described, not followed."""
-        _check_count("limit", limit, 1, _MOST_ROWS)
-        rows, more = await self._calls().rows("files.entries", _absolute(path), ENTRY, limit)
-        return Listing(map(_entry, sorted(rows)), more)
+        rows, more = await self._way().perform(files.List(_text(path), limit))
+        return Listing(map(files.entry_of, sorted(rows)), more)
 
     async def stat(self, path: Path, *, follow_links: bool = True) -> FileEntry:
-        return _entry(await self._calls().stat(_absolute(path), bool(follow_links)))
+        return await self._way().perform(files.Stat(_text(path), bool(follow_links)))
 
     async def exists(self, path: Path) -> bool:
         """Whether the path leads to something. A broken link does not."""
@@ -76,32 +175,27 @@ class AsyncFiles:
         return True
 
     async def mkdir(self, path: Path, *, parents: bool = True, exist_ok: bool = True) -> None:
-        await self._calls().change(
-            "mkdir", _absolute(path), parents=bool(parents), exist_ok=bool(exist_ok)
-        )
+        await self._way().perform(files.Mkdir(_text(path), bool(parents), bool(exist_ok)))
 
     async def remove(
         self, path: Path, *, recursive: bool = False, missing_ok: bool = False
     ) -> None:
         """Remove a file, a link itself or an empty folder; with `recursive`, any folder."""
         try:
-            await self._calls().change("remove", _absolute(path), recursive=bool(recursive))
+            await self._way().perform(files.Remove(_text(path), bool(recursive)))
         except FileNotFoundError:
             if not missing_ok:
                 raise
 
     async def move(self, source: Path, destination: Path) -> None:
         """Give something the path `destination`, replacing a file there, and make its folders."""
-        source, destination = _absolute(source), _absolute(destination)
-        if destination.endswith("/"):
-            destination += _last_name(source)
-        await self._calls().change("move", source, destination=destination)
+        await self._way().perform(files.Move(_text(source), _text(destination)))
 
     async def glob(
         self, pattern: str, path: Path = ".", *, limit: int = 10_000, timeout: Timeout = ...
     ) -> Listing[str]:
         """The paths under `path` that match `*`, `?`, `[a-z]` and `**`, each joined to `path`."""
-        rows, more = await self._search(path, (str,), limit, timeout, glob=_glob(pattern))
+        rows, more = await self._search(path, pattern, limit, timeout)
         return Listing((_joined(path, found) for (found,) in rows), more)
 
     async def grep(
@@ -121,11 +215,10 @@ class AsyncFiles:
         """
         rows, more = await self._search(
             path,
-            (str, int, str),
+            glob,
             limit,
             timeout,
             regex=as_word(pattern, "the pattern"),
-            glob=_glob(glob),
             literal=bool(literal),
             ignore_case=bool(ignore_case),
         )
@@ -133,7 +226,7 @@ class AsyncFiles:
 
     async def watch(self, path: Path = ".", *, recursive: bool = True) -> AsyncWatcher:
         """Watch a folder or a file. Every change made after this returns is reported."""
-        rows = self._calls().watch(_absolute(path), bool(recursive))
+        rows = self._way().stream(files.Watch(_text(path), bool(recursive)))
         await anext(rows, None)
         return AsyncWatcher(self._sandbox, rows)
 
@@ -145,12 +238,12 @@ class AsyncFiles:
         source = _on_host(source, "the source")
         name = os.path.basename(os.path.abspath(source))
         path = _absolute(name if destination is None else destination)
-        calls = self._calls()
+        way = self._way()
         if path.endswith("/") and os.path.isfile(source):
             path += name
         max_file = self._sandbox.options.max_file
         async with aclosing(host_trees.pack(source, max_file=max_file)) as batches:
-            return await calls.put_tree(path, batches, name)
+            return await way.perform(files.PutTree(batches, path, name))
 
     async def download(
         self,
@@ -168,44 +261,32 @@ class AsyncFiles:
         """
         path, max_file = _absolute(source), self._sandbox.options.max_file
         target = _on_host(destination, "the destination")
-        _check_count("max_entries", max_entries, 0, _LARGEST_OFFSET)
+        Within(0, LARGEST)(max_entries, "max_entries")
         try:
-            most = max_file if max_bytes is None else values.size(0, _LARGEST_OFFSET)(max_bytes)
+            most = max_file if max_bytes is None else values.size(0, LARGEST)(max_bytes)
         except ValueError as error:
             raise ConfigError(f"max_bytes {error}") from None
-        calls = self._calls()
+        way = self._way()
         try:
-            async with aclosing(calls.get_tree(path)) as batches:
+            async with aclosing(way.stream(files.GetTree(path))) as batches:
                 return await host_trees.unpack(
                     batches,
                     target,
-                    file_name=_last_name(path),
+                    file_name=files.last_name(path),
                     max_file=max_file,
                     max_bytes=most,
                     max_entries=max_entries,
                     outside_links=outside_links,
                 )
         except ProtocolError as error:
-            raise calls.broken(error) from None
+            raise way.broken(error) from None
 
     async def _search(
-        self, path: Path, shape: tuple[type, ...], limit: int, timeout: Timeout, **query: Any
-    ) -> tuple[Rows, bool]:
-        _check_count("limit", limit, 1, _MOST_ROWS)
-        seconds = self._sandbox.options.timeout if timeout is ... else timeout
-        seconds = None if seconds is None else parse_option("timeout", seconds)
-        try:
-            async with self._sandbox._live().processes.turns:
-                return await self._calls().rows(
-                    "searching.search", _absolute(path), shape, limit, seconds, **query
-                )
-        except TimeoutError:
-            raise TimeoutError(
-                f"the search took more than {seconds:g} s; simplify the pattern, or raise `timeout`"
-            ) from None
-
-    def _calls(self) -> "supervised.Files":
-        return self._sandbox._live().files
+        self, path: Path, glob: str, limit: int, timeout: Timeout, **query: Any
+    ) -> "tuple[Iterable[Row], bool]":
+        time = seconds(self._sandbox.options.timeout if timeout is ... else timeout)
+        search = files.Search(_text(path), as_word(glob, "a glob"), limit, time, **query)
+        return await self._way().perform(search)
 
 
 class Files:
@@ -239,13 +320,12 @@ def file_path(given: Path) -> str:
     return path
 
 
+def _text(path: Path) -> str:
+    return as_word(path, "a path")
+
+
 def _absolute(path: Path) -> str:
-    text = as_word(path, "a path")
-    if not text:
-        raise ConfigError("a path is empty; use '.' for /workspace")
-    if len(text) > _LONGEST_PATH:
-        raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG), text[:200] + "...")
-    return WORKSPACE if text == "." else posixpath.join(WORKSPACE, text)
+    return files.absolute(_text(path))
 
 
 def _on_host(path: Path, called: str) -> str:
@@ -254,26 +334,6 @@ def _on_host(path: Path, called: str) -> str:
     return os.path.expanduser(text)
 
 
-def _last_name(path: str) -> str:
-    return posixpath.basename(posixpath.normpath(path))
-
-
 def _joined(start: Path, found: str) -> str:
     start = as_word(start, "a path")
     return found if start == "." else posixpath.join(start, found) if found else start
-
-
-def _glob(pattern: str) -> str:
-    if not 0 < len(pattern := as_word(pattern, "a glob")) <= _LONGEST_PATH:
-        raise ConfigError(f"a glob has 1 to {_LONGEST_PATH} characters, as in '**/*.py'")
-    return pattern
-
-
-def _entry(row: Row) -> FileEntry:
-    path, kind, size, mode, modified, target = row
-    return FileEntry(path, kind, size, mode, modified, target or None)
-
-
-def _check_count(name: str, value: object, least: int, most: int) -> None:
-    if type(value) is not int or not least <= value <= most:
-        raise ConfigError(f"{name} must be a whole number from {least} to {most}, not {value!r}")

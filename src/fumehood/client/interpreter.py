@@ -1,7 +1,6 @@
 """The client of a sandbox's interpreters: what `run` and `reset_context` do."""
 
 import inspect
-import itertools
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from types import EllipsisType
@@ -9,17 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 from fumehood.client import background, commands
 from fumehood.client.commands import Data, Script
-from fumehood.client.process import AsyncProcess, Piece
+from fumehood.client.process import AsyncProcess, Piece, begin, new_id
 from fumehood.errors import ConfigError, SandboxGone
+from fumehood.ops import Way, processes
 from fumehood.result import Result
 from fumehood.supervisor.outcome import SIGKILL
 
 if TYPE_CHECKING:
     from fumehood.client.asynchronous import AsyncSandbox
-    from fumehood.client.supervised import Processes
 
 _MAX_NAME = 200
-_ids = itertools.count()
 
 
 class Call:
@@ -47,9 +45,9 @@ class Call:
         self._context = _context_name(context)
         self._sandbox = sandbox
         self._on_output = on_output
-        self._id = f"cell-{next(_ids)}"
+        self._id = new_id()
         self._pieces: Any = None
-        self._table: Processes | None = None
+        self._way: Way | None = None
         self._unread = False
 
     async def run(self) -> Result:
@@ -78,40 +76,39 @@ class Call:
 
     async def _start(self) -> None:
         await self._sandbox._send_files(self._files)
-        supervisor, followable = self._sandbox._live(), self._on_output is not None
-        self._table = supervisor.processes
-        await supervisor.interpreters.start(
-            self._id, self._context, self._launch, followable=followable
-        )
+        sandbox, followable = self._sandbox, self._on_output is not None
+        way = self._way = sandbox._way()
+        start = processes.StartCell(self._id, self._context, self._launch, followable)
+        await begin(way, start, self._id, lambda: sandbox.alive)
         self._unread = True
         if followable:
-            process = AsyncProcess(self._sandbox, supervisor.processes, self._id, 0, "")
+            process = AsyncProcess(sandbox, way, self._id, 0, "")
             self._pieces = process.stream()
             self._process = process  # The table forgets a process that nothing refers to.
 
     async def _wait(self) -> Result:
-        assert self._table
-        result = await self._table.wait(self._id)
+        assert self._way
+        result = await self._way.perform(processes.Wait(self._id))
         self._unread = False
         return result
 
     async def _finish(self) -> None:
         """If the caller has given up, stop the cell."""
-        if (table := self._table) is None:
+        if (way := self._way) is None:
             return
         try:
             if self._unread:
                 with suppress(SandboxGone):
-                    await table.kill(self._id, SIGKILL)
+                    await way.perform(processes.Kill(self._id, SIGKILL))
         finally:
-            table.forget(self._id)
+            way.tell(processes.Forget(self._id))
             if self._pieces:
                 await self._pieces.aclose()
 
 
 async def reset(sandbox: "AsyncSandbox", context: str | None, language: str | None) -> None:
-    language = None if language is None else commands.language_name(language)
-    await sandbox._live().interpreters.reset(_context_name(context), language)
+    known: Any = None if language is None else commands.language_name(language)
+    await sandbox._way().perform(processes.ResetContext(_context_name(context), known))
 
 
 def _context_name(context: object) -> str:

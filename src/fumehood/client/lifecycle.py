@@ -4,21 +4,21 @@ import asyncio
 import warnings
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from fumehood.client import places
-from fumehood.client.commands import Command, Script
-from fumehood.client.process import AsyncProcess, check_loop
+from fumehood import snapshots
+from fumehood.client import places, stored
+from fumehood.client.process import check_loop
 from fumehood.errors import ConfigError, FumehoodError
+from fumehood.ops.sandbox import TakeSnapshot
 from fumehood.options import Options, parse_option
+from fumehood.rpc import messages
+from fumehood.store import LogEntry, check_name
 from fumehood.supervisor.core import Supervisor
 
 if TYPE_CHECKING:
     from fumehood.client.asynchronous import AsyncSandbox
-    from fumehood.client.stored import Snapshot
-    from fumehood.client.supervised import Supervised
     from fumehood.rpc.proxy import Proxy
-    from fumehood.store import LogEntry
     from fumehood.workspace.baseline import Baseline
 
 _Box = TypeVar("_Box", bound="AsyncSandbox")
@@ -33,8 +33,6 @@ async def attach(options: Options, name: str | None, **how: Any) -> "Proxy":
 
 async def open_named(kind: type[_Box], name: str, options: Options, **how: Any) -> _Box:
     """`how` is as `Proxy.open` takes it: `start=False` attaches to a sandbox as it is."""
-    from fumehood.store import check_name
-
     check_name(name)
     sandbox = kind._from_options(options)
     sandbox._adopt(await attach(options, name, **how))
@@ -45,16 +43,16 @@ async def end(sandbox: "AsyncSandbox", step: str) -> None:
     """Stop or destroy a named sandbox, even through a handle that has been closed."""
     proxy = _named(sandbox, step)
     if proxy.state != "gone":
-        await _end(proxy, step)
+        await _end(proxy, messages.Stop() if step == "stop" else messages.Destroy())
     if step == "destroy":
         await asyncio.to_thread(proxy.forget_baseline)
 
 
-async def _end(proxy: "Proxy", step: str) -> None:
+async def _end(proxy: "Proxy", op: messages.Stop | messages.Destroy) -> None:
     try:
         if not proxy.closed:
             check_loop(proxy.link.loop)
-            await proxy.call(step)
+            await proxy.perform(op)
             return
         brief = await type(proxy).open(
             proxy.place, Options(backend=proxy.mine.backend), proxy.name, start=False, id=proxy.id
@@ -65,35 +63,22 @@ async def _end(proxy: "Proxy", step: str) -> None:
         proxy.status = replace(proxy.status, state="gone")
         return
     try:
-        await brief.call(step)
+        await brief.perform(op)
         proxy.status = brief.status
     finally:
         await brief.close()
 
 
 async def logs(sandbox: "AsyncSandbox") -> "list[LogEntry]":
-    from fumehood.store import LogEntry
-
     proxy = _named(sandbox, "logs")
     sandbox._live()
-    return list(await proxy.call("logs", list[LogEntry]))
+    return await proxy.perform(messages.Logs())
 
 
-async def snapshot(sandbox: "AsyncSandbox", name: str | None) -> "Snapshot":
-    from fumehood import snapshots
-    from fumehood.client import stored
-
+async def snapshot(sandbox: "AsyncSandbox", name: str | None) -> stored.Snapshot:
     if name is not None and not isinstance(name, str):
         raise ConfigError(f"a snapshot's name must be text, not {type(name).__name__}")
-    supervisor = sandbox._live()
-    if isinstance(supervisor, Supervisor):
-        from fumehood.supervisor.snapshotting import take
-
-        taken = await take(supervisor, name=name)
-    else:
-        assert sandbox._proxy
-        told = await sandbox._proxy.call("snapshot", dict, name=name)
-        taken = snapshots.Snapshot._from_json(told)
+    taken = snapshots.Snapshot._from_json(await sandbox._way().perform(TakeSnapshot(name)))
     return stored.Snapshot._of(taken, stored.snapshots_of(sandbox.options))
 
 
@@ -115,11 +100,9 @@ async def fork(sandbox: _Box, name: str | None) -> _Box:
 async def _fork(sandbox: _Box, name: str | None) -> _Box:
     kind, options, proxy = type(sandbox), sandbox.options, sandbox._proxy
     if name is not None:
-        from fumehood.store import check_name
-
         check_name(name)
         if proxy and proxy.name:
-            id = await proxy.call("fork", str, name=name)
+            id = await proxy.perform(messages.Fork(name))
             return await open_named(kind, name, proxy.own_part(), start=False, id=id)
     if options.workspace and options.workspace_mode == "direct":
         raise ConfigError(
@@ -141,7 +124,7 @@ async def restore(sandbox: "AsyncSandbox", snapshot: object) -> None:
     """An unnamed sandbox is replaced by a new one, once that has started."""
     reference, old = parse_option("snapshot", snapshot), sandbox._live()
     if sandbox._proxy and sandbox.name:
-        for line in await sandbox._proxy.call("restore", list[str], snapshot=reference):
+        for line in await sandbox._proxy.perform(messages.Restore(reference)):
             warnings.warn(line, stacklevel=1)
         return
     if not sandbox._owned:
@@ -156,30 +139,18 @@ async def restore(sandbox: "AsyncSandbox", snapshot: object) -> None:
     await old.close()
 
 
-async def spawned(sandbox: "AsyncSandbox", proxy: "Proxy", ended: bool) -> list[AsyncProcess]:
-    """With those of other clients."""
-    rows = await proxy.processes.spawned(ended)
-    known = {process._id: process for process in sandbox._spawned}
-    for id, pid, launch in rows:
-        if id not in known:
-            command: Command = launch.program.get("shell", launch.program.get("argv", ""))
-            if script := launch.program.get("script"):
-                command = Script(launch.code.decode(errors="replace"), **script)
-            known[id] = AsyncProcess(sandbox, proxy.processes, id, pid, command)
-    listed = [known.pop(id) for id, _, _ in rows]
-    return listed + [process for process in known.values() if process.running]
-
-
-async def _review_against(new: "Supervised", baseline: "Baseline", options: Options) -> None:
+async def _review_against(
+    new: "Supervisor | Proxy", baseline: "Baseline", options: Options
+) -> None:
     if isinstance(new, Supervisor):
         from fumehood.supervisor.review import Review
 
         new.withheld = baseline.withheld
-        new.review = Review(new.link, new.processes, options, baseline)
+        new.review = Review(new, options, baseline)
     else:
         from fumehood.rpc import review
 
-        await review.adopt(cast("Proxy", new), baseline)
+        await review.adopt(new, baseline)
 
 
 def _named(sandbox: "AsyncSandbox", call: str) -> "Proxy":

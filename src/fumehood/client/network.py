@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import TYPE_CHECKING, TypedDict, Unpack
 
 from fumehood.client.background import blocking
@@ -44,12 +43,7 @@ class AsyncNetwork:
             if value is not None:
                 given = network.credential_objects(value) if name == "credentials" else value
                 changes[name] = parse_option(name, given)
-        supervised = self._sandbox._live().network
-        try:
-            await supervised.update(changes)
-        finally:
-            now = {name: getattr(supervised.options, name) for name in changes}
-            self._sandbox._options = replace(self._sandbox._options, **now)
+        await self._sandbox._update_network(changes)
 
 
 class Network:

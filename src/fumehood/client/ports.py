@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Self
 from fumehood.client.background import blocking
 from fumehood.client.process import check_loop
 from fumehood.errors import ConfigError
-from fumehood.options import parse_option
+from fumehood.ops import Way, seconds
+from fumehood.ops.sandbox import AwaitPort, Expose, Unexpose
 from fumehood.options.values import quoted
 
 if TYPE_CHECKING:
     from fumehood.client.asynchronous import AsyncSandbox
-    from fumehood.client.supervised import Listener
 
 _WAIT_SECONDS = 30
 _REACHED_BY = {"0.0.0.0": "127.0.0.1", "::": "::1"}
@@ -20,23 +20,27 @@ _REACHED_BY = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 class AsyncPort:
     """A published port. It lasts until `close()`, or until the sandbox ends."""
 
-    def __init__(self, sandbox: "AsyncSandbox", listener: "Listener") -> None:
+    def __init__(
+        self, sandbox: "AsyncSandbox", way: Way, inside: int, host: str, port: int
+    ) -> None:
         self._sandbox = sandbox
-        self._listener = listener
+        self._way = way
+        self._inside, self._host, self._port = inside, host, port
+        self._closed = False
 
     @property
     def host(self) -> str:
         """The host's address that it listens on."""
-        return self._listener.host
+        return self._host
 
     @property
     def port(self) -> int:
         """The host's port."""
-        return self._listener.port
+        return self._port
 
     @property
     def sandbox_port(self) -> int:
-        return self._listener.inside
+        return self._inside
 
     @property
     def url(self) -> str:
@@ -46,18 +50,20 @@ class AsyncPort:
 
     @property
     def closed(self) -> bool:
-        return self._listener.closed
+        self._closed = self._closed or not self._way.is_exposed(self._host, self._port)
+        return self._closed
 
     async def wait(self, timeout: float | str | None = _WAIT_SECONDS) -> None:
         """Wait until a server inside takes a connection, or raise `TimeoutError`."""
-        seconds = None if timeout is None else parse_option("timeout", timeout)
-        await self._sandbox._live().ports.wait(self.sandbox_port, seconds)
+        await self._sandbox._way().perform(AwaitPort(self._inside, seconds(timeout)))
 
     async def close(self) -> None:
         """Stop listening, and break its connections. A second call is harmless."""
         if not self.closed:
             check_loop(self._sandbox._held().link.loop)
-            await self._listener.shut()
+            if self._sandbox.alive:  # After a detach, it is no longer this client's to close.
+                await self._way.perform(Unexpose(self._host, self._port))
+            self._closed = True
 
     async def __aenter__(self) -> Self:
         return self
@@ -116,7 +122,8 @@ async def expose(
 ) -> AsyncPort:
     inside, address = port_number(port, "`port`"), host_address(host, "`host`")
     outside = 0 if host_port is None else port_number(host_port, "`host_port`", lowest=0)
-    exposed = AsyncPort(sandbox, await sandbox._live().ports.listen(inside, address, outside))
+    way = sandbox._way()
+    exposed = AsyncPort(sandbox, way, inside, *await way.perform(Expose(inside, address, outside)))
     try:
         if wait:
             await exposed.wait(_WAIT_SECONDS if wait is True else wait)

@@ -5,20 +5,19 @@ import codecs
 import itertools
 import os
 import weakref
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from fumehood.client import background
 from fumehood.client.background import blocking
 from fumehood.client.commands import Command, Data, as_bytes
-from fumehood.errors import ConfigError, SandboxGone
+from fumehood.errors import ConfigError, FumehoodError, SandboxGone
+from fumehood.ops import Operation, Reply, Way, processes
 from fumehood.result import Result
 from fumehood.supervisor.outcome import SIGKILL
-
-if TYPE_CHECKING:
-    from fumehood.client.supervised import Processes
 
 # Linux's numbers, whatever the caller's own system.
 _SIGNAL_NAMES = """
@@ -27,7 +26,7 @@ _SIGNAL_NAMES = """
 """
 _SIGNALS = {name: number for number, name in enumerate(_SIGNAL_NAMES.split(), start=1)}
 _STREAM_NAMES: tuple[Literal["stdout", "stderr"], ...] = ("stdout", "stderr")
-_readers = itertools.count()
+_ids = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -45,54 +44,50 @@ class Piece:
 class AsyncProcess:
     """Made by `AsyncSandbox.spawn`."""
 
-    def __init__(
-        self, sandbox: object, table: "Processes", id: str, pid: int, command: Command
-    ) -> None:
+    def __init__(self, sandbox: object, way: Way, id: str, pid: int, command: Command) -> None:
         self.pid = pid
         """Its process id inside the sandbox."""
         self.command = command
         self._sandbox = sandbox  # A sandbox is closed once nothing refers to it.
         self._id = id
-        self._table = table
+        self._way = way
         self._loop = asyncio.get_running_loop()
-        forget = partial(table.forget, id)
+        forget = partial(way.tell, processes.Forget(id))
         weakref.finalize(self, background.call_soon, self._loop, os.getpid(), forget).atexit = False
 
     @property
     def running(self) -> bool:
-        return self._table.is_running(self._id)
+        return self._way.is_running(self._id)
 
     async def write(self, data: Data) -> None:
         """Send to its standard input, waiting while it is slow to read."""
-        await self._own_table().write(self._id, as_bytes(data, "the input"))
+        await self._perform(processes.Write(self._id, as_bytes(data, "the input")))
 
     async def close_stdin(self) -> None:
-        await self._own_table().write(self._id, b"", last=True)
+        await self._perform(processes.Write(self._id, b"", last=True))
 
     async def kill(self, signal: int | str = "KILL") -> None:
         """Signal it and all that it started. With the default, return once they are all dead."""
-        await self._own_table().kill(self._id, _signal_number(signal))
+        await self._perform(processes.Kill(self._id, _signal_number(signal)))
 
     async def resize(self, rows: int, columns: int) -> None:
         """Set the size of its terminal, if it was started with `tty=True`."""
-        if not all(isinstance(size, int) and 0 < size < 65536 for size in (rows, columns)):
-            raise ConfigError("rows and columns must be whole numbers from 1 to 65535")
-        await self._own_table().resize(self._id, rows, columns)
+        await self._perform(processes.Resize(self._id, rows, columns))
 
     async def wait(self) -> Result:
         """Wait for it to end. Cancelling the wait leaves it running."""
-        return await self._own_table().wait(self._id)
+        return await self._perform(processes.Wait(self._id))
 
     async def stream(self) -> AsyncIterator[Piece]:
         """Yield its output from the start, with no cap. While you are slow, it waits."""
-        table, reader = self._own_table(), str(next(_readers))
+        read = processes.Read(self._id, new_id())
         decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in _STREAM_NAMES]
         try:
-            while pieces := await table.read(self._id, reader):
+            while pieces := await self._perform(read):
                 for stream, data, skipped in pieces:
                     yield Piece(_STREAM_NAMES[stream], data, decoders[stream].decode(data), skipped)
         finally:
-            table.drop_reader(self._id, reader)
+            self._way.tell(processes.DropReader(self._id, read.reader))
         for name, decoder in zip(_STREAM_NAMES, decoders, strict=True):
             if rest := decoder.decode(b"", final=True):
                 yield Piece(name, b"", rest)
@@ -100,9 +95,9 @@ class AsyncProcess:
     def __repr__(self) -> str:
         return f"<process {self.pid}, {'running' if self.running else 'ended'}>"
 
-    def _own_table(self) -> "Processes":
+    async def _perform(self, op: Operation[Reply]) -> Reply:
         check_loop(self._loop)
-        return self._table
+        return await self._way.perform(op)
 
 
 class Process:
@@ -129,6 +124,21 @@ class Process:
 
     def __repr__(self) -> str:
         return repr(self._async)
+
+
+def new_id() -> str:
+    return str(next(_ids))
+
+
+async def begin(way: Way, op: Operation[Reply], id: str, is_alive: Callable[[], bool]) -> Reply:
+    """Start the process `id`. In another process, a cancellation may come too late to stop that."""
+    try:
+        return await way.perform(op)
+    except asyncio.CancelledError:
+        if is_alive():
+            with suppress(FumehoodError):
+                await way.perform(processes.Abandon(id))
+        raise
 
 
 def check_loop(loop: asyncio.AbstractEventLoop) -> None:

@@ -13,12 +13,10 @@ from fumehood.client import places
 from fumehood.client.background import call
 from fumehood.errors import ConfigError
 from fumehood.options import Options, resolve
-from fumehood.rpc.status import SandboxInfo
+from fumehood.rpc.messages import Labels, SandboxInfo, info_of
 
 if TYPE_CHECKING:
     from fumehood.rpc.far_store import FarStore
-
-Labels = Mapping[str, str | None] | None
 
 
 class Where(TypedDict, total=False):
@@ -59,7 +57,7 @@ def list_sandboxes(
         return call(_far(options).sandboxes(labels, state))
     from fumehood.store import default_folder, list_records
 
-    return list(map(SandboxInfo._of, list_records(default_folder(), "", labels, state)))
+    return list(map(info_of, list_records(default_folder(), "", labels, state)))
 
 
 def list_snapshots(**where: Unpack[Where]) -> list[Snapshot]:

@@ -18,8 +18,8 @@ from fumehood.daemon import sockets
 from fumehood.errors import BackendUnavailable, FumehoodError, ProtectionWarning
 from fumehood.manager import Manager
 from fumehood.options import Options
+from fumehood.rpc.policy import SessionPolicy
 from fumehood.rpc.service import Service
-from fumehood.rpc.terms import Terms
 from fumehood.store import default_folder
 
 LINGER_SECONDS = 2.0
@@ -30,7 +30,7 @@ _LOCK_SECONDS = 150.0
 _DESCRIPTORS = 65536
 
 
-class _Terms(Terms):
+class _Terms(SessionPolicy):
     def vet(self, options: Options) -> Options:
         settings.lend(options.provider_keys)
         return replace(options, provider_keys={})

@@ -13,23 +13,25 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from fumehood.errors import ConfigError, FumehoodError, SandboxGone
 from fumehood.manager import booting, storage
 from fumehood.manager.settings import Settings
+from fumehood.ops.sandbox import Pause, Resume, TakeSnapshot
 from fumehood.options import Options, parse_option
+from fumehood.snapshots import Snapshot
 from fumehood.store import LogEntry, Record, logs
 from fumehood.store.records import Leftover, State
 from fumehood.supervisor.core import Supervisor
 from fumehood.supervisor.link import CLOSED
 from fumehood.supervisor.services import bring_up
-from fumehood.supervisor.snapshotting import take
 
 if TYPE_CHECKING:
     from fumehood.manager.core import Manager, Populate
-    from fumehood.snapshots import Snapshot
 
 _LARGEST_EXTRA = 1 << 20
 _T = TypeVar("_T")
 
 
 class ManagedSandbox:
+    """A name, its files, and its supervisor while it runs."""
+
     def __init__(self, manager: Manager, record: Record, settings: Settings) -> None:
         self.record = record
         self.supervisor: Supervisor | None = None
@@ -46,7 +48,9 @@ class ManagedSandbox:
 
     @property
     def state(self) -> State:
-        return self.record.state
+        """While it lives, its supervisor's. The record follows that, for those who list it."""
+        live = self.supervisor
+        return live.state if live and live.link.alive else self.record.state
 
     @property
     def options(self) -> Options:
@@ -121,7 +125,7 @@ class ManagedSandbox:
         if supervisor := await self._living():
             supervisor.link.note_use()  # Or it could idle out before the opener's first call.
             if supervisor.paused:
-                await supervisor.resume()
+                await supervisor.perform(Resume())
                 await self._become("running", "resumed")
             if given and given.credentials:
                 await booting.supply_credentials(supervisor, given.credentials, self._log)
@@ -140,7 +144,7 @@ class ManagedSandbox:
     async def _pause(self) -> None:
         if (supervisor := await self._living()) and not supervisor.paused:
             if supervisor.link.boundary.pause_keeps_memory:
-                await supervisor.pause()
+                await supervisor.perform(Pause())
                 await self._become("paused", "paused")
             else:
                 await self._stop("it was paused, on a back end that cannot keep its memory")
@@ -177,7 +181,7 @@ class ManagedSandbox:
         live = await self._living()
         supervisor = live or await booting.boot(self, self.record, sealed=True)
         try:
-            snapshot = await take(supervisor, name=name, source=self.record.name)
+            snapshot = Snapshot(**await supervisor.perform(TakeSnapshot(name)))
         finally:
             if not live:
                 await supervisor.close()

@@ -3,8 +3,9 @@
 line        a byte stream that outlives its connections
 peer        calls in both directions over a line
 plain       what a call may carry, and the checks on it
+messages    the operations of a session itself, beside those of `ops`
 service     the serving side: takes connections, and keeps a session for each client
-session     one client's sandbox and its life; `work` has what is done inside it
+session     one client's sandbox and its life, and the entrance to it
 connection  the client's side: dials, and dials again
-proxy       stands in for a supervisor; `parts` has its processes, files and ports
+proxy       stands in for a supervisor and its entrance
 """

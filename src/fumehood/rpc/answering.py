@@ -5,20 +5,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fumehood.errors import FunctionError
-from fumehood.rpc import plain
-from fumehood.rpc.peer import Exchange, Handler
+from fumehood.rpc import messages, plain
 from fumehood.supervisor.functions import Call, encode_result
 from fumehood.wire import frames
 
 
 class Answering:
+    """The functions that one client has offered."""
+
     def __init__(self, hooks: Sequence[Callable[..., object]] = ()) -> None:
         self._hooks = hooks
         self._parts: list[str] = []
         self._known: dict[str, Callable[..., Any]] = {}
-
-    def handlers(self) -> dict[str, Handler]:
-        return {"function": self._function, "credential": self._credential, "event": self._event}
 
     def refer(self, kind: str, function: Callable[..., Any]) -> str:
         self._known[reference := f"{kind}-{id(function):x}"] = function
@@ -36,15 +34,16 @@ class Answering:
             raise plain.Malformed("it names a function that was never offered")
         return self._known[reference]
 
-    async def _function(self, _: Exchange, reference: str, name: str, arguments: bytes) -> bytes:
-        args, kwargs = plain.revive(tuple[list[Any], dict[str, Any] | None], json.loads(arguments))
-        result = await self._find("functions", reference)(Call(name, args, kwargs))
-        return encode_result(name, result)
+    async def _function(self, op: messages.CallFunction) -> bytes:
+        kinds = tuple[list[Any], dict[str, Any] | None]
+        args, kwargs = plain.revive(kinds, json.loads(op.arguments))
+        result = await self._find("functions", op.reference)(Call(op.name, args, kwargs))
+        return encode_result(op.name, result)
 
-    async def _credential(self, _: Exchange, reference: str) -> str:
+    async def _credential(self, op: messages.FetchSecret) -> str:
         from fumehood.firewall.gate import _call
 
-        function = self._find("credentials", reference)
+        function = self._find("credentials", op.reference)
         try:
             value = await _call(function)
         except Exception as error:
@@ -52,15 +51,13 @@ class Answering:
             raise FunctionError(type(error).__name__) from None
         return value if isinstance(value, str) else ""
 
-    def _event(self, part: str, last: bool) -> None:
+    def _event(self, op: messages.EventPart) -> None:
         from fumehood.audit import events, hooks
 
-        self._parts.append(part)
-        if not last:
+        self._parts.append(op.part)
+        if not op.last:
             return
         text, self._parts = "".join(self._parts), []
         fields = frames.decode_message(text.encode())
-        name = str(fields.pop("type", ""))
-        for kind in vars(events).values():
-            if getattr(kind, "type", None) == name:
-                hooks.deliver(self._hooks, plain.revive(kind, fields))
+        if kind := events.BY_TYPE.get(str(fields.pop("type", ""))):
+            hooks.deliver(self._hooks, plain.revive(kind, fields))

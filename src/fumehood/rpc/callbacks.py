@@ -11,6 +11,7 @@ from weakref import WeakSet
 
 from fumehood.errors import FumehoodError, FunctionError
 from fumehood.options import Options
+from fumehood.rpc.messages import CallFunction, EventPart, FetchSecret
 from fumehood.rpc.peer import Peer
 from fumehood.supervisor.core import Supervisor
 from fumehood.supervisor.functions import MOST_RESULT_BYTES, Call, Offer
@@ -24,6 +25,8 @@ _FIRST_FETCH_SECONDS = 30.0
 
 
 class Callbacks:
+    """Those of one client."""
+
     def __init__(self, peer: Peer, hook: Callable[[], "Audience"]) -> None:
         self.wants_events = False
         self._dropped = 0
@@ -60,15 +63,12 @@ class Callbacks:
         text = json.dumps({"type": event.type, **vars(event)})
         for start in range(0, len(text), _EVENT_PART):
             end = start + _EVENT_PART
-            self._peer.tell("event", part=text[start:end], last=end >= len(text))
+            self._peer.tell(EventPart(text[start:end], last=end >= len(text)))
 
     async def _invoke(self, reference: str, call: Call) -> object:
-        """The arguments are the code's own, so they go as bytes, apart from our JSON."""
         arguments = json.dumps([call.args, call.kwargs]).encode()
         try:
-            answer = await self._peer.call(
-                "function", bytes, reference=reference, name=call.name, arguments=arguments
-            )
+            answer = await self._peer.perform(CallFunction(reference, call.name, arguments))
             return json.loads(answer[:MOST_RESULT_BYTES])["result"]
         except (FumehoodError, OSError, ValueError, LookupError, TypeError, RecursionError):
             raise FunctionError(
@@ -86,7 +86,7 @@ class _Secret:
 
     async def fetch(self) -> str:
         try:
-            self._last = await self._peer.call("credential", str, reference=self._reference)
+            self._last = await self._peer.perform(FetchSecret(self._reference))
         except FumehoodError:
             if self._last is None or not self._peer.ended:
                 raise
@@ -134,9 +134,9 @@ class Audience:
         if not supervisor.network.options.hooks:
             supervisor.network.options = replace(supervisor.network.options, hooks=(self,))
         if recording := supervisor.link.recording:
-            if self not in (hooks := recording.recorder._hooks):
+            if self not in (hooks := recording.recorder.hooks):
                 # A fork starts with its parent's.
-                recording.recorder._hooks = (*(h for h in hooks if type(h) is not Audience), self)
+                recording.recorder.hooks = (*(h for h in hooks if type(h) is not Audience), self)
             return
         from fumehood.audit.recorder import Recorder
         from fumehood.supervisor.recording import Recording

@@ -1,7 +1,7 @@
 """The client's end of a session: it dials, and after a break it dials again."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 from fumehood.errors import BackendUnavailable, FumehoodError
 from fumehood.rpc import line, plain
 from fumehood.rpc.line import Transport
-from fumehood.rpc.peer import Handler, Peer
+from fumehood.rpc.peer import Peer
 from fumehood.wire.frames import ProtocolError
 
 Dial = Callable[[], Awaitable[Transport]]
@@ -33,6 +33,8 @@ class NotNow(OSError):
 
 @dataclass(frozen=True)
 class Welcome:
+    """The serving side's greeting."""
+
     session: str
     received: int
     grace: float
@@ -43,7 +45,7 @@ class Welcome:
 
 
 async def connect(
-    dial: Dial, handlers: Mapping[str, Handler], on_end: Callable[[], object] = lambda: None
+    dial: Dial, answerers: Iterable[object] = (), on_end: Callable[[], object] = lambda: None
 ) -> tuple[Peer, Welcome]:
     """Begin a session. It lasts until `peer.end()`, or until it cannot be reached any more."""
     for tries_left in reversed(range(_FIRST_TRIES)):
@@ -60,7 +62,8 @@ async def connect(
                 ) from None
             await asyncio.sleep(_SHORTEST_PAUSE)
     peer = Peer(serving=False)
-    peer.handlers |= handlers
+    for answerer in answerers:
+        peer.serve(answerer)
 
     def ended(task: asyncio.Task[None]) -> None:
         del _carrying[peer]

@@ -14,7 +14,7 @@ from fumehood.wire import frames
 from fumehood.wire.channels import Switch
 from fumehood.wire.frames import ProtocolError
 
-PROTOCOL = 1
+PROTOCOL = 2
 
 _HEADER = struct.Struct("!BQI")
 _BYTES, _GOODBYE = 0, 1

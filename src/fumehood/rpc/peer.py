@@ -6,11 +6,9 @@ overtaken by a later reply.
 """
 
 import asyncio
-import inspect
 import logging
 from collections.abc import (
     AsyncGenerator,
-    AsyncIterable,
     AsyncIterator,
     Callable,
     Mapping,
@@ -18,14 +16,17 @@ from collections.abc import (
 from contextlib import (
     AbstractAsyncContextManager,
     AsyncExitStack,
+    aclosing,
     asynccontextmanager,
     nullcontext,
     suppress,
 )
-from functools import cache
+from dataclasses import asdict, is_dataclass
+from functools import partial
 from typing import Any
 
 from fumehood.errors import ConfigError, FumehoodError, SandboxGone
+from fumehood.ops import Notice, Operation, Reply, Stream, Upload, handlers_in
 from fumehood.options.values import format_size
 from fumehood.rpc import plain
 from fumehood.rpc.line import Line
@@ -41,9 +42,13 @@ _CLEAN_UP_SECONDS = 15.0
 
 _log = logging.getLogger("fumehood")
 
-Handler = Callable[..., Any]
-"""An async one answers a call, and takes the `Exchange` first. A plain one takes a notice. The
-other arguments are checked against its annotations."""
+Handler = Callable[[Any, "Exchange"], Any]
+"""Takes an operation and its call. For a `Stream` it is a generator, and for a `Notice` plain."""
+
+
+class _Cancel(Notice):
+    op = "cancel"
+    number: int
 
 
 class Room:
@@ -105,11 +110,14 @@ class Exchange:
 
 
 class Peer:
+    """One side of a session. It carries any operation, and knows none."""
+
     def __init__(self, *, serving: bool, room: Room | None = None) -> None:
         self.room = room or Room()
-        self.admit: Callable[[str], AbstractAsyncContextManager[object]] = nullcontext
-        """Held while a call is answered. It takes the call's name."""
-        self.handlers: dict[str, Handler] = {"cancel": self._cancel}
+        self.admit: Callable[[type[Operation[Any]]], AbstractAsyncContextManager[object]]
+        self.admit = nullcontext
+        """Held while a call is answered."""
+        self.handlers: dict[str, tuple[type[Operation[Any]], Handler]] = {}
         self.before_reply: Callable[[], object] = lambda: None
         self.why_ended = "the sandbox has been closed; start a new one"
         self._switch = Switch(host=serving, new_event=asyncio.Event, on_open=self._opened)
@@ -118,6 +126,7 @@ class Peer:
         self._freed = asyncio.Event()
         self._replying = asyncio.Semaphore(_REPLIES_AT_ONCE)
         self._answering: dict[int, asyncio.Task[None]] = {}
+        self.on(_Cancel, lambda op, _: self._cancel(op.number))
         if not serving:
             self._switch.post(frames.HELLO, 0, 0, b"{}")
 
@@ -149,41 +158,45 @@ class Peer:
                     task.cancel()
             await asyncio.wait(others)
 
-    async def call(self, op: str, kind: Any = Any, /, **arguments: object) -> Any:
-        """The answer to `op`, as the type `kind`."""
-        async with self.exchange(op, arguments) as exchange:
-            return await exchange.receive(kind)
+    def on(self, kind: type[Operation[Any]], handler: Handler) -> None:
+        self.handlers[kind.op] = kind, handler
 
-    async def stream(self, op: str, kind: Any, /, **arguments: object) -> AsyncGenerator[Any, None]:
-        """The messages that `op` sends before its answer, which is None."""
-        async with self.exchange(op, arguments) as exchange:
-            while (item := await exchange.receive(kind | None)) is not None:
+    def serve(self, answerer: object) -> None:
+        """Have each operation that `answerer` has a method for answered by that method."""
+        for kind, method in handlers_in(type(answerer)).items():
+            self.on(kind, partial(_without_call, method, answerer))
+
+    async def perform(self, op: Operation[Reply]) -> Reply:
+        arguments = dict(vars(op))
+        pieces = arguments.pop("pieces") if isinstance(op, Upload) else None
+        async with self.exchange(op.op, arguments) as exchange:
+            if pieces is not None:
+                async for piece in pieces:
+                    await exchange.send(piece)
+                    if exchange.channel.closed:
+                        break
+                await exchange.send(None)
+            reply: Reply = await exchange.receive(op.reply)
+            return reply
+
+    async def stream(self, op: Stream[Reply]) -> AsyncGenerator[Reply, None]:
+        """Its replies are the messages before the answer, which is None."""
+        async with self.exchange(op.op, vars(op)) as exchange:
+            while (item := await exchange.receive(op.reply | None)) is not None:
                 yield item
-
-    async def pour(
-        self, op: str, kind: Any, pieces: AsyncIterable[bytes], /, **arguments: object
-    ) -> Any:
-        """Like `call`, with bytes for the other side's `Exchange.rest`."""
-        async with self.exchange(op, arguments) as exchange:
-            async for piece in pieces:
-                await exchange.send(piece)
-                if exchange.channel.closed:
-                    break
-            await exchange.send(None)
-            return await exchange.receive(kind)
 
     @asynccontextmanager
     async def exchange(self, op: str, arguments: Mapping[str, object]) -> AsyncIterator[Exchange]:
         """If the block is cancelled, so is the peer's work, and its clean-up is waited for."""
         while not self._serving and self._switch.guest_channels >= _MOST_CALLS:
             await self._change()
-        exchange = Exchange(self, self.open(op))
+        exchange = Exchange(self, self._open(op))
         try:
             async with exchange.held:
                 await exchange.send(arguments)
                 yield exchange
         except asyncio.CancelledError:
-            self.tell("cancel", number=exchange.channel.number)
+            self.tell(_Cancel(exchange.channel.number))
             with suppress(TimeoutError):
                 async with asyncio.timeout(_CLEAN_UP_SECONDS):
                     while await exchange.channel.receive():
@@ -193,15 +206,18 @@ class Peer:
             exchange.channel.close()
             self._freed.set()
 
-    def open(self, op: str, /, **arguments: object) -> Channel:
-        try:
-            return self._switch.open(op, **arguments)
-        except ChannelClosed:
-            raise self.gone() from None
+    def open(self, op: Operation[None]) -> Channel:
+        """A call whose channel is the caller's to use and to close."""
+        fields: dict[str, Any] = vars(op)
+        plain_fields = {
+            name: asdict(it) if is_dataclass(it) and not isinstance(it, type) else it
+            for name, it in fields.items()
+        }
+        return self._open(op.op, **plain_fields)
 
-    def tell(self, op: str, /, **arguments: object) -> None:
+    def tell(self, op: Notice) -> None:
         with suppress(SandboxGone):
-            self.open(op, **arguments).close()
+            self.open(op).close()
         if self.unsent > _MOST_UNSENT:
             self.end("the other side stopped reading")
 
@@ -222,6 +238,12 @@ class Peer:
             room.free += size
             room.freed.set()
 
+    def _open(self, op: str, /, **arguments: object) -> Channel:
+        try:
+            return self._switch.open(op, **arguments)
+        except ChannelClosed:
+            raise self.gone() from None
+
     async def _change(self) -> None:
         self._freed.clear()
         await self._freed.wait()
@@ -233,20 +255,21 @@ class Peer:
 
     def _opened(self, channel: Channel, request: dict[str, Any]) -> None:
         op = request.pop("op", None)
-        handler = self.handlers.get(op) if isinstance(op, str) else None
-        if handler is None:
+        if not isinstance(op, str) or op not in self.handlers:
             unknown = f"the other side does not know {str(op)[:40]!r}; upgrade its fumehood"
             channel.close(plain.error_message(ConfigError(unknown)))
-        elif not inspect.iscoroutinefunction(handler):
+            return
+        (kind, handler), exchange = self.handlers[op], Exchange(self, channel)
+        if issubclass(kind, Notice):
             try:
-                handler(**_arguments(handler, request))
-            except plain.Malformed as error:
+                handler(_revived(kind, request, exchange), exchange)
+            except ConfigError as error:
                 raise frames.ProtocolError(str(error)) from None
             channel.close()
         elif len(self._answering) >= 2 * MAX_GUEST_CHANNELS:
             raise frames.ProtocolError("calls were abandoned faster than they could be stopped")
         else:
-            task = asyncio.create_task(self._answer(op, Exchange(self, channel), request))
+            task = asyncio.create_task(self._answer(op, exchange, request))
             self._answering[channel.number] = task
             channel.on_close = lambda: self._cancel(channel.number)
 
@@ -257,17 +280,22 @@ class Peer:
             task.add_done_callback(finish)
 
     async def _answer(self, op: str, exchange: Exchange, request: dict[str, Any]) -> None:
-        handler, reply = self.handlers[op], None
+        (kind, handler), reply, answer = self.handlers[op], None, None
         try:
-            async with self.admit(op), exchange.held:
-                arguments = _arguments(handler, request or await exchange.receive())
-                answer = await handler(exchange, **arguments)
+            async with self.admit(kind), exchange.held:
+                asked = _revived(kind, request or await exchange.receive(), exchange)
+                if isinstance(asked, Stream):
+                    async with aclosing(handler(asked, exchange)) as items:
+                        async for item in items:
+                            await exchange.send(item)
+                else:
+                    answer = await handler(asked, exchange)
                 self.before_reply()
                 async with self._replying:
                     await exchange.send(answer)
         except Exception as error:
             if (reply := plain.error_message(error)) is None:
-                _log.error("a call of %s failed", handler.__name__, exc_info=error)
+                _log.error("a call of %s failed", op, exc_info=error)
                 problem = f"the other side failed ({type(error).__name__}); see its log"
                 reply = plain.error_message(FumehoodError(problem))
             self.before_reply()
@@ -279,17 +307,15 @@ class Peer:
             task.cancel()
 
 
-def _arguments(handler: Any, given: object) -> dict[str, Any]:
-    function = handler.__func__
-    arguments = plain.revive_each(function, given)
-    required, allowed = _parameters(function)
-    if not required <= arguments.keys() <= allowed:
+def _without_call(method: Callable[..., Any], answerer: object, op: object, _: Exchange) -> Any:
+    return method(answerer, op)
+
+
+def _revived(kind: type[Operation[Any]], given: object, exchange: Exchange) -> Operation[Any]:
+    """Each field has been checked against its type, and then against its bounds."""
+    fields = plain.revive_each(kind.fields, given)
+    if issubclass(kind, Upload):
+        fields["pieces"] = exchange.rest()
+    if not kind.fields.keys() <= fields.keys() | kind.defaults.keys():
         raise plain.Malformed("it has the wrong arguments")
-    return arguments
-
-
-@cache
-def _parameters(method: Handler) -> tuple[set[str], set[str]]:
-    ours = 1 + inspect.iscoroutinefunction(method)
-    theirs = list(inspect.signature(method).parameters.values())[ours:]
-    return {it.name for it in theirs if it.default is it.empty}, {it.name for it in theirs}
+    return kind(**fields)

@@ -26,6 +26,8 @@ _LONGEST_ERROR = 8192
 
 
 class Malformed(ConfigError):
+    """The other side sent what no honest one would."""
+
     def __init__(self, what: str) -> None:
         super().__init__(f"a message was malformed ({what}); use a matching version of fumehood")
 
@@ -102,6 +104,8 @@ def revive(kind: Any, value: Any) -> Any:
             return origin(revive(inner[0], item) for item in value)
         if origin is tuple and len(inner) == len(value):
             return tuple(map(revive, inner, value))
+        if hasattr(kind, "_fields") and len(hints(kind)) == len(value):  # A named tuple.
+            return kind(*map(revive, hints(kind).values(), value))
     elif isinstance(value, dict):
         if origin in (dict, Mapping):
             return {name: revive(inner[1], item) for name, item in value.items()}
@@ -109,15 +113,14 @@ def revive(kind: Any, value: Any) -> Any:
             # A later version may add fields to a record.
             known = {name: value[name] for name in value.keys() & hints(kind).keys()}
             try:
-                return kind(**revive_each(kind, known))
+                return kind(**revive_each(hints(kind), known))
             except TypeError:
                 pass
     raise Malformed(f"{type(value).__name__} in the place of {getattr(kind, '__name__', kind)}")
 
 
-def revive_each(annotated: Any, values: object) -> dict[str, Any]:
-    """The fields of a dataclass, or the arguments of a function, each as its annotation says."""
-    kinds = hints(annotated)
+def revive_each(kinds: Mapping[str, Any], values: object) -> dict[str, Any]:
+    """The fields of a record or of an operation, each as its own type."""
     if not isinstance(values, dict) or not values.keys() <= kinds.keys():
         raise Malformed("it has an unknown argument")
     return {name: revive(kinds[name], value) for name, value in values.items()}

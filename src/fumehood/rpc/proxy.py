@@ -5,23 +5,26 @@ import warnings
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from fumehood.backends.base import Ending
 from fumehood.errors import ConfigError, FumehoodError, PolicyDenied, ProtectionWarning, SandboxGone
 from fumehood.manager import codec
+from fumehood.ops import Notice, Operation, Reply, Stream, sandbox
 from fumehood.options import Options
+from fumehood.options.rate_limiter import RateLimiter
 from fumehood.protections import Protections
-from fumehood.rpc import parts
+from fumehood.rpc import messages
 from fumehood.rpc.answering import Answering
 from fumehood.rpc.connection import Dial, connect, hang_up
-from fumehood.rpc.peer import Exchange, Handler, Peer
-from fumehood.rpc.status import MISSING, OWN, Description, Status
+from fumehood.rpc.messages import MISSING, OWN, Description, Status
+from fumehood.rpc.peer import Peer
 from fumehood.store.records import State
-from fumehood.supervisor.core import _refuse_or_warn_of_gaps
+from fumehood.supervisor.admission import charge, recorder_for
+from fumehood.supervisor.core import refuse_or_warn_of_gaps
 from fumehood.supervisor.functions import Offer
 from fumehood.supervisor.link import CLOSED, ended
-from fumehood.supervisor.stats import Stats
+from fumehood.supervisor.ports import Listener, Listeners
 from fumehood.wire.channels import Channel
 from fumehood.workspace.withheld import Withheld
 
@@ -52,6 +55,10 @@ class Place:
 
 
 class Proxy:
+    """To a handle it is the supervisor, the entrance and the guest's connection, all in one."""
+
+    recording = None
+
     def __init__(
         self, place: Place, options: Options, name: str | None, offers: Mapping[str, Offer]
     ) -> None:
@@ -62,20 +69,22 @@ class Proxy:
         """Those in force, with this client's own secrets and functions."""
         self.mine = options
         """As this client gave them."""
-        self.link = _Link(self)
-        self.network = self
-        self.processes = parts.Processes(self)
-        self.interpreters = parts.Interpreters(self)
-        self.files = parts.Files(self)
-        self.ports = parts.Ports(self)
+        self.loop = asyncio.get_running_loop()
+        self.ending: Ending | None = None
+        """Set once no call can ever succeed. Whether it is stopped, the serving side says."""
+        self.kept: str | None = None
         self.withheld: tuple[Withheld, ...] = ()
         self.review: BaseReview | None = None
         self.recorded_as: str | None = None
-        self.listens_there = False
         self.closed = False
         self.release: Callable[[], None] = lambda: None
         self.status = Status("stopped", 0, None, [], 0)
         self._offers = offers
+        self._running: set[str] = set()
+        self._listens_there = False
+        self._listeners = Listeners(self._dial_port, lambda: self.options.max_connections)
+        """For a serving side that opens no port of its own."""
+        self._leaving: asyncio.Task[None] | None = None
         self._answering = Answering(options.hooks)
         self._protections: Protections | None = None
         self._peer: Peer | None = None
@@ -94,15 +103,15 @@ class Proxy:
         options: Options,
         name: str | None = None,
         offers: Mapping[str, Offer] | None = None,
-        **how: object,
+        **how: Any,
     ) -> Self:
-        """`how` may have `create`, `start`, `exclusive` and `id`, as `Session._open` takes them."""
+        """`how` may have `create`, `start`, `exclusive` and `id`, as `messages.Open` has them."""
         proxy = cls(place, options, name, offers or {})
         try:
             await proxy._charge()
             described = await proxy._open(how)
             if proxy._protections:
-                _refuse_or_warn_of_gaps(proxy._protections, options)
+                refuse_or_warn_of_gaps(proxy._protections, options)
             if how.get("start", True):
                 _warn(described)
         except BaseException:
@@ -144,8 +153,12 @@ class Proxy:
         return self.status.state
 
     @property
-    def paused(self) -> bool:
-        return self.state == "paused"
+    def link(self) -> Self:
+        return self
+
+    @property
+    def alive(self) -> bool:
+        return self.connected and self.state in ("running", "paused")
 
     @property
     def protections(self) -> Protections:
@@ -156,49 +169,80 @@ class Proxy:
     async def peer(self) -> Peer:
         """A named sandbox is attached to again if its session was lost."""
         if not self.connected or self._attaching.locked():
-            if self.link.ending:
-                raise self.link.gone()
+            if self.ending:
+                raise self.gone()
             async with self._attaching:
                 if not self.connected:
                     await self._reattach()
         assert self._peer
         return self._peer
 
-    async def call(self, op: str, kind: Any = Any, /, **arguments: object) -> Any:
+    def entrance(self) -> Self:
+        return self
+
+    async def perform(self, op: Operation[Reply]) -> Reply:
         try:
-            return await (await self.peer()).call(op, kind, **arguments)
+            peer = await self.peer()
+            reply: object = None
+            if isinstance(op, sandbox.UpdateNetwork):  # Its functions stay here.
+                await self._update(op.changes)
+            elif isinstance(op, sandbox.Expose) and not self._listens_there:
+                reply = await self._listen(op)
+            elif isinstance(op, sandbox.Unexpose) and not self._listens_there:
+                reply = self._unlisten(op)
+            else:
+                reply = await peer.perform(op)
+            return cast(Reply, reply)
         finally:
             await self._answering.settle()
 
-    async def stream(self, op: str, kind: Any, /, **arguments: object) -> AsyncGenerator[Any, None]:
-        async with aclosing((await self.peer()).stream(op, kind, **arguments)) as items:
+    async def stream(self, op: Stream[Reply]) -> AsyncGenerator[Reply, None]:
+        async with aclosing((await self.peer()).stream(op)) as items:
             async for item in items:
                 yield item
 
-    def tell(self, op: str, /, **arguments: object) -> None:
+    def tell(self, op: Notice) -> None:
         if self._peer:
-            self._peer.tell(op, **arguments)
+            self._peer.tell(op)
+
+    def is_running(self, id: str) -> bool:
+        return id in self._running and self.alive
+
+    def is_exposed(self, host: str, port: int) -> bool:
+        return (host, port) in self.status.ports or self._listener_at(host, port) is not None
+
+    def broken(self, how: object) -> SandboxGone:
+        self.tell(sandbox.Broken(str(how)[:200]))
+        return SandboxGone(f"the sandbox has ended: its guest broke the protocol ({how})")
+
+    def gone(self) -> SandboxGone:
+        if self.name is None:
+            return ended(self.ending or CLOSED, self.kept)
+        return SandboxGone(f"this handle on {self.name!r} has been closed; open it again")
 
     async def start(self) -> None:
-        _warn(self._take(await self.call("start", Description)))
+        _warn(self._take(await self.perform(messages.Start())))
 
-    async def pause(self) -> None:
-        await self.call("pause")
+    async def before_end(self) -> None:
+        """A named sandbox keeps its own files."""
+        if self.review and self.name is None:
+            await self.review.rescue()
 
-    async def resume(self) -> None:
-        await self.call("resume")
+    def wind_down(self) -> None:
+        if self.review is None:
+            self.abort()
+        else:
+            self._leaving = self.loop.create_task(self.before_end())
+            self._leaving.add_done_callback(lambda _: self.abort())
 
-    async def stats(self) -> Stats:
-        stats: Stats = await self.call("stats", Stats)
-        return stats
-
-    async def update(self, changes: Mapping[str, Any]) -> None:
-        sent = codec.changes_to_wire(changes, self._answering.refer)
-        described = await self.call("update", Description, changes=sent)
-        if self.place.server:  # Our own `trust` is for reaching it.
-            changes = {name: value for name, value in changes.items() if name != "trust"}
-        self.mine = replace(self.mine, **changes, asked=self.mine.asked.union(changes))
-        self._take(described)
+    def abort(self) -> None:
+        self.ending, self.closed = self.ending or CLOSED, True
+        self.release()
+        self._listeners.close_all()
+        if self.name is None:
+            self.status = replace(self.status, state="gone", ports=[])
+        if self._peer:
+            self._peer.end(str(self.gone()))
 
     async def close(self, *, hurry: bool = False) -> None:
         """End an unnamed sandbox, or detach from a named one."""
@@ -209,25 +253,49 @@ class Proxy:
         try:
             if peer and was_connected:
                 with suppress(FumehoodError):
-                    await peer.call("close")
+                    await peer.perform(messages.Close())
         finally:
-            self.link.abort()
+            self.abort()
         if peer:
             await hang_up(peer)
             await self._answering.settle()
 
+    async def _update(self, changes: Mapping[str, Any]) -> None:
+        sent = codec.changes_to_wire(changes, self._answering.refer)
+        described = await self.perform(messages.Update(sent))
+        if self.place.server:  # Our own `trust` is for reaching it.
+            changes = {name: value for name, value in changes.items() if name != "trust"}
+        self.mine = replace(self.mine, **changes, asked=self.mine.asked.union(changes))
+        self._take(described)
+
+    async def _listen(self, op: sandbox.Expose) -> tuple[str, int]:
+        listener = await self._listeners.listen(op.inside, op.host, op.port)
+        if not self.alive:
+            listener.close()
+            raise self.gone()
+        return listener.host, listener.port
+
+    def _unlisten(self, op: sandbox.Unexpose) -> int | None:
+        if listener := self._listener_at(op.host, op.port):
+            listener.close()
+        return listener.inside if listener else None
+
+    def _listener_at(self, host: str, port: int) -> Listener | None:
+        return next((it for it in self._listeners if (it.host, it.port) == (host, port)), None)
+
+    async def _dial_port(self, inside: int) -> Channel:
+        if self._peer is None:
+            raise self.gone()
+        return self._peer.open(messages.Tunnel(inside))
+
     async def _charge(self) -> None:
         """A limiter counts where its other users are: in this process, or on this machine."""
-        from fumehood.options.rate_limiter import RateLimiter
-
         limiter = self.mine.rate_limiter
-        if isinstance(limiter, RateLimiter) or (limiter and self.place.server):
-            from fumehood.supervisor.admission import _charge, _recorder_for
+        is_ours = isinstance(limiter, RateLimiter) or (limiter and self.place.server)
+        if is_ours and (permit := await charge(self.mine, recorder_for(self.mine, traced=False))):
+            self.release = permit.release
 
-            if permit := await _charge(self.mine, _recorder_for(self.mine, traced=False)):
-                self.release = permit.release
-
-    async def _open(self, how: dict[str, object]) -> Description:
+    async def _open(self, how: dict[str, Any]) -> Description:
         mine = self.mine
         fills = bool(mine.workspace and mine.workspace_mode == "review" and how.get("start", True))
         if not (fills or self.name):
@@ -251,9 +319,7 @@ class Proxy:
             review.find(self, must_match=fills and bool(self.place.server))
         return described
 
-    async def _attach(self, **how: object) -> Description:
-        from fumehood.options.rate_limiter import RateLimiter
-
+    async def _attach(self, **how: Any) -> Description:
         options = replace(self.mine, functions=self._offers)
         if isinstance(options.rate_limiter, RateLimiter):
             options = replace(options, rate_limiter=None, asked=options.asked - {"rate_limiter"})
@@ -264,17 +330,10 @@ class Proxy:
             options = Options(**{it: getattr(options, it) for it in OWN}, asked=options.asked & OWN)
         options = replace(options, provider_keys=self.place.provider_keys())
         sent = codec.to_wire(options, self._answering.refer)
-        handlers: dict[str, Handler] = {
-            "status": self._hear,
-            "populate": self._fill,
-            "rescue": self.link.before_end,
-            "processes.ended": self.processes.note_end,
-            **self._answering.handlers(),
-        }
         self._settled = False
-        self._peer, welcome = await connect(self.place.dial, handlers, self._lost)
-        self.listens_there = welcome.listens
-        opening = self._peer.call("open", Description, name=self.name, options=sent, **how)
+        self._peer, welcome = await connect(self.place.dial, [self, self._answering], self._lost)
+        self._listens_there = welcome.listens
+        opening = self._peer.perform(messages.Open(sent, self.name, **how))
         described = self._take(await opening)
         self._settled = True
         return described
@@ -289,14 +348,14 @@ class Proxy:
                 self._peer.end()
             raise
 
-    async def _fill(self, _: Exchange, described: Description) -> None:
+    async def _fill(self, op: messages.Populate) -> None:
         """Once, and only while opening, or a server could read the folder whenever it liked."""
         from fumehood.rpc import review
 
         if not self._may_fill:
             raise PolicyDenied("the workspace is sent once, when its sandbox is made")
         self._may_fill = False
-        self._take(described)
+        self._take(op.described)
         try:
             await review.copy_in(self)
         except Exception as error:
@@ -323,13 +382,19 @@ class Proxy:
             )
         return described
 
-    def _hear(self, status: Status) -> None:
-        before, self.status = self.status, status
-        self.ports.keep_only(status.ports)
+    async def _rescue(self, op: messages.Rescue) -> None:
+        await self.before_end()
+
+    def _hear_of_process(self, op: messages.ProcessChanged) -> None:
+        (self._running.add if op.running else self._running.discard)(op.id)
+
+    def _hear(self, op: messages.StatusChanged) -> None:
+        before, status = self.status, op.status
+        self.status = status
         if status.state in ("stopped", "gone") or (before.run and before.run != status.run):
-            self.ports.close_here()
+            self._listeners.close_all()
         if status.ending:
-            self.link.ending = self.link.ending or status.ending
+            self.ending = self.ending or status.ending
             self.release()
         elif self._settled and self.name and before.policy != status.policy:
             self._refreshing = asyncio.create_task(self._refresh())
@@ -337,73 +402,18 @@ class Proxy:
     async def _refresh(self) -> None:
         with suppress(FumehoodError):
             if self._peer:
-                self._take(await self._peer.call("describe", Description))
+                self._take(await self._peer.perform(messages.Describe()))
 
     def _lost(self) -> None:
         if self._peer and not self._peer.ended:
             return  # That was an earlier session.
-        self.ports.close_here()
-        self.processes.note_all_ended()
+        self._listeners.close_all()
+        self._running.clear()
         if self.name is None:
-            self.link.ending = self.link.ending or Ending("the connection to it was lost")
-            self.link.abort()
-        elif not self.closed and self.state != "gone":
-            self.ports.keep_only(())
-            self.status = replace(self.status, state="stopped")
-
-
-class _Link:
-    """The part of a supervisor's `Link` that a handle uses."""
-
-    recording = None
-
-    def __init__(self, proxy: Proxy) -> None:
-        self.loop = asyncio.get_running_loop()
-        self.ending: Ending | None = None
-        """Set once no call can ever succeed. Whether it is stopped, the serving side says."""
-        self.kept: str | None = None
-        self._proxy = proxy
-        self._leaving: asyncio.Task[None] | None = None
-
-    @property
-    def alive(self) -> bool:
-        return self._proxy.connected and self._proxy.state in ("running", "paused")
-
-    def gone(self) -> SandboxGone:
-        if self._proxy.name is None:
-            return ended(self.ending or CLOSED, self.kept)
-        return SandboxGone(f"this handle on {self._proxy.name!r} has been closed; open it again")
-
-    def open(self, op: str, *, port: int) -> Channel:
-        if self._proxy._peer is None:
-            raise self.gone()
-        return self._proxy._peer.open(op, port=port)
-
-    async def halt(self) -> None:
-        await self._proxy.call("halt")
-
-    async def before_end(self, _: Exchange | None = None) -> None:
-        """A named sandbox keeps its own files."""
-        if self._proxy.review and self._proxy.name is None:
-            await self._proxy.review.rescue()
-
-    def wind_down(self) -> None:
-        if self._proxy.review is None:
+            self.ending = self.ending or Ending("the connection to it was lost")
             self.abort()
-        else:
-            self._leaving = self.loop.create_task(self.before_end())
-            self._leaving.add_done_callback(lambda _: self.abort())
-
-    def abort(self) -> None:
-        proxy = self._proxy
-        self.ending, proxy.closed = self.ending or CLOSED, True
-        proxy.release()
-        proxy.ports.close_here()
-        if proxy.name is None:
-            proxy.ports.keep_only(())
-            proxy.status = replace(proxy.status, state="gone")
-        if proxy._peer:
-            proxy._peer.end(str(self.gone()))
+        elif not self.closed and self.state != "gone":
+            self.status = replace(self.status, state="stopped", ports=[])
 
 
 def _warn(described: Description) -> None:

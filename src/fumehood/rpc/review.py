@@ -5,16 +5,13 @@ trusted no more than the guest: it answers the same questions, and its answers g
 """
 
 import asyncio
-from collections.abc import AsyncGenerator
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from fumehood.errors import ConfigError
 from fumehood.options import Options
 from fumehood.options.values import quoted
-from fumehood.result import Result
-from fumehood.supervisor.processes import Launch
 from fumehood.supervisor.review import BaseReview
 from fumehood.workspace.baseline import Baseline
 from fumehood.workspace.folder import checked_root
@@ -27,8 +24,10 @@ if TYPE_CHECKING:
 
 
 class AttachedReview(BaseReview):
+    """In a sandbox that another process runs."""
+
     def __init__(self, proxy: "Proxy", source: Baseline | StoredBaseline) -> None:
-        super().__init__(proxy.files, proxy.link)
+        super().__init__(proxy, proxy)
         self._proxy = proxy
         self._source = source
 
@@ -54,14 +53,6 @@ class AttachedReview(BaseReview):
         recorder = Recorder(self._options)
         recorder.sandbox = self._proxy.recorded_as
         return recorder
-
-    async def _execute(self, launch: Launch) -> Result:
-        return await self._proxy.processes.execute("", launch)
-
-    def _answers(
-        self, op: str, words: bytes, since: int, run: str
-    ) -> AsyncGenerator[bytes | dict[str, Any], None]:
-        return self._proxy.stream(op, bytes | dict, words=words, since=since, run=run)
 
 
 def check(options: Options) -> None:

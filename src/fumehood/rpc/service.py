@@ -10,14 +10,16 @@ from fumehood.errors import BackendUnavailable, FumehoodError, RateLimited, Sand
 from fumehood.manager import ManagedSandbox, Manager
 from fumehood.rpc import line, plain
 from fumehood.rpc.line import Transport
+from fumehood.rpc.policy import SessionPolicy
 from fumehood.rpc.session import Session
-from fumehood.rpc.terms import Terms
 from fumehood.wire.frames import ProtocolError
 
 _GREETING_SECONDS = 30.0
 
 
 class Service:
+    """The sessions of one daemon or server."""
+
     def __init__(self, manager: Manager) -> None:
         """It adds to the manager's `on_change`, so set any other first."""
         self.manager = manager
@@ -40,16 +42,16 @@ class Service:
         return not (self.sessions or self._ending)
 
     def attached(self, owner: str, name: str) -> "list[Session]":
-        return [it for it in self.sessions.values() if (it.terms.owner, it.name) == (owner, name)]
+        return [it for it in self.sessions.values() if (it.policy.owner, it.name) == (owner, name)]
 
-    async def serve(self, transport: Transport, terms: Terms) -> None:
+    async def serve(self, transport: Transport, policy: SessionPolicy) -> None:
         """Serve one connection until it ends, and close it. Its client has been authenticated."""
         try:
             with suppress(OSError, ProtocolError):
                 async with asyncio.timeout(_GREETING_SECONDS):
                     greeting, early = await line.hear_greeting(transport)
                     try:
-                        token = self._admit(greeting, terms)
+                        token = self._admit(greeting, policy)
                     except FumehoodError as error:
                         await line.greet(transport, **self.refusal(error))
                         return
@@ -63,7 +65,7 @@ class Service:
     def end_sessions(self, owner: str | None = None) -> None:
         """End those of `owner`, or all, with their unnamed sandboxes."""
         for token, session in list(self.sessions.items()):
-            if owner in (None, session.terms.owner):
+            if owner in (None, session.policy.owner):
                 self._end(token)
 
     async def shutdown(self) -> None:
@@ -71,27 +73,27 @@ class Service:
         if self._ending:
             await asyncio.wait(self._ending)
 
-    def _admit(self, greeting: dict[str, Any], terms: Terms) -> str:
+    def _admit(self, greeting: dict[str, Any], policy: SessionPolicy) -> str:
         if greeting.get("protocol") != line.PROTOCOL:
-            which = "" if terms.owner else f" (process {os.getpid()})"
+            which = "" if policy.owner else f" (process {os.getpid()})"
             raise BackendUnavailable(
                 f"the fumehood that runs the sandboxes{which} speaks version {line.PROTOCOL} of"
                 " the protocol, and this one does not; use the same fumehood on both sides"
             )
         if (token := greeting.get("session")) is not None:
             session = self.sessions.get(token) if isinstance(token, str) else None
-            if session is None or session.terms.owner != terms.owner:
+            if session is None or session.policy.owner != policy.owner:
                 raise SandboxGone("the session has ended; open the sandbox again")
             return str(token)
-        own = sum(it.terms.owner == terms.owner for it in self.sessions.values())
-        if own >= terms.most_sessions:
+        own = sum(it.policy.owner == policy.owner for it in self.sessions.values())
+        if own >= policy.most_sessions:
             raise RateLimited(f"{own} clients are attached already; close a sandbox first", 1.0)
-        self.sessions[token := secrets.token_hex(16)] = Session(self, terms)
+        self.sessions[token := secrets.token_hex(16)] = Session(self, policy)
         return token
 
     async def _carry(self, token: str, transport: Transport, received: Any, early: bytes) -> None:
         session = self.sessions[token]
-        terms, carried = session.terms, session.peer.line
+        policy, carried = session.policy, session.peer.line
         self._connections[token] = transport
         if expiry := self._expiries.pop(token, None):
             expiry.cancel()
@@ -102,19 +104,19 @@ class Service:
                     transport,
                     session=token,
                     received=carried.received,
-                    grace=terms.grace,
-                    silence=terms.silence,
-                    listens=terms.listens,
+                    grace=policy.grace,
+                    silence=policy.silence,
+                    listens=policy.listens,
                 )
             if self._connections.get(token) is transport:
-                await carried.carry(transport, received, early, terms.silence)
+                await carried.carry(transport, received, early, policy.silence)
         finally:
             if self._connections.get(token) is transport:
-                if carried.ended or not terms.grace:
+                if carried.ended or not policy.grace:
                     self._end(token)
                 else:
                     loop = asyncio.get_running_loop()
-                    self._expiries[token] = loop.call_later(terms.grace, self._end, token)
+                    self._expiries[token] = loop.call_later(policy.grace, self._end, token)
 
     def _end(self, token: str) -> None:
         self._connections.pop(token, None)

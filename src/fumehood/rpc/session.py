@@ -6,40 +6,49 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from fumehood.backends.base import Ending
-from fumehood.errors import ConfigError, FumehoodError, SandboxGone, SandboxPaused
+from fumehood.errors import ConfigError, FumehoodError, PolicyDenied, SandboxGone, SandboxPaused
+from fumehood.firewall.pipes import ChannelPipe
 from fumehood.manager import ManagedSandbox, codec
+from fumehood.ops import Notice, Operation, Stream, sandbox
 from fumehood.options import Options
+from fumehood.rpc import messages
 from fumehood.rpc.callbacks import Audience, Callbacks, fetch_secrets
+from fumehood.rpc.messages import MISSING, OWN, Description, Status
 from fumehood.rpc.peer import Exchange, Peer
-from fumehood.rpc.status import MISSING, OWN, Description, Status
+from fumehood.rpc.policy import SessionPolicy
 from fumehood.rpc.stores import Stores
-from fumehood.rpc.terms import Terms
-from fumehood.rpc.work import Work
+from fumehood.snapshots import Snapshot
 from fumehood.store import LogEntry, check_name
 from fumehood.store.records import State
 from fumehood.supervisor.core import Supervisor
+from fumehood.supervisor.entrance import Allowance, Entrance, offered
+from fumehood.supervisor.ports import carry
 from fumehood.supervisor.services import bring_up
-from fumehood.supervisor.stats import Stats
 
 if TYPE_CHECKING:
     from fumehood.rpc.service import Service
 
 _RESCUE_SECONDS = 120.0
-_CALLS = """
-    open describe close start stop pause resume destroy stats logs snapshot restore fork update
-    halt
-"""
+_MOST_PROCESSES = 4096
 
 
 class Session:
-    def __init__(self, service: "Service", terms: Terms) -> None:
-        self.terms = terms
+    """Its client is hostile. What it asks of a live sandbox goes to the entrance unread."""
+
+    def __init__(self, service: "Service", policy: SessionPolicy) -> None:
+        self.policy = policy
         self.name: str | None = None
-        self.peer = peer = Peer(serving=True, room=terms.new_room())
+        self.peer = peer = Peer(serving=True, room=policy.new_room())
         self.callbacks = Callbacks(peer, lambda: self._audience)
         self._service = service
-        self._work = Work(peer, self._live, terms)
+        allowance = Allowance(
+            reads=peer.room.reading,
+            most_processes=_MOST_PROCESSES,
+            listens=policy.listens,
+            vet_timeout=policy.vet_timeout,
+        )
+        self._entrance = Entrance(self._live, allowance, self._process_changed)
+        self._tunnels = 0
         self._options: Options | None = None
         self._managed: ManagedSandbox | None = None
         self._own: Supervisor | None = None
@@ -47,15 +56,17 @@ class Session:
         self._remains: Supervisor | None = None
         """Has the files of an unnamed one that has died, while the client saves its work."""
         self._followed: Supervisor | None = None
-        self._policy: Options | None = None
+        self._rules: Options | None = None
         self._runs = self._policies = 0
         self._told: Status | None = None
         self._equipping: asyncio.Task[None] | None = None
         self._left = False
-        peer.handlers |= {name: getattr(self, f"_{name}") for name in _CALLS.split()}
-        peer.handlers |= {"broken": self._broken, **self._work.handlers()}
-        peer.handlers |= Stores(service.manager, terms, self.callbacks).handlers()
-        peer.before_reply, peer.admit = self.announce, terms.admit
+        for kind in offered():
+            peer.on(kind, self._enter)
+        peer.serve(self)  # The steps of a sandbox's life, which a manager may have to take.
+        peer.serve(Stores(service.manager, policy, self.callbacks))
+        peer.on(messages.Tunnel, self._tunnel_for)
+        peer.before_reply, peer.admit = self.announce, policy.admit
 
     def announce(self) -> None:
         """Tell the client what has changed."""
@@ -67,9 +78,9 @@ class Session:
             supervisor.link.after_end(self.announce)
             if self._managed:
                 self._equipping = asyncio.create_task(self._equip_quietly())
-        policy = supervisor.network.options if supervisor else self._policy
-        self._policies += policy is not self._policy
-        self._followed, self._policy = supervisor, policy
+        policy = supervisor.network.options if supervisor else self._rules
+        self._policies += policy is not self._rules
+        self._followed, self._rules = supervisor, policy
         ports = vars(supervisor).get("ports", ()) if supervisor else ()
         status = Status(
             self._state(),
@@ -80,8 +91,7 @@ class Session:
         )
         if status != self._told:
             self._told = status
-            ending = status.ending and vars(status.ending)
-            self.peer.tell("status", status=vars(status) | {"ending": ending})
+            self.peer.tell(messages.StatusChanged(status))
 
     async def leave(self) -> None:
         """End what the client began and waits for, and its sandbox if that has no name."""
@@ -91,7 +101,7 @@ class Session:
         elif self._own:
             await self._own.close()
         await self.peer.settle()
-        await self._work.let_go()
+        await self._entrance.leave()
         if self.name is None and self._own:
             await self._own.close()  # It may have been starting.
         self.callbacks.withdraw()
@@ -102,18 +112,42 @@ class Session:
 
     @cached_property
     def _audience(self) -> Audience:
-        service, owner, name = self._service, self.terms.owner, self.name
+        service, owner, name = self._service, self.policy.owner, self.name
         if name is None:
             return Audience(self, lambda: [self.callbacks])
         return Audience((owner, name), lambda: [s.callbacks for s in service.attached(owner, name)])
 
     def _state(self) -> State:
-        supervisor = self._supervisor
-        if supervisor and supervisor.link.alive:
-            return "paused" if supervisor.paused else "running"
-        if self._managed is None or self._managed.state == "gone":
-            return "gone"
-        return "paused" if self._managed.state == "paused" and not supervisor else "stopped"
+        if self._managed is None:
+            return self._own.state if self._own else "gone"
+        supervisor = self._managed.supervisor
+        # The manager says so only once it has cleared up, and a call may have failed before that.
+        return "stopped" if supervisor and not supervisor.link.alive else self._managed.state
+
+    def _enter(self, op: Operation[Any], call: Exchange) -> Any:
+        if isinstance(op, Notice):
+            return self._entrance.tell(op)
+        if isinstance(op, Stream):
+            return self._entrance.stream(op)
+        return self._entrance.perform(op, call.held)
+
+    def _process_changed(self, id: str, running: bool) -> None:
+        if not self._left:
+            self.announce()
+            self.peer.tell(messages.ProcessChanged(id, running))
+
+    async def _tunnel_for(self, tunnel: messages.Tunnel, call: Exchange) -> None:
+        if self._tunnels >= self._live().network.options.max_connections:
+            raise PolicyDenied("too many connections are open; raise `max_connections`")
+        call.channel.on_close = None  # What the client sent before it closed is still delivered.
+        self._tunnels += 1
+        try:
+            connect = self._entrance.perform
+            await carry(
+                ChannelPipe(call.channel), lambda it: connect(sandbox.Connect(it)), tunnel.port
+            )
+        finally:
+            self._tunnels -= 1
 
     def _live(self) -> Supervisor:
         supervisor = self._remains or self._supervisor
@@ -134,28 +168,18 @@ class Session:
             raise ConfigError("only a named sandbox keeps its files; use Sandbox.open(name)")
         return self._managed
 
-    async def _open(
-        self,
-        call: Exchange,
-        options: dict[str, Any],
-        name: str | None = None,
-        id: str | None = None,
-        create: bool = True,
-        start: bool = True,
-        exclusive: bool = False,
-        populate: bool = False,
-    ) -> Description:
-        """Without `start`, only attach; to the sandbox with `id`, if that is given."""
+    async def _open(self, op: messages.Open) -> Description:
+        name, populate = op.name, op.populate
         if self._options or self._left:
             raise ConfigError("a session has one sandbox; connect again for another")
         self.name = None if name is None else check_name(name)
-        manager, owner = self._service.manager, self.terms.owner
-        asked = codec.from_wire(options, self.callbacks.resolve)
+        manager, owner = self._service.manager, self.policy.owner
+        asked = codec.from_wire(op.options, self.callbacks.resolve)
         is_reviewed = asked.workspace and asked.workspace_mode == "review"
         if is_reviewed and not populate:
             raise ConfigError("a reviewed `workspace` stays with the client; copy it in instead")
         asked = replace(asked, owner=owner, hooks=asked.hooks[:1])
-        vetted = self.terms.vet(replace(asked, snapshot_store=manager.snapshot_store))
+        vetted = self.policy.vet(replace(asked, snapshot_store=manager.snapshot_store))
         self._options = vetted = replace(vetted, owner=owner)
         if name is None:
             await self._start_own(
@@ -163,21 +187,29 @@ class Session:
             )
             if self._own and (populate or vetted.snapshot):  # A fork is reviewed too.
                 self._own.link.before_end = self._let_client_rescue
-        elif start:
+        elif op.start:
             await fetch_secrets(vetted)
             filler = self._populate if populate else None
-            self._managed = await self.terms.open(
-                manager, name, asked, vetted, create=create, exclusive=exclusive, populate=filler
+            self._managed = await self.policy.open(
+                manager,
+                name,
+                asked,
+                vetted,
+                create=op.create,
+                exclusive=op.exclusive,
+                populate=filler,
             )
         else:
             managed = manager.get(owner, name)
-            if managed is None or id not in (None, managed.record.id):
+            if managed is None or op.id not in (None, managed.record.id):
                 raise SandboxGone(f"{MISSING} {name!r}; `fumehood ls` lists them")
             self._managed = managed
         if self._managed:
             await self._equip()
         described = self._description()
-        return replace(described, warnings=described.warnings + (self._left_out() if start else []))
+        return replace(
+            described, warnings=described.warnings + (self._left_out() if op.start else [])
+        )
 
     def _left_out(self) -> list[str]:
         """What a snapshot could not fill. It is told once."""
@@ -188,9 +220,9 @@ class Session:
 
     async def _start_own(self, options: Options, populate: bool) -> None:
         if not populate:
-            self._own = await self.terms.start(options)
+            self._own = await self.policy.start(options)
             return
-        supervisor = await self.terms.start(replace(options, setup=(), services=()))
+        supervisor = await self.policy.start(replace(options, setup=(), services=()))
         supervisor.expiry.suspend()
         try:
             await self._populate(supervisor)
@@ -203,19 +235,17 @@ class Session:
 
     async def _let_client_rescue(self) -> None:
         """The baseline is the client's, so only it can tell what to keep."""
-        own = self._own
-        if own and own.link.remains and (link := await own.link.remains):
-            self._remains = Supervisor(link.boundary, own.options, link)
+        self._remains = await self._own.remains() if self._own else None
         with suppress(FumehoodError, TimeoutError):
             async with asyncio.timeout(_RESCUE_SECONDS):
-                await self.peer.call("rescue")
+                await self.peer.perform(messages.Rescue())
         self._remains = None
 
     async def _populate(self, supervisor: Supervisor) -> None:
         self._own = supervisor
         try:
             self.announce()
-            await self.peer.call("populate", described=self._description())
+            await self.peer.perform(messages.Populate(self._description()))
         finally:
             self._own = None
 
@@ -233,7 +263,7 @@ class Session:
         with suppress(FumehoodError):
             await self._equip()
 
-    async def _describe(self, _: Exchange) -> Description:
+    async def _describe(self, op: messages.Describe) -> Description:
         return self._description()
 
     def _description(self) -> Description:
@@ -249,7 +279,7 @@ class Session:
         recording = supervisor.link.recording if supervisor else None
         return Description(
             managed.record.id if managed else identity[0] if identity else None,
-            codec.to_stored(self.terms.show(options)),
+            codec.to_stored(self.policy.show(options)),
             dict(held) if held else None,
             held.backend if held else options.backend,
             held.isolation if held else "",
@@ -260,14 +290,10 @@ class Session:
             recording.recorder.sandbox if recording else None,
         )
 
-    async def _close(self, _: Exchange) -> None:
+    async def _close(self, op: messages.Close) -> None:
         await self.leave()
 
-    def _broken(self, how: str) -> None:
-        if supervisor := self._supervisor:
-            supervisor.link.abort(Ending(f"its guest broke the protocol ({how[:200]!r})"))
-
-    async def _start(self, call: Exchange) -> Description:
+    async def _start(self, op: messages.Start) -> Description:
         """The client has seen the options in force, so only its secrets are of use."""
         managed, options = self._named(), self._options
         assert options
@@ -275,66 +301,68 @@ class Session:
         own = {name: getattr(options, name) for name in OWN}
         await managed.start(Options(**own, asked=options.asked & OWN, owner=options.owner))
         await self._equip()
-        return await self._describe(call)
+        return self._description()
 
-    async def _stop(self, _: Exchange) -> None:
+    async def _stop(self, op: messages.Stop) -> None:
         await self._named().stop()
 
-    async def _pause(self, _: Exchange) -> None:
-        if self._managed or self._state() == "running":
-            await (self._managed or self._live()).pause()
+    async def _pause(self, op: sandbox.Pause) -> bool:
+        before = self._state()
+        if self._managed:
+            await self._managed.pause()
+        elif before == "running":
+            await self._entrance.perform(op)
+        return self._state() != before
 
-    async def _resume(self, call: Exchange) -> None:
-        await (self._start(call) if self._managed else self._live().resume())
+    async def _resume(self, op: sandbox.Resume) -> bool:
+        before = self._state()
+        await (self._start(messages.Start()) if self._managed else self._entrance.perform(op))
         for session in self._company():
             await session._equip_quietly()
+        return self._state() != before
 
-    async def _halt(self, _: Exchange) -> None:
+    async def _halt(self, op: sandbox.Halt) -> None:
         if self._managed is None:
-            await self._live().link.halt()
+            await self._entrance.perform(op)
 
-    async def _destroy(self, _: Exchange) -> None:
+    async def _destroy(self, op: messages.Destroy) -> None:
         await self._named().destroy()
 
-    async def _stats(self, _: Exchange) -> Stats:
-        return await self._live().stats()
-
-    async def _logs(self, _: Exchange) -> list[LogEntry]:
+    async def _logs(self, op: messages.Logs) -> list[LogEntry]:
         return self._named().logs()
 
-    async def _snapshot(self, _: Exchange, name: str | None) -> dict[str, Any]:
-        from fumehood.supervisor.snapshotting import take
+    async def _snapshot(self, op: sandbox.TakeSnapshot) -> dict[str, Any]:
+        async def take(_: int) -> Snapshot:
+            return Snapshot(**await self._entrance.perform(op))
 
         if self._managed:
-            taken = await self.terms.snapshot(self._managed, name)
-        else:
-            taken = await self.terms.add_snapshot(lambda _: take(self._live(), name=name))
-        return vars(taken)
+            return vars(await self.policy.snapshot(self._managed, op.name))
+        return vars(await self.policy.add_snapshot(take))
 
-    async def _restore(self, _: Exchange, snapshot: str) -> list[str]:
-        await self._named().restore(snapshot)
+    async def _restore(self, op: messages.Restore) -> list[str]:
+        await self._named().restore(op.snapshot)
         await self._equip()
         return self._left_out()
 
-    async def _fork(self, _: Exchange, name: str) -> str:
-        return (await self.terms.fork(self._named(), name)).record.id
+    async def _fork(self, op: messages.Fork) -> str:
+        return (await self.policy.fork(self._named(), op.name)).record.id
 
-    async def _update(self, call: Exchange, changes: dict[str, Any]) -> Description:
+    async def _update(self, op: messages.Update) -> Description:
         network, mine = self._live().network, self._options
         assert mine
-        asked = codec.changes_from_wire(changes, self.callbacks.resolve)
-        vetted = self.terms.vet_update(network.options, asked)
+        asked = codec.changes_from_wire(op.changes, self.callbacks.resolve)
+        vetted = self.policy.vet_update(network.options, asked)
         before = network.options
         try:
             if self._managed and "credentials" in vetted:
                 await fetch_secrets(replace(mine, credentials=vetted["credentials"]))
-            await network.update(vetted)
+            await self._entrance.perform(sandbox.UpdateNetwork(vetted))
         finally:
             if network.options is not before:
                 self._options = replace(mine, **vetted, asked=mine.asked | set(asked))
             for session in self._company():
                 session.announce()
-        return await self._describe(call)
+        return self._description()
 
     def _company(self) -> "list[Session]":
-        return self._service.attached(self.terms.owner, self.name) if self.name else []
+        return self._service.attached(self.policy.owner, self.name) if self.name else []

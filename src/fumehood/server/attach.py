@@ -11,10 +11,11 @@ from aiohttp import web
 
 from fumehood.errors import BackendUnavailable, ConfigError, RateLimited, SandboxGone
 from fumehood.manager import ManagedSandbox, Manager, codec
+from fumehood.ops import Operation
 from fumehood.options import Options
 from fumehood.rpc import service as sessions
 from fumehood.rpc.peer import Room
-from fumehood.rpc.terms import MakeSnapshot, Terms
+from fumehood.rpc.policy import MakeSnapshot, SessionPolicy
 from fumehood.rpc.websocket import LONGEST_MESSAGE, PATH, WebSocketTransport
 from fumehood.server import policy
 from fumehood.server.gateway import SERVICE, TENANT, Gateway, Surface, hang_up
@@ -28,9 +29,6 @@ GRACE_SECONDS = 30.0
 SILENCE_SECONDS = 30.0
 
 _SHOWN = set(policy.SETTABLE) - {"mounts", "trust"}
-# These only follow up or end what was charged for, so neither the rate nor a drain holds them up.
-_FREE = {"close", "describe", *(f"processes.{it}" for it in ("read", "wait", "kill", "abandon"))}
-_ENDLESS = {"files.watch", "ports.connect"}  # A drain does not wait for these.
 _QUIET_SECONDS = 0.5  # For a last answer to go out, or a cell's next call to come.
 _CLOSE_SECONDS = 2.0
 _UNSET = Options()
@@ -43,10 +41,12 @@ def mount(gateway: Gateway) -> None:
 
 
 class Attachments:
+    """The sessions of remote clients, which outlast their requests."""
+
     def __init__(self, service: Service) -> None:
         self.service = service
         self._sessions = sessions.Service(service.manager)
-        self._terms: dict[Tenant, KeyTerms] = {}
+        self._terms: dict[Tenant, KeySessionPolicy] = {}
         self._carrying: set[asyncio.Task[None]] = set()
         self._calls = 0
         self._quiet_at = 0.0
@@ -88,7 +88,7 @@ class Attachments:
             self._calls -= 1
             self._quiet_at = time.monotonic() + _QUIET_SECONDS
 
-    def _terms_of(self, tenant: Tenant) -> "KeyTerms":
+    def _terms_of(self, tenant: Tenant) -> "KeySessionPolicy":
         if tenant not in self._terms:
             watching = ExitStack()
 
@@ -99,7 +99,7 @@ class Attachments:
                 self._sessions.end_sessions(tenant.owner)
 
             watching.enter_context(tenant.call(withdrawn, is_visitor=True))
-            self._terms[tenant] = KeyTerms(
+            self._terms[tenant] = KeySessionPolicy(
                 owner=tenant.owner,
                 grace=GRACE_SECONDS,
                 silence=SILENCE_SECONDS,
@@ -112,12 +112,12 @@ class Attachments:
 
 
 @dataclass(frozen=True, kw_only=True)
-class KeyTerms(Terms):
+class KeySessionPolicy(SessionPolicy):
     """One for all of a key's sessions."""
 
     tenant: Tenant
     attachments: Attachments
-    _room: Room = field(default_factory=lambda: Room(Terms.room, reads=8))
+    _room: Room = field(default_factory=lambda: Room(SessionPolicy.room, reads=8))
     _queue: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     def new_room(self) -> Room:
@@ -138,11 +138,11 @@ class KeyTerms(Terms):
         return Options(**shown, asked=options.asked & _SHOWN)
 
     @asynccontextmanager
-    async def admit(self, op: str) -> AsyncIterator[None]:
+    async def admit(self, kind: type[Operation[Any]]) -> AsyncIterator[None]:
         try:
-            if op not in _FREE:
+            if not kind.follows_up:
                 await self._take_a_turn()
-            if op in _ENDLESS:
+            if kind.endless:
                 yield
             else:
                 async with self.attachments.under_way():
@@ -150,8 +150,8 @@ class KeyTerms(Terms):
         except Refused as refused:
             if refused.status == 429:
                 raise RateLimited(str(refused), refused.retry_after or 0.0) from None
-            kind = BackendUnavailable if refused.status == 503 else ConfigError
-            raise kind(str(refused)) from None
+            error = BackendUnavailable if refused.status == 503 else ConfigError
+            raise error(str(refused)) from None
 
     async def start(self, options: Options) -> Supervisor:
         return await self.tenant.start_unnamed(options)

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -22,6 +22,8 @@ TENANT = web.RequestKey("tenant", Tenant)
 HOLDER = web.RequestKey("holder", str)
 """The address of the replica that the request was forwarded to."""
 LARGE = 256 << 10
+HELD = web.RequestKey("held", AsyncExitStack)
+"""What is let go once the answer has been sent."""
 _BEGUN = web.RequestKey("begun", bool)
 
 _DRAINING = "the server is shutting down; try again shortly"
@@ -73,6 +75,8 @@ _UNKNOWN = Surface("unknown", ())
 
 
 class Gateway:
+    """What every request passes: it is authenticated, charged, answered and logged."""
+
     def __init__(
         self, service: Service, metrics: Metrics, previews: Surface, preview: Handler
     ) -> None:
@@ -101,7 +105,8 @@ class Gateway:
         surface = self._surfaces.get(request.match_info.handler, _UNKNOWN)
         self.calls[task] = request
         try:
-            with ExitStack() as held:
+            async with AsyncExitStack() as held:
+                request[HELD] = held
                 try:
                     if self._service.site.preview_of(request):
                         surface, handler = self._previews
@@ -130,7 +135,7 @@ class Gateway:
             del self.calls[task]
             self._record(request, surface, status, time.monotonic() - began)
 
-    def _admit(self, request: web.Request, surface: Surface, held: ExitStack) -> None:
+    def _admit(self, request: web.Request, surface: Surface, held: AsyncExitStack) -> None:
         if tenant := surface.authenticate(request):
             if self._service.replica:
                 self._service.replica.require(tenant.owner)

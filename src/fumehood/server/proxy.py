@@ -16,6 +16,7 @@ from yarl import URL
 
 from fumehood.errors import FumehoodError, RateLimited
 from fumehood.firewall.pipes import ChannelPipe, SocketPipe, splice
+from fumehood.ops.sandbox import Connect
 from fumehood.server import bodies
 from fumehood.server.refusals import Refused
 from fumehood.supervisor.core import Supervisor
@@ -158,16 +159,16 @@ class _Connector(aiohttp.BaseConnector):
 
     def __init__(self, supervisor: Supervisor, port: int) -> None:
         super().__init__()
-        self._link = supervisor.link
+        self._supervisor = supervisor
         self._port = port
         self._tasks: list[asyncio.Task[None]] = []
 
     async def _create_connection(self, *arguments: Any, **keywords: Any) -> ResponseHandler:
         near, far = socket.socketpair()
         try:
-            _, pipe = await self._link.loop.create_connection(SocketPipe, sock=far)
+            _, pipe = await asyncio.get_running_loop().create_connection(SocketPipe, sock=far)
             self._tasks.append(asyncio.create_task(self._carry(pipe)))
-            return (await self._link.loop.create_connection(self._factory, sock=near))[1]
+            return (await asyncio.get_running_loop().create_connection(self._factory, sock=near))[1]
         except BaseException:
             near.close()
             raise
@@ -176,7 +177,7 @@ class _Connector(aiohttp.BaseConnector):
         inside = None
         try:
             with suppress(OSError, FumehoodError):
-                inside = ChannelPipe(self._link.open("ports.connect", port=self._port))
+                inside = ChannelPipe(await self._supervisor.perform(Connect(self._port)))
                 await splice(pipe, inside)
         finally:
             for end in filter(None, (pipe, inside)):

@@ -12,6 +12,7 @@ from fumehood.client.asynchronous import AsyncSandbox
 from fumehood.errors import ConfigError, RateLimited, SandboxPaused
 from fumehood.firewall.turns import Turns
 from fumehood.manager import ManagedSandbox
+from fumehood.ops.sandbox import UpdateNetwork
 from fumehood.options import Options
 from fumehood.options.values import format_size, quoted
 from fumehood.server.keys import OWN, Key
@@ -20,6 +21,7 @@ from fumehood.server.refusals import Refused
 from fumehood.snapshots import Snapshot, SnapshotStore
 from fumehood.store import Record
 from fumehood.supervisor.core import Supervisor
+from fumehood.supervisor.entrance import Allowance, Entrance
 
 if TYPE_CHECKING:
     from fumehood.server.service import Service
@@ -40,6 +42,8 @@ Stored = Literal["sandboxes", "snapshots"]
 
 
 class Tenant:
+    """A key's rate, its quotas and its sandboxes."""
+
     def __init__(self, service: "Service", key: Key) -> None:
         self.key = key
         self.owner = key.id
@@ -49,8 +53,7 @@ class Tenant:
         self.scratch_snapshot = f"diff-{key.id}"
         """The name of the one that a diff takes. A kill may leave it, until the next diff."""
         self.reading_audit = asyncio.Lock()
-        self.listing = asyncio.Semaphore(_LISTINGS_AT_ONCE)
-        """Held until a folder's listing has been sent."""
+        self._listing = Allowance(reads=asyncio.Semaphore(_LISTINGS_AT_ONCE), listens=False)
         self.turns = Turns()
         self._adding_snapshots = asyncio.Semaphore(_SNAPSHOTS_AT_ONCE)
         self._service = service
@@ -130,12 +133,17 @@ class Tenant:
             raise Refused(409, "not_running", f"the sandbox {name!r} is stopped{why}; start it")
         return managed.supervisor
 
+    def entrance(self, supervisor: Supervisor) -> Entrance:
+        """For one request. The key's large replies take turns, each until it has been sent."""
+        return Entrance(lambda: supervisor, self._listing)
+
     def sandbox(self, managed: ManagedSandbox) -> AsyncSandbox:
         """A handle for one request. Change its network with `update_network`, which vets."""
         return AsyncSandbox._around(self.supervisor(managed))
 
     async def update_network(self, supervisor: Supervisor, given: Mapping[str, Any]) -> None:
-        await supervisor.network.update(self.policy.vet_network(given, supervisor.network.options))
+        changes = self.policy.vet_network(given, supervisor.network.options)
+        await supervisor.perform(UpdateNetwork(changes))
 
     async def create(self, name: str | None, options: Options, **keywords: Any) -> ManagedSandbox:
         """`options` are from `policy`. With no name, it gets a random one."""

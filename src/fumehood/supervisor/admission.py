@@ -19,10 +19,10 @@ async def admit(
     options: Options, source: "Supervisor | Callable[[], Awaitable[Supervisor]]", *, traced: bool
 ) -> "Supervisor":
     """What can refuse comes first, so that no sandbox is made, or used up, in vain."""
-    recorder = _recorder_for(options, traced=traced)
+    recorder = recorder_for(options, traced=traced)
     if recorder:
         recorder.check()
-    permit = await _charge(options, recorder)
+    permit = await charge(options, recorder)
     try:
         supervisor = await source() if callable(source) else source
     except BaseException:
@@ -45,7 +45,7 @@ async def admit(
     return supervisor
 
 
-def _recorder_for(options: Options, *, traced: bool) -> "Recorder | None":
+def recorder_for(options: Options, *, traced: bool) -> "Recorder | None":
     if not (options.audit or options.hooks or traced):
         return None
     from fumehood.audit.recorder import Recorder
@@ -53,7 +53,7 @@ def _recorder_for(options: Options, *, traced: bool) -> "Recorder | None":
     return Recorder(options, traced=traced)
 
 
-async def _charge(options: Options, recorder: "Recorder | None") -> "Permit | None":
+async def charge(options: Options, recorder: "Recorder | None") -> "Permit | None":
     if options.rate_limiter is None:
         return None
     from fumehood.options.rate_limiter import RateLimiter

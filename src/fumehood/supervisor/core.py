@@ -6,13 +6,16 @@ import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from fumehood.backends import registry
 from fumehood.backends.base import Boundary
 from fumehood.errors import BackendUnavailable, ProtectionWarning
+from fumehood.ops import Operation, Reply
+from fumehood.ops.sandbox import Stats
 from fumehood.options import Options
 from fumehood.protections import Protection, Protections
+from fumehood.supervisor.entrance import Entrance
 from fumehood.supervisor.files import FileCalls
 from fumehood.supervisor.link import Link
 from fumehood.supervisor.network import Network
@@ -25,7 +28,6 @@ if TYPE_CHECKING:
     from fumehood.supervisor.ports import Ports
     from fumehood.supervisor.review import Review
     from fumehood.supervisor.snapshotting import Fill
-    from fumehood.supervisor.stats import Stats
     from fumehood.workspace.withheld import Withheld
 
 _ENFORCED_HERE = {
@@ -39,6 +41,8 @@ _warned: set[tuple[str, str]] = set()
 
 
 class Supervisor:
+    """One live sandbox. Front ends reach it only through an `Entrance`."""
+
     def __init__(self, boundary: Boundary, options: Options, link: Link | None = None) -> None:
         self.options = options
         self.link = link or Link(boundary)
@@ -97,19 +101,45 @@ class Supervisor:
     def paused(self) -> bool:
         return self.link.paused
 
-    async def pause(self) -> None:
-        await self.link.pause()
+    @property
+    def state(self) -> Literal["running", "paused", "gone"]:
+        return "gone" if not self.link.alive else "paused" if self.paused else "running"
 
-    async def resume(self) -> None:
-        was_paused = self.paused
-        await self.link.resume()
-        if was_paused:
+    def entrance(self) -> Entrance:
+        """For a caller in this process."""
+        return Entrance(lambda: self)
+
+    async def perform(self, op: Operation[Reply]) -> Reply:
+        """For a caller that holds nothing between its operations."""
+        return await self.entrance().perform(op)
+
+    async def pause(self) -> bool:
+        return await self.link.pause()
+
+    async def resume(self) -> bool:
+        if was_paused := await self.link.resume():
             self.expiry.begin()
+        return was_paused
 
-    async def stats(self) -> "Stats":
-        from fumehood.supervisor.stats import measure
-
-        return await measure(self.link)
+    async def stats(self) -> Stats:
+        link = self.link
+        if not link.alive:
+            raise link.gone()
+        usage = await link.boundary.usage()
+        told: dict[str, int] = {}
+        if not link.paused:
+            with link.unnoticed():
+                reply = await link.call("stats.report", disk=not link.boundary.disk)
+            told = {name: it for name, it in reply.items() if type(it) is int and 0 <= it < 1 << 62}
+            if link.boundary.disk:
+                told["disk"] = await link.boundary.disk.used()
+        cpu_time = told["cpu_ns"] / 1e9 if "cpu_ns" in told else None
+        return Stats(
+            cpu_time=cpu_time if usage.cpu_time is None else usage.cpu_time,
+            memory=told.get("memory") if usage.memory is None else usage.memory,
+            processes=told.get("processes") if usage.processes is None else usage.processes,
+            disk=told.get("disk"),
+        )
 
     @classmethod
     async def start(cls, options: Options, *, ahead: bool = False) -> "Supervisor":
@@ -169,7 +199,7 @@ class Supervisor:
         else:
             supervisor = cls(await registry.create(options), options)
         try:
-            _refuse_or_warn_of_gaps(supervisor.protections, options)
+            refuse_or_warn_of_gaps(supervisor.protections, options)
             await supervisor.link.greet()
             if fill:
                 await fill(supervisor)
@@ -187,7 +217,7 @@ class Supervisor:
                 await supervisor.functions.offer(options.functions)
             if baseline:
                 supervisor.withheld = baseline.withheld
-                supervisor.review = Review(supervisor.link, supervisor.processes, options, baseline)
+                supervisor.review = Review(supervisor, options, baseline)
                 await supervisor.review.copy_in()
             if (disk := supervisor.protections.get("disk")) and disk.waived:
                 from fumehood.supervisor import runaway
@@ -197,6 +227,11 @@ class Supervisor:
             await supervisor.close()
             raise
         return supervisor
+
+    async def remains(self) -> "Supervisor | None":
+        """After a sudden end, a sandbox that has its files while they are being saved."""
+        link = await self.link.remains if self.link.remains else None
+        return Supervisor(link.boundary, self.options, link) if link else None
 
     def let_go(self) -> bool:
         """Leave the rest of closing to the loop, unless the caller could tell. Then do nothing."""
@@ -223,7 +258,7 @@ def _is_traced() -> bool:
     return provider is not None and not type(provider()).__name__.startswith(("Proxy", "NoOp"))
 
 
-def _refuse_or_warn_of_gaps(protections: Protections, options: Options) -> None:
+def refuse_or_warn_of_gaps(protections: Protections, options: Options) -> None:
     gaps = {name: item for name, item in protections.items() if not item.enforced}
     for name, gap in gaps.items():
         if name in options.asked and not gap.waived:

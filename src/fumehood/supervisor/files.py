@@ -5,43 +5,26 @@ Every answer is bounded and checked here. Nothing in this module touches the hos
 
 import asyncio
 import errno
+import os
 import posixpath
 import re
-from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping
+from collections.abc import AsyncGenerator
 from contextlib import AbstractContextManager, ExitStack, aclosing, suppress
-from typing import Any, NamedTuple
+from typing import Any
 
-from fumehood.backends.base import Ending
+from fumehood.backends.base import WORKSPACE, Ending
 from fumehood.errors import ConfigError, PolicyDenied, SandboxGone
+from fumehood.ops import envd, files
+from fumehood.ops.files import ENTRY, FileEntry, Row, Transfer
 from fumehood.options import Options
 from fumehood.options.values import NO_BYTES, format_size
 from fumehood.supervisor.link import Link, guest_error
 from fumehood.wire import frames
 from fumehood.wire.channels import Channel, ChannelClosed
 
-Row = list[Any]
-
-ENTRY = (str, str, int, int, float, str)
-"""The types in a row for one entry: path, kind, size, mode, time of change, link's target."""
-
 _PIPELINED_WRITES = 32
 _LONG_JOB_SECONDS = 600.0  # Removing or moving a large tree says nothing until it is done.
 _MAX_ROWS_BYTES = 64 << 20
-
-
-class Transfer(NamedTuple):
-    """What an upload or a download copied."""
-
-    files: int
-    size: int
-    """The bytes in those files."""
-    skipped: tuple[str, ...] = ()
-    """The first hundred entries that were left out, relative to the folder."""
-
-
-def too_large(path: str, options: Options) -> OSError:
-    size = format_size(options.max_file)
-    return OSError(errno.EFBIG, f"File is larger than {size}; raise `max_file`", path)
 
 
 def _is_possible(value: object) -> bool:
@@ -52,78 +35,195 @@ def _is_possible(value: object) -> bool:
 
 
 class FileCalls:
+    """Answers the operations of `ops.files` and `ops.envd`."""
+
     def __init__(self, link: Link, options: Options) -> None:
         self._link = link
         self._options = options
+        self._run = ""
 
-    async def write(self, files: Mapping[str, bytes], replace: bool = True) -> None:
-        """Write each file atomically. Several are sent before the first reply is awaited."""
-        for path, data in files.items():
+    async def write(self, op: files.Write) -> None:
+        """Several are sent before the first reply is awaited."""
+        for path, data in op.files.items():
             if len(data) > self._options.max_file:
-                raise self.too_large(path)
-        paths = list(files)
+                raise self._too_large(path)
+        paths = list(op.files)
         for start in range(0, len(paths), _PIPELINED_WRITES):
             with ExitStack() as stack:
                 sent = []
                 group = paths[start : start + _PIPELINED_WRITES]
-                room = await self._room(sum(len(files[path]) for path in group))
+                room = await self._room(sum(len(op.files[path]) for path in group))
                 for path in group:
                     channel = stack.enter_context(
-                        self._channel("files.write", path, replace=replace, room=room)
+                        self._channel("files.write", path, replace=op.replace, room=room)
                     )
-                    room = room and room - len(files[path])
-                    await self._send(channel, files[path])
+                    room = room and room - len(op.files[path])
+                    await self._send(channel, op.files[path])
                     channel.end()
                     sent.append((channel, path))
                 for channel, path in sent:
                     await self._reply(channel, path)
+
+    async def store(self, op: envd.Store) -> tuple[int, str]:
+        import hashlib  # A first run does without it.
+
+        total, digest = 0, hashlib.sha256()
+        with self._channel("files.write", op.path, room=await self._room()) as channel:
+            async for piece in op.pieces:
+                if (total := total + len(piece)) > self._options.max_file:
+                    raise self._too_large(op.path)
+                digest.update(piece)
+                await self._send(channel, piece)
+                if channel.closed:
+                    break
+            channel.end()
+            await self._reply(channel, op.path)
+        return total, digest.hexdigest()
 
     async def sweep(self) -> None:
         """For a stored sandbox, at its start: remove what a kill left half written."""
         with suppress(OSError), self._channel("partials.sweep", "") as channel:
             await self._reply(channel, "", _LONG_JOB_SECONDS)
 
-    async def read(self, path: str, offset: int, size: int | None) -> bytes:
-        max_file = self._options.max_file
-        most = max_file if size is None else min(size, max_file)
+    async def read(self, op: files.Read) -> bytes:
         pieces: list[bytes] = []
-        total = 0
-        with self._channel("files.read", path, offset=offset, size=size, most=most) as channel:
-            while data := await self._receive(channel, path):
-                total += len(data)
-                if total > most:
-                    raise self.too_large(path)
+        async with aclosing(self._contents(op.path, op.offset, op.size)) as contents:
+            async for data in contents:
                 # Joined as they come, or a hostile guest's one-byte pieces would cost far more.
                 if pieces and len(pieces[-1]) < 4096:
                     data = pieces.pop() + data
                 pieces.append(data)
         return b"".join(pieces)
 
-    async def stat(self, path: str, follow: bool) -> Row:
-        with self._channel("files.describe", path, follow=follow) as channel:
-            return self._checked((await self._reply(channel, path)).get("entry"), ENTRY)
+    def fetch(self, op: envd.Fetch) -> AsyncGenerator[bytes, None]:
+        return self._contents(op.path, 0, None)
 
-    async def change(self, action: str, path: str, **arguments: object) -> None:
-        """`action` is mkdir, remove or move."""
-        if action == "move":  # Between file systems, that is a copy.
-            arguments["room"] = await self._room()
-        with self._channel(f"files.{action}", path, **arguments) as channel:
-            await self._reply(channel, path, _LONG_JOB_SECONDS, arguments.get("destination"))
+    async def stat(self, op: files.Stat) -> FileEntry:
+        with self._channel("files.describe", op.path, follow=op.follow) as channel:
+            reply = await self._reply(channel, op.path)
+        return files.entry_of(self._checked(reply.get("entry"), ENTRY))
 
-    async def rows(
-        self,
-        op: str,
-        path: str,
-        shape: tuple[type, ...],
-        limit: int,
-        timeout: float | None = None,
-        **arguments: object,
+    async def describe(self, op: envd.Describe) -> Row:
+        with self._link.patience():
+            rows, _ = await self._rows(op.op, op.path, envd.ENTRY, 1)
+        return self._checked(rows[0] if rows else [], envd.ENTRY)
+
+    async def change(self, op: files.Change) -> None:
+        with self._channel(op.op, **vars(op)) as channel:
+            await self._reply(channel, op.path, _LONG_JOB_SECONDS)
+
+    async def move(self, op: files.Move) -> None:
+        room = await self._room()  # Between file systems, a move is a copy.
+        with self._channel(op.op, op.path, destination=op.target, room=room) as channel:
+            await self._reply(channel, op.path, _LONG_JOB_SECONDS, op.target)
+
+    async def label(self, op: envd.Label) -> None:
+        with self._channel(op.op, op.path, metadata=op.metadata) as channel:
+            await self._reply(channel, op.path)
+
+    async def entries(self, op: files.List) -> tuple[list[Row], bool]:
+        return await self._rows(op.op, op.path, ENTRY, op.limit)
+
+    async def envd_entries(self, op: envd.List) -> tuple[list[Row], bool]:
+        return await self._rows(op.op, op.path, envd.ENTRY, op.limit, depth=op.depth)
+
+    async def search(self, op: files.Search) -> tuple[list[Row], bool]:
+        query: dict[str, Any] = {"glob": op.glob}
+        if op.regex is not None:
+            query |= {"regex": op.regex, "literal": op.literal, "ignore_case": op.ignore_case}
+        shape = (str,) if op.regex is None else (str, int, str)
+        try:
+            async with asyncio.timeout(op.timeout):
+                return await self._rows("searching.search", op.path, shape, op.limit, **query)
+        except TimeoutError:
+            raise TimeoutError(
+                f"the search took more than {op.timeout:g} s; simplify the pattern, or raise"
+                " `timeout`"
+            ) from None
+
+    async def watch(self, op: files.Watch) -> AsyncGenerator[Row, None]:
+        with self._channel("watching.watch", op.path, recursive=op.recursive) as channel:
+            async with aclosing(self._lines(channel, op.path)) as lines:
+                async for line in lines:
+                    yield self._row(line, op.path, (str, str, bool))
+
+    async def envd_watch(self, op: envd.Watch) -> AsyncGenerator[Row, None]:
+        async def probe() -> None:
+            with suppress(ChannelClosed):
+                async for data in op.probes:
+                    await channel.send(data)
+
+        with self._channel(op.op, op.path, recursive=op.recursive, entries=op.entries) as channel:
+            probing = asyncio.create_task(probe())
+            try:
+                async with aclosing(self._lines(channel, op.path)) as lines:
+                    async for line in lines:
+                        kind, name, entry = self._row(line, op.path, (str, str, list))
+                        yield [kind, name, entry and self._checked(entry, envd.ENTRY)]
+            finally:
+                probing.cancel()
+
+    async def put_tree(self, op: files.PutTree) -> Transfer:
+        room = await self._room()
+        with self._channel("transfers.put", op.path, name=op.file_name, room=room) as channel:
+            async for batch in op.pieces:
+                await self._send(channel, batch)
+                if channel.closed:
+                    break
+            channel.end()
+            reply = await self._reply(channel, op.path)
+        count, size, skipped = self._checked(reply.get("copied"), (int, int, list))
+        return Transfer(count, size, tuple(self._checked(skipped, (str,) * len(skipped))))
+
+    async def get_tree(self, op: files.GetTree) -> AsyncGenerator[bytes, None]:
+        max_file, chosen = op.max_file or self._options.max_file, op.only is not None
+        with self._channel("transfers.get", op.path, chosen=chosen, max_file=max_file) as channel:
+            if op.only is not None:
+                await self._send(channel, op.only)
+                channel.end()
+            while batch := await self._receive(channel, op.path):
+                yield batch
+
+    async def survey(self, op: files.Survey) -> AsyncGenerator[bytes | dict[str, Any], None]:
+        """Inodes and clocks can differ from one start to the next, so a mark is for its own."""
+        self._run = self._run or os.urandom(8).hex()
+        since = op.since if op.run == self._run else 0
+        with self._link.channel(f"workspace.{op.question}", since=since) as channel:
+            await self._send(channel, op.words)
+            channel.end()
+            while True:
+                with self._link.patience():
+                    piece = await channel.receive()
+                if not piece or not piece[1]:
+                    break
+                yield piece[1]
+            now = (await self._link.reply(channel, WORKSPACE)).get("since")
+        yield {"since": now if type(now) is int else None, "run": self._run}
+
+    def broken(self, how: object) -> SandboxGone:
+        """End a sandbox whose guest has sent nonsense, and return the error to raise."""
+        self._link.abort(Ending(f"its guest broke the protocol ({how})"))
+        return self._link.gone()
+
+    async def _contents(
+        self, path: str, offset: int, size: int | None
+    ) -> AsyncGenerator[bytes, None]:
+        max_file, total = self._options.max_file, 0
+        most = max_file if size is None else min(size, max_file)
+        with self._channel("files.read", path, offset=offset, size=size, most=most) as channel:
+            while data := await self._receive(channel, path):
+                if (total := total + len(data)) > most:
+                    raise self._too_large(path)
+                yield data
+
+    async def _rows(
+        self, op: str, path: str, shape: tuple[type, ...], limit: int, **arguments: object
     ) -> tuple[list[Row], bool]:
         """At most `limit` rows of a listing or a search, and whether there were more."""
         found: list[Row] = []
         total = 0
         with self._channel(op, path, limit=limit + 1, **arguments) as channel:
-            async with asyncio.timeout(timeout), aclosing(self._lines(channel, path)) as lines:
+            async with aclosing(self._lines(channel, path)) as lines:
                 async for line in lines:
                     total += len(line)
                     if len(found) == limit or total > _MAX_ROWS_BYTES:
@@ -131,50 +231,8 @@ class FileCalls:
                     found.append(self._row(line, path, shape))
         return found, False
 
-    async def watch(self, path: str, recursive: bool) -> AsyncGenerator[Row, None]:
-        """Yield (kind, path, is a folder) for each change. The first only says that it is ready."""
-        with self._channel("watching.watch", path, recursive=recursive) as channel:
-            async with aclosing(self._lines(channel, path)) as lines:
-                async for line in lines:
-                    yield self._row(line, path, (str, str, bool))
-
-    async def put_tree(
-        self, path: str, batches: AsyncIterable[bytes], file_name: str = ""
-    ) -> Transfer:
-        """Unpack a tree stream at `path`. A lone file goes into a folder there as `file_name`."""
-        with self._channel(
-            "transfers.put", path, name=file_name, room=await self._room()
-        ) as channel:
-            async for batch in batches:
-                await self._send(channel, batch)
-                if channel.closed:
-                    break
-            channel.end()
-            reply = await self._reply(channel, path)
-        files, size, skipped = self._checked(reply.get("copied"), (int, int, list))
-        return Transfer(files, size, tuple(self._checked(skipped, (str,) * len(skipped))))
-
-    async def get_tree(
-        self, path: str, only: Iterable[str] | None = None, max_file: int | None = None
-    ) -> AsyncGenerator[bytes, None]:
-        """The tree stream of `path`, or of `only` these paths below it. It is hostile."""
-        max_file = max_file or self._options.max_file
-        chosen = only is not None
-        with self._channel("transfers.get", path, chosen=chosen, max_file=max_file) as channel:
-            if only is not None:
-                names = "".join(f"{name}\0" for name in only)
-                await self._send(channel, names.encode(errors="surrogateescape"))
-                channel.end()
-            while batch := await self._receive(channel, path):
-                yield batch
-
-    def too_large(self, path: str) -> OSError:
-        return too_large(path, self._options)
-
-    def broken(self, how: object) -> SandboxGone:
-        """End a sandbox whose guest has sent nonsense, and return the error to raise."""
-        self._link.abort(Ending(f"its guest broke the protocol ({how})"))
-        return self._link.gone()
+    def _too_large(self, path: str) -> OSError:
+        return files.too_large(path, self._options.max_file)
 
     async def _room(self, wanted: int | None = None) -> int | None:
         return await self._link.boundary.room(self._options.disk, wanted)
@@ -239,11 +297,18 @@ class FileCalls:
         return channel.reply
 
     def _error(self, reply: dict[str, Any], path: str) -> Exception:
+        """A denial is recorded here, since only here is it known which path was denied."""
+        error = self._translated(reply, path)
+        if isinstance(error, PolicyDenied) and self._link.recording:
+            self._link.recording.recorder.denied("file", path, error)
+        return error
+
+    def _translated(self, reply: dict[str, Any], path: str) -> Exception:
         if isinstance(below := reply.get("below"), str) and below:
             path = posixpath.join(path, below[:4096].lstrip("/"))
         match reply["error"]:
             case "EFBIG":
-                return self.too_large(path)
+                return self._too_large(path)
             case "ENOSPC" | "EDQUOT":
                 size = format_size(self._options.disk)
                 problem = f"The sandbox's disk of {size} is full; remove files or raise `disk`"

@@ -184,6 +184,8 @@ class FunctionCalls:
             async with self._places:
                 if not (offer and offer.withdrawn):
                     invoke = offer or self._built_in[call.name]
+                    if recording := self._link.recording:
+                        recording.traffic.function_called(call.name)
                     return encode_result(call.name, await invoke(call))
 
     async def _offer_for(self, name: str) -> Offer:

@@ -11,8 +11,8 @@ from itertools import islice
 from typing import Any
 
 from fumehood.errors import ConfigError
+from fumehood.ops.files import Transfer
 from fumehood.options.values import format_size
-from fumehood.supervisor.files import Transfer
 from fumehood.wire.frames import MAX_PAYLOAD
 
 MAX_ENTRIES = 100_000

@@ -5,11 +5,12 @@ import dataclasses
 import os
 from functools import cache, partial
 
+from fumehood.ops.processes import Launch
 from fumehood.options import Options
 from fumehood.result import CellError, Result
 from fumehood.supervisor import answers
 from fumehood.supervisor.link import Link
-from fumehood.supervisor.processes import KILL_SECONDS, Launch, ProcessTable, Running
+from fumehood.supervisor.processes import KILL_SECONDS, ProcessTable, Running
 
 GRACE_SECONDS = 1.5
 """How long an interrupted cell has to stop, before its interpreter is killed."""
@@ -32,7 +33,10 @@ class Context:
 
 
 class Cell(Running):
+    """One piece of code in an interpreter."""
+
     _OP = "interpreters.run"
+    is_cell = True
 
     def __init__(
         self,
@@ -125,8 +129,8 @@ class Interpreters:
         self._contexts: dict[tuple[str, str], Context] = {}
         self._drivers_sent: set[str] = set()
 
-    async def start(self, id: str, name: str, launch: Launch, *, followable: bool) -> None:
-        """Start the script of `launch` as a cell, once it is its turn. The table has the rest."""
+    async def start(self, name: str, launch: Launch, *, followable: bool) -> Running:
+        """Start the script of `launch` as a cell, once it is its turn."""
         language = launch.program["script"]["language"]
         context = self._contexts.setdefault((language, name), Context())
         program = {
@@ -150,13 +154,14 @@ class Interpreters:
         try:
             program["driver"] = None if language in self._drivers_sent else _driver(language)
             launch = dataclasses.replace(launch, program=program)
-            cell = self._table.start_as(partial(Cell, context), id, launch, followable=followable)
+            cell = self._table.start(launch, followable=followable, kind=partial(Cell, context))
         except BaseException:
             release()
             raise
         self._drivers_sent.add(language)
         context.cell = cell
         cell.result.add_done_callback(release)
+        return cell
 
     async def reset(self, name: str, language: str | None) -> None:
         languages = [language] if language else list(_DRIVERS)

@@ -9,7 +9,7 @@ import os
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from fumehood.attempts import AttemptLog
 from fumehood.backends import launch
@@ -41,24 +41,27 @@ _KEPT_FOR_RESUME = {"standstill.go", "processes.kill", "interpreters.interrupt",
 _KEPT_FOR_RESUME |= {"standstill.halt"}
 # What brings work out of a sandbox that is winding down, or ends something in it.
 _LAST_CALLS = {"workspace.look", "transfers.get", "files.read", "processes.kill", "main.ping"}
-_NOT_USE = {"main.ping", "watching.watch"}
+_NOT_USE = {"main.ping", "watching.watch", "envd.watch"}
 
 CLOSED = Ending("it was closed")
 
 Service = Callable[[Channel, dict[str, Any]], None]
 Saving = Callable[[], Coroutine[Any, Any, None]]
 
-_tasks: set[asyncio.Task[None]] = set()
+_T = TypeVar("_T")
+_tasks: set[asyncio.Task[Any]] = set()
 _unnoticed = ContextVar("unnoticed", default=False)
 
 
-def _keep(task: asyncio.Task[None]) -> None:
+def _keep(task: asyncio.Task[Any]) -> None:
     """The loop holds only weak references to tasks."""
     _tasks.add(task)
     task.add_done_callback(_tasks.discard)
 
 
 class Link:
+    """The host's end of one guest's stream. The boundary lives for as long as it does."""
+
     def __init__(self, boundary: Boundary) -> None:
         self.boundary = boundary
         self.loop = asyncio.get_running_loop()
@@ -89,7 +92,7 @@ class Link:
         self._hurry = False
         self._winding_down: Ending | None = None
         self._saving: asyncio.Task[None] | None = None
-        self._clean_ups: list[Callable[[], None]] = []
+        self._clean_ups: list[Callable[[], object]] = []
         self._silent_beats = 0
         self._heartbeat = self.loop.call_later(HEARTBEAT_SECONDS, self._beat)
         self._life = self.loop.create_task(self._live())
@@ -103,12 +106,12 @@ class Link:
     def paused(self) -> bool:
         return self.clock.stopped and self.alive and not self._standing_still
 
-    async def pause(self) -> None:
-        """Freeze all that runs. Once begun it is seen through, even if the call is cancelled."""
-        await self._see_through(self._pause())
+    async def pause(self) -> bool:
+        """Freeze all that runs, even if the call is cancelled. False if it was paused already."""
+        return await self.see_through(self._pause())
 
-    async def resume(self) -> None:
-        await self._see_through(self._resume())
+    async def resume(self) -> bool:
+        return await self.see_through(self._resume())
 
     async def halt(self) -> None:
         """Stop the code for good, and leave the guest serving, even after a pause."""
@@ -134,7 +137,7 @@ class Link:
                 if not was_paused:
                     self.clock.go()
                 elif self.alive:
-                    await self._see_through(self.boundary.pause())
+                    await self.see_through(self.boundary.pause())
 
     def note_use(self) -> None:
         self._last_used = self.clock.time()
@@ -276,7 +279,7 @@ class Link:
             self._hurry = hurry and self.alive
             self.abort()
 
-    def after_end(self, clean_up: Callable[[], None]) -> None:
+    def after_end(self, clean_up: Callable[[], object]) -> None:
         """Call `clean_up` once the boundary has gone, and before `close` returns."""
         self._clean_ups.append(clean_up)
 
@@ -306,15 +309,15 @@ class Link:
                 link.abort()
                 await link.close()
 
-    async def _see_through(self, change: Coroutine[Any, Any, None]) -> None:
+    async def see_through(self, change: Coroutine[Any, Any, _T]) -> _T:
         task = self.loop.create_task(change)
         _keep(task)
-        await asyncio.shield(task)
+        return await asyncio.shield(task)
 
-    async def _pause(self) -> None:
+    async def _pause(self) -> bool:
         async with self._pausing:
             if self.paused:
-                return
+                return False
             # The guest stops its deadlines and the code. It is frozen whether or not it does so.
             with self.channel("standstill.hold") as channel:
                 self.clock.stop()
@@ -327,14 +330,16 @@ class Link:
             except BaseException:
                 self._go_on()
                 raise
+            return True
 
-    async def _resume(self) -> None:
+    async def _resume(self) -> bool:
         async with self._pausing:
             if not self.alive:
                 raise self.gone()
-            if self.paused:
+            if was_paused := self.paused:
                 await self.boundary.resume()
                 self._go_on()
+            return was_paused
 
     def _go_on(self) -> None:
         self.clock.go()

@@ -33,6 +33,8 @@ _OWN_SERVERS = "localhost,127.0.0.1,::1,0.0.0.0,sandbox,.localhost"
 
 
 class Network:
+    """The rules in force, and what the guest has been told of them."""
+
     def __init__(self, link: Link, options: Options) -> None:
         self.options = options
         """With the latest `update` in them."""
@@ -42,7 +44,7 @@ class Network:
         self.on_update: Callable[[Options], Awaitable[None]] | None = None
         """Given the options after each change, so that they can be stored."""
         self._link = link
-        self._gate: Gate | None = None
+        self.gate: Gate | None = None
         self._updating = asyncio.Lock()
         self._telling = asyncio.Lock()
         self._told: object = None
@@ -91,7 +93,7 @@ class Network:
             openings.append(
                 ", ".join(allow[:_SHOWN_RULES]) + (f" and {more} more" if more > 0 else "")
             )
-        if self._gate and self._gate.ask:
+        if self.gate and self.gate.ask:
             openings.append("what is approved when asked")
         if not openings:
             return shut
@@ -107,18 +109,18 @@ class Network:
         return {**ours, **own}
 
     def _open_gate(self) -> "Gate":
-        if self._gate is None:
+        if self.gate is None:
             from fumehood.firewall.gate import Gate
 
-            self._gate = Gate(self.log)
-            self._link.services["network.connect"] = self._gate.accept
-        return self._gate
+            self.gate = Gate(self.log)
+            self._link.services["network.connect"] = self.gate.accept
+        return self.gate
 
     def _look_up(self, channel: Channel, request: dict[str, Any]) -> None:
         name, ports = request.get("name"), []
         if isinstance(name, str) and re.fullmatch(r"[a-z0-9_.-]{1,253}", name):
-            if self._gate:
-                ports = self._gate.look_up(name)
+            if self.gate:
+                ports = self.gate.look_up(name)
             else:
                 self.log.add(Entry(name, 0, False, f"no rule allows {name}", rule=name))
         channel.close({"ports": ports})

@@ -4,9 +4,8 @@ import asyncio
 import errno
 import os
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
-from typing import Protocol
 
 from fumehood.errors import ConfigError, SandboxGone
 from fumehood.firewall.pipes import ChannelPipe, Pipe, SocketPipe, splice
@@ -21,20 +20,15 @@ _REMEDIES = {
 }
 
 
-class Way(Protocol):
-    """What leads to the guest: a `Link`, or a client's stand-in for one."""
-
-    loop: asyncio.AbstractEventLoop
-
-    @property
-    def alive(self) -> bool: ...
-    def gone(self) -> SandboxGone: ...
-    def open(self, op: str, *, port: int) -> Channel: ...
+Dial = Callable[[int], Awaitable[Channel]]
+"""Opens a connection to a port inside."""
 
 
 class Listeners:
-    def __init__(self, link: Way, max_connections: Callable[[], int]) -> None:
-        self._link = link
+    """Ports of this machine that lead into one sandbox, wherever that runs."""
+
+    def __init__(self, dial: Dial, max_connections: Callable[[], int]) -> None:
+        self._dial = dial
         self._max_connections = max_connections
         self._listeners: set[Listener] = set()
 
@@ -46,7 +40,7 @@ class Listeners:
         self._listeners = set(self)
         if len(self._listeners) >= MOST_PORTS:
             raise ConfigError(f"a sandbox can publish {MOST_PORTS} ports at once; close one first")
-        listener = Listener(self._link, inside, _bind(host, port), self._has_room)
+        listener = Listener(self._dial, inside, _bind(host, port), self._has_room)
         self._listeners.add(listener)
         await listener.start()
         return listener
@@ -60,11 +54,22 @@ class Listeners:
 
 
 class Ports(Listeners):
-    _link: Link
+    """Those of a sandbox that this process runs. They close when it ends."""
 
     def __init__(self, link: Link, max_connections: Callable[[], int]) -> None:
-        super().__init__(link, max_connections)
+        async def dial(inside: int) -> Channel:
+            return link.open("ports.connect", port=inside)
+
+        super().__init__(dial, max_connections)
+        self._link = link
         link.after_end(self.close_all)
+
+    async def listen(self, inside: int, host: str, port: int) -> "Listener":
+        listener = await super().listen(inside, host, port)
+        if not self._link.alive:
+            listener.close()
+            raise self._link.gone()
+        return listener
 
     async def wait(self, inside: int, timeout: float | None) -> None:
         with self._link.channel("ports.probe", port=inside) as channel:
@@ -81,15 +86,17 @@ class Ports(Listeners):
 
 
 class Listener:
+    """One port of this machine, and its connections."""
+
     def __init__(
-        self, link: Way, inside: int, sock: socket.socket, has_room: Callable[[], bool]
+        self, dial: Dial, inside: int, sock: socket.socket, has_room: Callable[[], bool]
     ) -> None:
         self.inside = inside
         self.host: str = sock.getsockname()[0]
         self.port: int = sock.getsockname()[1]
         self.closed = False
         self.connections: dict[SocketPipe, asyncio.Task[None]] = {}
-        self._link = link
+        self._dial = dial
         self._sock = sock
         self._has_room = has_room
         self._server: asyncio.Server | None = None
@@ -97,12 +104,10 @@ class Listener:
     async def start(self) -> None:
         try:
             # In two steps, so that there is a server to close wherever this is interrupted.
-            self._server = await self._link.loop.create_server(
+            self._server = await asyncio.get_running_loop().create_server(
                 lambda: SocketPipe(self._accept), sock=self._sock, backlog=256, start_serving=False
             )
             await self._server.start_serving()
-            if not self._link.alive:
-                raise self._link.gone()
         except BaseException:
             self.close()
             raise
@@ -114,26 +119,23 @@ class Listener:
             client.abort()
             task.cancel()
 
-    async def shut(self) -> None:
-        self.close()
-
     def _accept(self, client: SocketPipe) -> None:
         if self.closed or not self._has_room():
             client.abort()
             return
-        self.connections[client] = task = self._link.loop.create_task(
-            carry(client, self._link, self.inside)
+        self.connections[client] = task = asyncio.create_task(
+            carry(client, self._dial, self.inside)
         )
         task.add_done_callback(lambda _: self.connections.pop(client))
 
 
-async def carry(client: Pipe, link: Way, inside: int) -> None:
+async def carry(client: Pipe, dial: Dial, inside: int) -> None:
     """Join `client` to the port `inside` until both have ended, and close it."""
     whole = False
     with suppress(OSError, SandboxGone):
         server = None
         try:
-            server = ChannelPipe(link.open("ports.connect", port=inside))
+            server = ChannelPipe(await dial(inside))
             await splice(client, server)
             whole = True
         finally:

@@ -1,17 +1,17 @@
-"""The table of a sandbox's processes, with the host's own deadlines and caps.
-
-Callers name a process by an id of their choosing, and pass and get only plain data.
-"""
+"""The table of a sandbox's processes, with the host's own deadlines and caps."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+import os
+from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from fumehood.backends.base import WORKSPACE, Ending
 from fumehood.errors import RateLimited
+from fumehood.ops.processes import Launch, ProcessInfo
 from fumehood.options import Options
 from fumehood.result import Result
 from fumehood.supervisor import outcome
@@ -25,46 +25,18 @@ KILL_SECONDS = 5.0
 """How long the guest has to confirm a kill, before the host destroys the whole sandbox."""
 SERVICE_PREFIX = "service-"
 """Of the ids of `setup` and `services`."""
+_MOST_UNCLAIMED = 16
 _GUEST_GOES_FIRST_SECONDS = 0.25
 
 _STREAMS = {frames.STDOUT: 0, frames.STDERR: 1}
 _NO_ROOM = b"fumehood: the sandbox has no room for another process\n"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Launch:
-    """What to start. `program` has one key: "shell", "argv" or "script"."""
-
-    program: dict[str, Any]
-    code: bytes = b""
-    cwd: str = WORKSPACE
-    """Empty where the user named none."""
-    env: Mapping[str, str] = field(default_factory=dict, repr=False)
-    stdin: bytes | None = b""
-    """All of the input, or None to leave it open."""
-    timeout: float | None = None
-    tty: tuple[int, int] | None = None
-    last: bool = False
-    """Whether the sandbox ends with it, and has room for one more process until then."""
-
-    def size(self) -> int:
-        """Roughly, in bytes."""
-        return len(self.code) + len(self.stdin or b"") + len(repr((self.program, self.env)))
-
-    def words(self) -> str:
-        """The command as the caller wrote it."""
-        if "argv" in self.program:
-            return str(self.program["argv"][0])
-        if "shell" in self.program:
-            return str(self.program["shell"])
-        is_node = self.program["script"]["language"] == "javascript"
-        return "node" if is_node else self.code.decode(errors="replace")
-
-
 class Running:
     """One process, from its request to its result."""
 
     _OP = "processes.spawn"
+    is_cell = False
 
     def __init__(
         self, link: Link, options: Options, id: str, launch: Launch, *, followable: bool
@@ -73,6 +45,8 @@ class Running:
         self.launch = launch
         self.pid = 0
         self.alone = True
+        self.holders = 0
+        """The callers that will hear of its end."""
         self.started = asyncio.Event()
         holding = None
         if options.owner:
@@ -116,6 +90,35 @@ class Running:
         """Input for a process that has ended, or stopped reading, is dropped."""
         await asyncio.wait([self._feeding])
         await self._write(data, last=last)
+        if not self._link.alive:
+            raise self._link.gone()
+
+    async def read(self, reader: str) -> list[tuple[int, bytes, int]]:
+        pieces = await self.output.read(reader)
+        if not pieces:
+            await asyncio.shield(self.result)  # So that a lost sandbox is not a quiet end.
+        return pieces
+
+    async def wait(self) -> Result:
+        self.output.stop_expecting()
+        result = await asyncio.shield(self.result)
+        if self._link.recording:
+            await self._link.recording.settle()
+        return result
+
+    async def resize(self, rows: int, columns: int) -> None:
+        await self._link.call("processes.resize", id=self.id, rows=rows, columns=columns)
+
+    def describe(self, id: str) -> ProcessInfo:
+        return ProcessInfo(
+            id,
+            self.id,
+            self.pid,
+            replace(self.launch, env={}, stdin=None),
+            running=not self.result.done(),
+            takes_input=self.launch.stdin is None and not self._input_ended,
+            written=(self.output.stdout.total, self.output.stderr.total),
+        )
 
     async def kill(self, signal: int) -> None:
         if signal == outcome.SIGKILL:
@@ -232,104 +235,72 @@ class Running:
 
 
 class ProcessTable:
+    """All that runs in one sandbox, whoever started it."""
+
     def __init__(self, link: Link, options: Options) -> None:
-        self._link = link
-        self._options = options
-        self._known: dict[str, Running] = {}
-        self._live: set[Running] = set()
-        link.after_end(self._drain_all)
         self.turns = asyncio.Semaphore(options.max_processes)
         """Held for each call that `max_processes` counts."""
+        self.listed: list[Running] = []
+        """What callers have spawned, while it runs."""
+        self.unclaimed: deque[Running] = deque(maxlen=_MOST_UNCLAIMED)
+        """Those of them that ended with no caller to hear of it."""
+        self._link = link
+        self._options = options
+        self._live: set[Running] = set()
+        link.after_end(self._drain_all)
 
-    async def execute(self, id: str, launch: Launch) -> Result:
+    async def execute(self, launch: Launch) -> Result:
         """Run to the end. If cancelled, kill the whole tree first."""
         async with self.turns:
-            process = self._start(id, launch, followable=False)
+            process = self.start(launch, followable=False)
             try:
-                return await self._result(process)
+                return await process.wait()
             except asyncio.CancelledError:
                 await _kill_quietly(process)
                 raise
 
-    async def spawn(self, id: str, launch: Launch) -> int:
-        """Start a process, unless `id` has been started already, and return its pid."""
-        if id not in self._known:
-            self._known[id] = self._start(id, launch, followable=True)
-        process = self._known[id]
+    async def spawn(self, launch: Launch, prefix: str = "") -> Running:
+        """Start a process, and wait until it has a pid or has failed."""
+        process = self.start(launch, followable=True, prefix=prefix)
         try:
             with self._link.patience():
                 await process.started.wait()
             if not process.pid:
                 await asyncio.shield(process.result)
         except BaseException:
-            self.forget(id)
             await _kill_quietly(process)
             raise
-        return process.pid
+        return process
 
-    def start_as(
-        self, kind: Callable[..., Running], id: str, launch: Launch, *, followable: bool
-    ) -> Running:
-        """Start another kind of `Running`, known by `id` until it is forgotten."""
-        self._known[id] = self._start(id, launch, followable=followable, kind=kind)
-        return self._known[id]
+    def enlist(self, process: Running) -> None:
+        def ended(_: object) -> None:
+            self.listed.remove(process)
+            if not process.holders and self._link.alive:
+                self.unclaimed.append(process)
 
-    def find(self, id: str) -> Running:
-        return self._known[id]
-
-    def is_running(self, id: str) -> bool:
-        return not self._known[id].result.done()
-
-    async def write(self, id: str, data: bytes, *, last: bool = False) -> None:
-        await self._known[id].write(data, last=last)
-        if not self._link.alive:
-            raise self._link.gone()
-
-    async def read(self, id: str, reader: str) -> list[tuple[int, bytes, int]]:
-        process = self._known[id]
-        pieces = await process.output.read(reader)
-        if not pieces:
-            await asyncio.shield(process.result)  # So that a lost sandbox is not a quiet end.
-        return pieces
-
-    def drop_reader(self, id: str, reader: str) -> None:
-        if id in self._known:
-            self._known[id].output.drop_reader(reader)
-
-    async def wait(self, id: str) -> Result:
-        process = self._known[id]
-        process.output.stop_expecting()
-        return await self._result(process)
-
-    async def kill(self, id: str, signal: int) -> None:
-        await self._known[id].kill(signal)
-
-    async def resize(self, id: str, rows: int, columns: int) -> None:
-        await self._link.call("processes.resize", id=id, rows=rows, columns=columns)
-
-    def forget(self, id: str) -> None:
-        """No one will ask about this process again. It runs on."""
-        self._known.pop(id, None)
-
-    async def _result(self, process: Running) -> Result:
-        result = await asyncio.shield(process.result)
-        if self._link.recording:
-            await self._link.recording.settle()
-        return result
+        self.listed.append(process)
+        process.result.add_done_callback(ended)
 
     def _drain_all(self) -> None:
         """A paused reader must not keep the news of the sandbox's end from those who wait."""
         for process in self._live:
             process.output.drain()
+        self.unclaimed.clear()
 
-    def _start(
-        self, id: str, launch: Launch, *, followable: bool, kind: Callable[..., Running] = Running
+    def start(
+        self,
+        launch: Launch,
+        *,
+        followable: bool,
+        kind: Callable[..., Running] = Running,
+        prefix: str = "",
     ) -> Running:
         most = self._options.process_ceiling
         if most and sum(map(_is_a_command, self._live)) >= most:
             raise RateLimited(
                 f"this key may run {most:g} commands at once in a sandbox (max_processes); end one"
             )
+        id = prefix + os.urandom(8).hex()  # A machine that is started from memory has older ones.
         start = partial(kind, self._link, self._options, id, launch, followable=followable)
         recording = self._link.recording
         process = recording.run(start, launch, followable) if recording else start()

@@ -5,8 +5,7 @@ import hashlib
 import os
 import shlex
 import time
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
 from fumehood.audit import events
@@ -14,11 +13,13 @@ from fumehood.audit.fingerprint import fingerprint
 from fumehood.audit.recorder import Recorder
 from fumehood.audit.traffic import Traffic
 from fumehood.errors import PolicyDenied
+from fumehood.ops import Facts, Operation, Reply
+from fumehood.ops.files import PutTree
+from fumehood.ops.processes import Launch
 from fumehood.options import Options
 from fumehood.result import Result
-from fumehood.supervisor.files import FileCalls, Transfer
-from fumehood.supervisor.link import CLOSED, Link
-from fumehood.supervisor.processes import Launch, Running
+from fumehood.supervisor.link import CLOSED
+from fumehood.supervisor.processes import Running
 
 if TYPE_CHECKING:
     from fumehood.supervisor.core import Supervisor
@@ -27,6 +28,8 @@ _HASHED_IN_PLACE = 1 << 20
 
 
 class Recording:
+    """The events of one sandbox, from its start to its end."""
+
     def __init__(self, supervisor: "Supervisor", recorder: Recorder) -> None:
         self.recorder = recorder
         self.settle = recorder.settle
@@ -34,9 +37,10 @@ class Recording:
         """None after the end, so that no cycle keeps the sandbox's parts in memory."""
         self._include = supervisor.options.audit_include
         self._policy = fingerprint(supervisor.network.options, supervisor.protections)
-        self._traffic = Traffic(recorder)
+        self.traffic = Traffic(recorder)
         self._began = time.monotonic()
         self._runs = 0
+        self._reached: set[int] = set()
 
     def begin(self) -> None:
         supervisor, recorder = self._supervisor, self.recorder
@@ -44,7 +48,7 @@ class Recording:
         link, options, protections = supervisor.link, supervisor.options, supervisor.protections
         recorder.sandbox = os.urandom(8).hex()
         network = supervisor.network
-        recorder.secrets_in_use = lambda: network._gate.secrets.spellings if network._gate else ()
+        recorder.secrets_in_use = lambda: network.gate.secrets.spellings if network.gate else ()
         recorder.emit(
             events.SandboxStarted,
             required=True,
@@ -55,9 +59,35 @@ class Recording:
             labels=tuple(f"{name}={text}" for name, text in options.labels.items()),
         )
         link.recording = self
-        link.attempts.watchers.append(self._traffic.watch)
+        link.attempts.watchers.append(self.traffic.watch)
         link.after_end(lambda: self._end(supervisor))
-        supervisor.files = _RecordedFileCalls(link, options, recorder)
+
+    async def around(
+        self, op: Operation[Reply], perform: Callable[[Operation[Reply]], Awaitable[Reply]]
+    ) -> Reply:
+        """Perform `op`, and record the events that it declares."""
+        kind, outcome = events.BY_TYPE[str(op.event)], None
+        subjects = [await _hashed(subject) for subject in op.subjects()]
+        try:
+            outcome = op.outcome(reply := await perform(op))
+            return reply
+        except BaseException as error:
+            # If one path was denied, nothing was done, and the denial has its own event.
+            is_void = isinstance(error, PolicyDenied) and len(subjects) == 1
+            if kind is events.FileChanged and (isinstance(op, PutTree) or not is_void):
+                outcome = {"failure": _words(error)}
+            raise
+        finally:
+            if outcome is not None:
+                for subject in subjects:
+                    self.recorder.emit(kind, **subject, **outcome)
+            await self.settle()
+
+    def port_reached(self, port: int) -> None:
+        """For a port that is listened for elsewhere, its first connection is all that shows."""
+        if port not in self._reached:
+            self._reached.add(port)
+            self.recorder.emit(events.PortOpened, port=port)
 
     def policy_changed(self, options: Options) -> None:
         self.recorder.learn(options)
@@ -86,7 +116,7 @@ class Recording:
         began = time.monotonic()
 
         def finish(outcome: Result | BaseException) -> None:
-            self._traffic.flush()
+            self.traffic.flush()
             facts = self._facts(outcome, time.monotonic() - began)
             self.recorder.emit(events.RunFinished, **run, **facts)
 
@@ -125,70 +155,14 @@ class Recording:
         return facts
 
     def _end(self, supervisor: "Supervisor") -> None:
-        ending, gate = supervisor.link.ending or CLOSED, supervisor.network._gate
+        ending, gate = supervisor.link.ending or CLOSED, supervisor.network.gate
         self._supervisor = None
         self.recorder.secrets_in_use = lambda: gate.secrets.spellings if gate else ()
-        self._traffic.flush()
+        self.traffic.flush()
         duration = round(time.monotonic() - self._began, 6)
         self.recorder.emit(
             events.SandboxEnded, reason=ending.reason, limit=ending.limit, duration=duration
         )
-
-
-class _RecordedFileCalls(FileCalls):
-    def __init__(self, link: Link, options: Options, recorder: Recorder) -> None:
-        super().__init__(link, options)
-        self._recorder = recorder
-
-    async def write(self, files: Mapping[str, bytes], replace: bool = True) -> None:
-        changes = [
-            {"path": path, "size": len(data), "sha256": await _sha256(data)}
-            for path, data in files.items()
-        ]
-        async with self._recorded("write", changes):
-            await super().write(files, replace)
-
-    async def change(self, action: str, path: str, **arguments: object) -> None:
-        change = {"path": path, "destination": arguments.get("destination")}
-        async with self._recorded(action, [change]):
-            await super().change(action, path, **arguments)
-
-    async def put_tree(
-        self, path: str, batches: AsyncIterable[bytes], file_name: str = ""
-    ) -> Transfer:
-        change: dict[str, Any] = {"path": path}
-        async with self._recorded("upload", [change]):
-            copied = await super().put_tree(path, batches, file_name)
-            change["size"] = min(max(copied.size, 0), 1 << 60)
-        return copied
-
-    async def _reply(self, *arguments: Any, **keywords: Any) -> dict[str, Any]:
-        try:
-            return await super()._reply(*arguments, **keywords)
-        except PolicyDenied:
-            await self._recorder.settle()
-            raise
-
-    def _error(self, reply: dict[str, Any], path: str) -> Exception:
-        error = super()._error(reply, path)
-        if isinstance(error, PolicyDenied):
-            self._recorder.denied("file", path, error)
-        return error
-
-    @asynccontextmanager
-    async def _recorded(self, action: str, changes: list[dict[str, Any]]) -> AsyncIterator[None]:
-        failure = None
-        try:
-            yield
-        except BaseException as error:
-            failure = _words(error)
-            if isinstance(error, PolicyDenied) and len(changes) == 1 and action != "upload":
-                changes = []  # Nothing was done, and the denial has its own event.
-            raise
-        finally:
-            for change in changes:
-                self._recorder.emit(events.FileChanged, action=action, failure=failure, **change)
-            await self._recorder.settle()
 
 
 def _code(launch: Launch) -> tuple[str, bytes]:
@@ -216,7 +190,10 @@ def _words(error: BaseException) -> str:
     return str(error) or type(error).__name__
 
 
-async def _sha256(data: bytes) -> str:
-    if len(data) <= _HASHED_IN_PLACE:
-        return hashlib.sha256(data).hexdigest()
-    return (await asyncio.to_thread(hashlib.sha256, data)).hexdigest()
+async def _hashed(subject: Facts) -> Facts:
+    """An operation gives a file's content where its event has the digest."""
+    if (data := subject.get("sha256")) is None:
+        return subject
+    is_small = len(data) <= _HASHED_IN_PLACE
+    digest = hashlib.sha256(data) if is_small else await asyncio.to_thread(hashlib.sha256, data)
+    return subject | {"sha256": digest.hexdigest()}

@@ -9,22 +9,21 @@ import errno
 import logging
 import os
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Collection, Iterable, Mapping
+from collections.abc import AsyncGenerator, Callable, Collection, Iterable
 from contextlib import AbstractContextManager, aclosing, nullcontext, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
-from weakref import WeakKeyDictionary
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar
 
 from fumehood.backends.base import WORKSPACE
 from fumehood.errors import ConfigError, FumehoodError
+from fumehood.ops import Way, files
+from fumehood.ops.processes import Execute, Launch
+from fumehood.ops.sandbox import Halt
 from fumehood.options import Options
 from fumehood.options.values import format_size
 from fumehood.result import Result
 from fumehood.supervisor import host_trees
-from fumehood.supervisor.files import FileCalls
-from fumehood.supervisor.link import Link, kept_as
-from fumehood.supervisor.processes import Launch, ProcessTable
-from fumehood.wire.channels import ChannelClosed
+from fumehood.supervisor.link import kept_as
 from fumehood.wire.frames import ProtocolError
 from fumehood.workspace import store
 from fumehood.workspace.baseline import Baseline, Mark, too_large
@@ -36,6 +35,7 @@ from fumehood.workspace.moves import paired
 
 if TYPE_CHECKING:
     from fumehood.audit.recorder import Recorder
+    from fumehood.supervisor.core import Supervisor
 
 _R = TypeVar("_R")
 
@@ -47,26 +47,15 @@ _LOOK_SECONDS = 3600.0
 _BUNDLE = f"{WORKSPACE}/.git/fumehood.bundle"
 
 _log = logging.getLogger("fumehood")
-_runs: WeakKeyDictionary[Link, str] = WeakKeyDictionary()
-
-
-class Files(Protocol):
-    async def write(self, files: Mapping[str, bytes]) -> None: ...
-    async def read(self, path: str, offset: int, size: int | None) -> bytes: ...
-    async def change(self, action: str, path: str, **arguments: object) -> None: ...
-    async def put_tree(self, path: str, batches: AsyncIterable[bytes]) -> object: ...
-    def get_tree(
-        self, path: str, only: Iterable[str], max_file: int
-    ) -> AsyncGenerator[bytes, None]: ...
-    def broken(self, how: object) -> Exception: ...
 
 
 class Life(Protocol):
+    """What a review needs to know of its sandbox's end."""
+
     kept: str | None
 
     @property
     def alive(self) -> bool: ...
-    async def halt(self) -> None: ...
 
 
 class Kept(NamedTuple):
@@ -80,14 +69,14 @@ class Kept(NamedTuple):
 
 
 class BaseReview(ABC):
-    """All of a review but the way to the sandbox, and the place of the baseline."""
+    """All of a review but the place of its baseline and its recorder."""
 
-    def __init__(self, files: Files, life: Life) -> None:
+    def __init__(self, way: Way, life: Life) -> None:
         self.copy_out: tuple[str, ...] = ()
         """The remade folders that `keep` takes whole."""
         self.is_quiet = False
         """Whether the caller will itself report what `rescue` keeps."""
-        self._files = files
+        self._way = way
         self._life = life
         self._rescuing: asyncio.Task[Kept | None] | None = None
         self._last: ChangeSet | None = None
@@ -108,13 +97,6 @@ class BaseReview(ABC):
     def _load(self) -> Baseline: ...
     @abstractmethod
     def _recorder(self) -> "Recorder | None": ...
-    @abstractmethod
-    async def _execute(self, launch: Launch) -> Result: ...
-    @abstractmethod
-    def _answers(
-        self, op: str, words: bytes, since: int, run: str
-    ) -> AsyncGenerator[bytes | dict[str, Any], None]: ...
-
     def _changing(self) -> AbstractContextManager[Baseline]:
         return nullcontext(self._load())
 
@@ -136,7 +118,7 @@ class BaseReview(ABC):
         baseline = self._load()
         try:
             async with aclosing(_recorded(baseline)) as batches:
-                await self._files.put_tree(WORKSPACE, batches)
+                await self._way.perform(files.PutTree(batches, WORKSPACE))
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EFBIG) and _is_inside(error.filename):
                 raise too_large(baseline.root, self._options) from None
@@ -146,16 +128,17 @@ class BaseReview(ABC):
             ) from None
         baseline.to_copy.clear()
         stand_ins = baseline.record_stand_ins()
-        await self._files.write({f"{WORKSPACE}/{path}": data for path, data in stand_ins.items()})
+        placed = {f"{WORKSPACE}/{path}": data for path, data in stand_ins.items()}
+        await self._way.perform(files.Write(placed))
         await self._hide_withheld_from_git(baseline)
 
         folders = list(baseline.files)
-        answer, reply = await self._ask("workspace.mark", folders, Mark(), lambda size: None)
+        answer, reply = await self._ask("mark", folders, Mark(), lambda size: None)
         try:
             inodes = dict(zip(folders, map(int, answer.split(b"\0")[:-1]), strict=True))
             baseline.mark = Mark(int(reply["since"]), inodes, str(reply["run"]))
         except (ValueError, TypeError, KeyError, OverflowError):
-            raise self._files.broken("a mark had the wrong shape") from None
+            raise self._way.broken("a mark had the wrong shape") from None
 
     async def changes(self) -> list[Change]:
         return [edit.change for edit in (await self.take()).edits]
@@ -213,7 +196,7 @@ class BaseReview(ABC):
     async def _rescue(self) -> Kept | None:
         try:
             with suppress(FumehoodError, OSError):
-                await self._life.halt()
+                await self._way.perform(Halt())
             await self._turn_to_remains()
             kept = await self._keep()
         except (FumehoodError, OSError) as error:
@@ -261,10 +244,10 @@ class BaseReview(ABC):
                 cause = result.limit or result.stderr.strip()[-200:]
                 raise FumehoodError(f"git could not bundle the commits ({cause!r}); mend that")
             try:
-                data = await self._files.read(_BUNDLE, 0, None)
+                data = await self._way.perform(files.Read(_BUNDLE))
             finally:
                 with suppress(OSError, FumehoodError):
-                    await self._files.change("remove", _BUNDLE, recursive=False)
+                    await self._way.perform(files.Remove(_BUNDLE))
         if not data.startswith((b"# v2 git bundle\n", b"# v3 git bundle\n")):
             raise FumehoodError("what the sandbox's git wrote is not a bundle; use the diff")
         return data
@@ -282,7 +265,7 @@ class BaseReview(ABC):
         launch = Launch(program={"argv": ["git", *arguments]}, env={"LC_ALL": "C"}, stdin=stdin)
         try:  # Timed here, since a key's `timeout` may be lower, and would refuse ours.
             async with asyncio.timeout(_GIT_SECONDS):
-                return await self._execute(launch)
+                return await self._way.perform(Execute(launch))
         except TimeoutError:
             raise FumehoodError("git took too long in the sandbox; use the diff") from None
 
@@ -297,22 +280,27 @@ class BaseReview(ABC):
             with self._patience():
                 while comparison.folders:
                     words = (f"{mark.inodes.get(path, -1)}/{path}" for path in comparison.folders)
-                    answer, _ = await self._ask("workspace.look", words, mark, count)
+                    answer, _ = await self._ask("look", words, mark, count)
                     await _in_thread(comparison.listed, answer)
                 if comparison.wanted:
-                    stream = self._files.get_tree(WORKSPACE, comparison.wanted, _ANY_SIZE)
-                    async with aclosing(stream) as batches:
+                    wanted = files.GetTree(WORKSPACE, _joined(comparison.wanted), _ANY_SIZE)
+                    async with aclosing(self._way.stream(wanted)) as batches:
                         async for batch in batches:
                             await _in_thread(comparison.fetched, batch)
             return await _in_thread(comparison.result)
         except ProtocolError as error:
-            raise self._files.broken(error) from None
+            raise self._way.broken(error) from None
 
     async def _ask(
-        self, op: str, words: Iterable[str], mark: Mark, count: Callable[[int], None]
+        self,
+        question: Literal["mark", "look"],
+        words: Iterable[str],
+        mark: Mark,
+        count: Callable[[int], None],
     ) -> tuple[bytes, dict[str, Any]]:
         answer, reply = bytearray(), {}
-        async with aclosing(self._answers(op, _joined(words), mark.since, mark.run)) as pieces:
+        survey = files.Survey(question, _joined(words), min(max(mark.since, 0), 1 << 64), mark.run)
+        async with aclosing(self._way.stream(survey)) as pieces:
             async for piece in pieces:
                 if isinstance(piece, dict):
                     reply = piece
@@ -320,7 +308,7 @@ class BaseReview(ABC):
                 count(len(piece))
                 answer += piece
                 if len(answer) > MAX_LISTING:
-                    raise self._files.broken("an answer was too long")
+                    raise self._way.broken("an answer was too long")
         return bytes(answer), reply
 
     def _write(self, changes: ChangeSet, chosen: ChangeSet) -> None:
@@ -361,13 +349,11 @@ class BaseReview(ABC):
 class Review(BaseReview):
     """In a sandbox that this process runs."""
 
-    def __init__(
-        self, link: Link, processes: ProcessTable, options: Options, baseline: Baseline
-    ) -> None:
-        super().__init__(FileCalls(link, options), link)
-        link.before_end = self.rescue
-        self._link = link
-        self._processes = processes
+    def __init__(self, supervisor: "Supervisor", options: Options, baseline: Baseline) -> None:
+        super().__init__(supervisor.entrance(), supervisor.link)
+        supervisor.link.before_end = self.rescue
+        self._supervisor = supervisor
+        self._link = supervisor.link
         self._given = options
         self._baseline = baseline
 
@@ -385,39 +371,8 @@ class Review(BaseReview):
         return self._link.patience(_LOOK_SECONDS)
 
     async def _turn_to_remains(self) -> None:
-        if self._link.remains and (link := await self._link.remains):
-            self._link, self._processes = link, ProcessTable(link, self._given)
-            self._files = FileCalls(link, self._given)
-
-    async def _execute(self, launch: Launch) -> Result:
-        return await self._processes.execute(f"git-{os.urandom(8).hex()}", launch)
-
-    def _answers(
-        self, op: str, words: bytes, since: int, run: str
-    ) -> AsyncGenerator[bytes | dict[str, Any], None]:
-        return ask_guest(self._link, op, words, since, run)
-
-
-async def ask_guest(
-    link: Link, op: str, words: bytes, since: int, run: str
-) -> AsyncGenerator[bytes | dict[str, Any], None]:
-    """The pieces of the guest's answer, and then its reply.
-
-    Inodes and clocks can differ from one start to the next, so a mark holds only for its own.
-    """
-    this_run = _runs.setdefault(link, os.urandom(8).hex())
-    with link.channel(op, since=since if run == this_run else 0) as channel:
-        with suppress(ChannelClosed), link.patience():
-            await channel.send(words)
-        channel.end()
-        while True:
-            with link.patience():
-                piece = await channel.receive()
-            if not piece or not piece[1]:
-                break
-            yield piece[1]
-        since_now = (await link.reply(channel, WORKSPACE)).get("since")
-    yield {"since": since_now if type(since_now) is int else None, "run": this_run}
+        if remains := await self._supervisor.remains():
+            self._way, self._link = remains.entrance(), remains.link
 
 
 async def _recorded(baseline: Baseline) -> AsyncGenerator[bytes, None]:

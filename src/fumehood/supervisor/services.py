@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import codecs
-import os
 import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -12,10 +11,11 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from fumehood.errors import ConfigError, FumehoodError, SandboxPaused
+from fumehood.ops.processes import Launch
 from fumehood.options.services import Service
 from fumehood.options.values import quoted
 from fumehood.result import Result
-from fumehood.supervisor.processes import SERVICE_PREFIX, Launch
+from fumehood.supervisor.processes import SERVICE_PREFIX
 from fumehood.wire.channels import ChannelClosed
 
 if TYPE_CHECKING:
@@ -65,23 +65,22 @@ class _Job:
         self._last = ""
 
     async def run(self, command: str, timeout: float | None) -> Result:
-        # A microVM that starts from saved memory knows the old services by this word.
-        id = SERVICE_PREFIX + os.urandom(8).hex()
         decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in range(2)]
-        await self._processes.spawn(id, Launch(program={"shell": command}, timeout=timeout))
+        launch = Launch(program={"shell": command}, timeout=timeout)
+        # A microVM that starts from saved memory knows the old services by this prefix.
+        process = await self._processes.spawn(launch, SERVICE_PREFIX)
         self.started.set()
         try:
-            while pieces := await self._processes.read(id, "log"):
+            while pieces := await process.read("log"):
                 for stream, data, _ in pieces:
                     text = decoders[stream].decode(data)
                     self._last = (self._last + text)[-_QUOTED:]
                     self._log(self._source, text)
                 size = sum(len(data) for _, data, _ in pieces)
                 await asyncio.sleep(max(_READ_PAUSE_SECONDS, size / _BYTES_A_SECOND))
-            return await self._processes.wait(id)
+            return await process.wait()
         finally:
-            self._processes.drop_reader(id, "log")
-            self._processes.forget(id)
+            process.output.drop_reader("log")
 
     def last_words(self) -> str:
         last = self._last.strip()
@@ -181,7 +180,7 @@ class _Kept:
         if service.check:
             self._unmet = f"did not pass the check {quoted(service.check)}"
             launch = Launch(program={"shell": service.check})
-            while (await self._supervisor.processes.execute(os.urandom(8).hex(), launch)).exit_code:
+            while (await self._supervisor.processes.execute(launch)).exit_code:
                 await asyncio.sleep(0.2)
 
     async def _status(self, url: str) -> int:

@@ -9,10 +9,11 @@ from fumehood.client.asynchronous import AsyncSandbox
 from fumehood.client.files import file_path
 from fumehood.errors import ConfigError
 from fumehood.long_json import Items
+from fumehood.ops import files
 from fumehood.options.values import format_size
 from fumehood.server import answers, bodies
 from fumehood.server.api import shapes
-from fumehood.server.gateway import TENANT
+from fumehood.server.gateway import HELD, TENANT
 
 routes = web.RouteTableDef()
 
@@ -48,7 +49,7 @@ async def write(request: web.Request) -> web.Response:
     most = min(supervisor.options.max_file, bodies.MAX_HELD // 2)
     replace = shapes.flag_in(request.query, "replace", default=True)
     data = await bodies.read_bytes(request, most)
-    await supervisor.files.write({file_path(path): data}, replace)
+    await supervisor.perform(files.Write({file_path(path): data}, replace))
     return shapes.nothing()
 
 
@@ -61,12 +62,13 @@ async def remove(request: web.Request) -> web.Response:
 
 @routes.get("/v1/sandboxes/{name}/files/list")
 async def list_folder(request: web.Request) -> web.StreamResponse:
-    box = _sandbox(request)
+    tenant = request[TENANT]
+    entrance = tenant.entrance(tenant.supervisor(shapes.managed_of(request)))
     limit = shapes.count_in(request.query, "limit", 1000, 1, 10_000)
-    async with request[TENANT].listing:
-        found = await box.files.list(request.query.get("path", "."), limit=limit)
-        entries = Items(map(dataclasses.asdict, found))
-        return await answers.send(request, {"entries": entries, "truncated": found.truncated})
+    listing = files.List(request.query.get("path", "."), limit)
+    rows, more = await entrance.perform(listing, request[HELD])
+    entries = Items(vars(files.entry_of(row)) for row in sorted(rows))
+    return await answers.send(request, {"entries": entries, "truncated": more})
 
 
 @routes.get("/v1/sandboxes/{name}/files/stat")

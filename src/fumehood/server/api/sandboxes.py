@@ -10,6 +10,7 @@ from aiohttp import web
 
 from fumehood.errors import ConfigError, FumehoodError
 from fumehood.manager import ManagedSandbox
+from fumehood.ops.sandbox import Measure
 from fumehood.options import parse_option
 from fumehood.server.api import shapes
 from fumehood.server.gateway import SERVICE, TENANT
@@ -115,7 +116,7 @@ async def delete_snapshot(request: web.Request) -> web.Response:
 async def stats(request: web.Request) -> web.Response:
     managed = shapes.managed_of(request)
     supervisor = managed.supervisor or request[TENANT].supervisor(managed)
-    return web.json_response(dataclasses.asdict(await supervisor.stats()))
+    return web.json_response(dataclasses.asdict(await supervisor.perform(Measure())))
 
 
 @routes.get("/v1/stats")

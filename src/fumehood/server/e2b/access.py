@@ -16,10 +16,11 @@ from fumehood.errors import ConfigError
 from fumehood.options.values import quoted
 from fumehood.server.e2b import terms
 from fumehood.server.e2b.boxes import BOXES, Box, gone
-from fumehood.server.gateway import SERVICE, TENANT
+from fumehood.server.gateway import HELD, SERVICE, TENANT
 from fumehood.server.refusals import Refused
 from fumehood.server.tenant import Tenant
 from fumehood.supervisor.core import Supervisor
+from fumehood.supervisor.entrance import Entrance
 
 BOX = web.RequestKey("e2b_box", Box)
 
@@ -83,6 +84,13 @@ async def supervisor_of(request: web.Request) -> Supervisor:
     if user and user != terms.USER:
         raise not_served(f"the user {quoted(user)}", f"all runs as {terms.USER!r}, so leave it out")
     return await request[BOX].awake(request[TENANT])
+
+
+async def entrance_of(request: web.Request) -> Entrance:
+    """The way into that sandbox. All that it holds is let go when the request ends."""
+    entrance = request[TENANT].entrance(await supervisor_of(request))
+    request[HELD].push_async_callback(entrance.leave)
+    return entrance
 
 
 def full_path(path: str, called: str = "path") -> str:

@@ -13,6 +13,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 from aiohttp import web
 
 from fumehood.errors import ConfigError
+from fumehood.ops.sandbox import Ping
 from fumehood.options.model import MIB
 from fumehood.options.values import quoted, suggestion
 from fumehood.server import bodies
@@ -169,7 +170,7 @@ async def pause(request: web.Request) -> web.Response:
     box = box_in_path(request)
     body = await fields_of(request, memory=bool, requireHealthyGuest=bool)
     if body.get("requireHealthyGuest") and not box.paused:
-        await (await box.awake(request[TENANT])).link.call("main.ping")
+        await (await box.awake(request[TENANT])).perform(Ping())
     try:
         was_running = await box.pause(keep_memory=body.get("memory", True))
     except ConfigError as error:

@@ -2,11 +2,10 @@
 
 import asyncio
 import codecs
-import itertools
 import time
 import uuid
 from collections.abc import AsyncGenerator
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib import resources
@@ -17,6 +16,7 @@ from aiohttp import web
 from fumehood import long_json
 from fumehood.client import commands
 from fumehood.errors import ConfigError, FumehoodError
+from fumehood.ops import processes
 from fumehood.options.values import quoted
 from fumehood.server import answers, bodies
 from fumehood.server.e2b import access, results, terms
@@ -24,8 +24,7 @@ from fumehood.server.e2b.processes import require_folder
 from fumehood.server.gateway import TENANT
 from fumehood.server.refusals import Refused
 from fumehood.supervisor.core import Supervisor
-from fumehood.supervisor.outcome import SIGKILL
-from fumehood.supervisor.processes import Launch, Running
+from fumehood.supervisor.entrance import Entrance
 
 routes = web.RouteTableDef()
 
@@ -34,13 +33,15 @@ _QUIET_SECONDS = 5.0
 _LINE_SECONDS = 0.05
 _LONGEST_LINE = 64 << 10
 _STREAMS = ("stdout", "stderr")
-_ids = itertools.count()
+_CELL = "cell"
 
 Line = dict[str, Any]
 
 
 @dataclass
 class Context:
+    """An interpreter, as E2B's SDKs know it."""
+
     id: str
     language: str
     cwd: str
@@ -53,6 +54,8 @@ class Context:
 
 
 class Contexts(dict[str, Context]):
+    """Those of one run of a sandbox, by id."""
+
     def __init__(self, supervisor: Supervisor) -> None:
         super().__init__()
         self.supervisor = supervisor
@@ -80,7 +83,8 @@ class Contexts(dict[str, Context]):
 
     async def reset(self, context: Context) -> None:
         context.count = 0
-        await self.supervisor.interpreters.reset(context.name, context.language)
+        language: Any = context.language
+        await self.supervisor.perform(processes.ResetContext(context.name, language))
 
 
 @routes.post("/execute")
@@ -111,9 +115,11 @@ async def execute(request: web.Request) -> web.StreamResponse:
     )
     if context.language == "python":
         launch = replace(launch, env={**launch.env, "FUMEHOOD_FORMATS": _formats()})
+    entrance = await access.entrance_of(request)
+    cell = processes.StartCell(_CELL, context.name, launch, followable=True)
     response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
     await response.prepare(request)
-    async with aclosing(_run(contexts.supervisor, context, launch)) as lines:
+    async with aclosing(_run(entrance, context, cell)) as lines:
         async for line in lines:
             pieces = long_json.pieces([*long_json.parts(line), b"\n"])
             await answers.write(request, response, pieces)
@@ -125,7 +131,7 @@ async def create(request: web.Request) -> web.Response:
     contexts = await _contexts(request)
     body = bodies.check_fields(await bodies.read_json(request), language=str, cwd=str)
     language, cwd = _language(body), access.full_path(body.get("cwd", ""), "cwd")
-    await require_folder(contexts.supervisor, cwd)
+    await require_folder(contexts.supervisor.entrance(), cwd)
     return web.json_response(contexts.add(language, cwd).as_json())
 
 
@@ -169,31 +175,29 @@ def _formats() -> str:
 
 
 async def _run(
-    supervisor: Supervisor, context: Context, launch: Launch
+    entrance: Entrance, context: Context, cell: processes.StartCell
 ) -> AsyncGenerator[Line, None]:
-    """The SDKs take a stream that just ends for a success, so every failure is a line."""
-    id, cell = f"e2b-cell-{next(_ids)}", None
+    """The SDKs take a stream that just ends for a success, so every failure is a line.
+
+    If the client leaves, which is how a timeout shows, the entrance interrupts the cell.
+    """
     try:
-        await supervisor.interpreters.start(id, context.name, launch, followable=True)
-        cell = supervisor.processes.find(id)
-        supervisor.processes.forget(id)
+        await entrance.perform(cell)
         context.count += 1
         yield {"type": "number_of_executions", "execution_count": context.count}
-        async with aclosing(_output(cell)) as output:
+        async with aclosing(_output(entrance)) as output:
             async for line in output:
                 yield line
-        for line in results.lines(await asyncio.shield(cell.result)):
+        result = await entrance.perform(processes.Wait(_CELL))
+        entrance.tell(processes.Forget(_CELL))
+        for line in results.lines(result):
             yield line
     except FumehoodError as error:
         yield results.error_line(type(error).__name__, str(error))
-    finally:
-        if cell and not cell.result.done():  # Its client has left, which is how a timeout shows.
-            with suppress(FumehoodError):
-                await cell.kill(SIGKILL)
     yield {"type": "end_of_execution"}
 
 
-async def _output(cell: Running) -> AsyncGenerator[Line, None]:
+async def _output(entrance: Entrance) -> AsyncGenerator[Line, None]:
     """In whole lines where they come soon, as Jupyter gives them: `print` writes twice."""
     decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in _STREAMS]
     held, due, has_ended = ["", ""], 0.0, False
@@ -203,7 +207,7 @@ async def _output(cell: Running) -> AsyncGenerator[Line, None]:
                 due = 0.0
             try:
                 async with asyncio.timeout(due - time.monotonic() if due else _QUIET_SECONDS):
-                    pieces = await cell.output.read("e2b")
+                    pieces = await entrance.perform(processes.Read(_CELL, "e2b"))
                 has_ended = not pieces
             except TimeoutError:
                 pieces = []
@@ -219,4 +223,4 @@ async def _output(cell: Running) -> AsyncGenerator[Line, None]:
                     held[stream] = ""
                     yield {"type": name, "text": text, "timestamp": time.time_ns()}
     finally:
-        cell.output.drop_reader("e2b")
+        entrance.tell(processes.DropReader(_CELL, "e2b"))

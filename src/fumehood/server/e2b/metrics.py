@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from fumehood.errors import FumehoodError
+from fumehood.ops.sandbox import Measure
 from fumehood.supervisor.core import Supervisor
 
 _EVERY_SECONDS = 5.0
@@ -47,7 +48,7 @@ class History:
                 before = time.monotonic(), usage.cpu_time or 0.0
                 await asyncio.sleep(_SHORTEST_SPAN)
             then, spent = self._last or before
-            stats = await supervisor.stats()
+            stats = await supervisor.perform(Measure())
             now, cpu_time = self._last = time.monotonic(), stats.cpu_time or 0.0
             share = (cpu_time - spent) / (now - then) / options.cpus
             self._samples.append(

@@ -1,17 +1,18 @@
 """envd's process service: commands and terminals. A process outlives the stream that started it."""
 
 import asyncio
-import itertools
 import signal
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from aiohttp import web
 
 from fumehood.backends import connect
 from fumehood.client import commands
 from fumehood.errors import ConfigError
+from fumehood.ops import files, processes
+from fumehood.ops.processes import ProcessInfo
 from fumehood.options.values import quoted
 from fumehood.result import Result
 from fumehood.server.e2b import access, rpc, terms
@@ -19,58 +20,62 @@ from fumehood.server.e2b.rpc import Message, field
 from fumehood.server.gateway import TENANT
 from fumehood.server.refusals import Refused
 from fumehood.supervisor.core import Supervisor
-from fumehood.supervisor.processes import Launch, Running
+from fumehood.supervisor.entrance import Entrance
 
 routes = rpc.Calls("process.Process")
 
 _SIGNALS = {"SIGNAL_SIGKILL": 9, "SIGNAL_SIGTERM": 15, "9": 9, "15": 15}
 _LARGEST_INPUT = 4 << 20
 _LONGEST_TAG = 256
-_ids = itertools.count()
+_STARTED = "started"
 
 
-@dataclass
-class Process:
-    running: Running
-    config: Message
-    tag: str
-    takes_input: bool
-
-
-class Table(dict[str, Process]):
-    """The processes that were started here, and have not ended."""
+class Notes(dict[str, Message]):
+    """The `config` and `tag` that commands were started with here, by their keys in the table."""
 
     def __init__(self, supervisor: Supervisor) -> None:
         super().__init__()
-        self.supervisor = supervisor
 
-    async def start(self, launch: Launch, config: Message, tag: str) -> Process:
-        id, table = f"e2b-{next(_ids)}", self.supervisor.processes
-        running = table.start_as(Running, id, launch, followable=True)
-        table.forget(id)
-        process = self[id] = Process(running, config, tag, launch.stdin is None)
-        running.result.add_done_callback(lambda _: self.pop(id))
-        try:
-            with self.supervisor.link.patience():
-                await running.started.wait()
-        except asyncio.CancelledError:  # No one has been told of it.
-            self.supervisor.link.tell("processes.kill", id=id, signal=signal.SIGKILL)
-            raise
-        return process
 
-    def find(self, message: Message) -> Process:
+class Commands:
+    """One request's view of a sandbox's commands, whichever front end started them."""
+
+    def __init__(self, entrance: Entrance, notes: Notes) -> None:
+        self.entrance = entrance
+        self.notes = notes
+
+    async def all(self) -> list[ProcessInfo]:
+        """It holds none of them."""
+        found = await self._held()
+        for it in found:
+            self.entrance.tell(processes.Forget(it.id))
+        return found
+
+    async def find(self, message: Message) -> ProcessInfo:
+        """It holds that one alone."""
         selector = field(message, "process", dict)
-        pid, tag = field(selector, "pid", int), field(selector, "tag", str)
-        for process in self.values():
-            if (pid and process.running.pid == pid) or (tag and process.tag == tag):
-                return process
-        which = f"tag {quoted(tag)}" if tag else f"pid {pid}"
-        raise Refused(404, "not_found", f"no process with {which} is running; list them")
+        pid, tag, chosen = field(selector, "pid", int), field(selector, "tag", str), None
+        for it in await self._held():
+            is_tagged = tag and self.notes.get(it.key, {}).get("tag") == tag
+            if not chosen and (it.pid == pid or is_tagged):
+                chosen = it
+            else:
+                self.entrance.tell(processes.Forget(it.id))
+        if chosen is None:
+            which = f"tag {quoted(tag)}" if tag else f"pid {pid}"
+            raise Refused(404, "not_found", f"no process with {which} is running; list them")
+        return chosen
+
+    async def _held(self) -> list[ProcessInfo]:
+        found = [it for it in await self.entrance.perform(processes.List()) if it.running]
+        for key in self.notes.keys() - {it.key for it in found}:
+            del self.notes[key]
+        return found
 
 
 @routes.streaming("Start")
 async def start(request: web.Request, message: Message) -> AsyncGenerator[Message, None]:
-    table, quiet = await _table(request), rpc.quiet_seconds(request)
+    table, quiet = await _commands(request), rpc.quiet_seconds(request)
     config, tag = field(message, "process", dict), field(message, "tag", str)
     if len(tag) > _LONGEST_TAG:
         raise ConfigError(f"the tag is over {_LONGEST_TAG} characters; shorten it")
@@ -86,49 +91,51 @@ async def start(request: web.Request, message: Message) -> AsyncGenerator[Messag
     if message.get("pty") is not None:
         launch = replace(launch, tty=_size(message), stdin=None)
     if launch.cwd != terms.HOME:
-        await require_folder(table.supervisor, launch.cwd)
+        await require_folder(table.entrance, launch.cwd)
     shown = {"cmd": cmd, "args": args, "envs": dict(envs), **({"cwd": cwd} if cwd else {})}
-    process = await table.start(launch, shown, tag)
-    async with aclosing(_events(process.running, [0, 0], quiet)) as events:
+    await table.all()  # Which drops the notes of those that have ended.
+    pid, key = await table.entrance.perform(processes.Spawn(_STARTED, launch))
+    table.notes[key] = {"config": shown, **({"tag": tag} if tag else {})}
+    process = ProcessInfo(_STARTED, key, pid, launch, True, launch.stdin is None, (0, 0))
+    async with aclosing(_events(table.entrance, process, quiet)) as events:
         async for event in events:
             yield {"event": event}
 
 
 @routes.streaming("Connect")
 async def follow(request: web.Request, message: Message) -> AsyncGenerator[Message, None]:
-    running = (await _table(request)).find(message).running
-    past = [running.output.stdout.total, running.output.stderr.total]
-    async with aclosing(_events(running, past, rpc.quiet_seconds(request))) as events:
+    entrance, process = await _find(request, message)
+    async with aclosing(_events(entrance, process, rpc.quiet_seconds(request))) as events:
         async for event in events:
             yield {"event": event}
 
 
 @routes.unary("List")
 async def list_processes(request: web.Request, message: Message) -> Message:
+    table = await _commands(request)
     return {
         "processes": [
-            {"pid": it.running.pid, "config": it.config, **({"tag": it.tag} if it.tag else {})}
-            for it in (await _table(request)).values()
-            if it.running.pid
+            {"pid": it.pid, **(table.notes.get(it.key) or {"config": _config(it)})}
+            for it in await table.all()
         ]
     }
 
 
 @routes.unary("SendInput")
 async def send_input(request: web.Request, message: Message) -> Message:
-    await _write((await _table(request)).find(message), message)
+    await _write(*await _find(request, message), message)
     return {}
 
 
 async def stream_input(request: web.Request) -> AsyncGenerator[Message, None]:
-    table, process = await _table(request), None
+    table, process = await _commands(request), None
     async for message in rpc.messages(request, _LARGEST_INPUT):
         if "start" in message:
-            process = table.find(field(message, "start", dict))
+            process = await table.find(field(message, "start", dict))
         elif "data" in message:
             if not process:
                 raise ConfigError("the input is for no process; send `start` first")
-            await _write(process, field(message, "data", dict))
+            await _write(table.entrance, process, field(message, "data", dict))
     yield {}
 
 
@@ -137,43 +144,58 @@ routes.add_stream("StreamInput", stream_input)
 
 @routes.unary("CloseStdin")
 async def close_stdin(request: web.Request, message: Message) -> Message:
-    process = (await _table(request)).find(message)
-    if process.running.launch.tty:
+    entrance, process = await _find(request, message)
+    if process.launch.tty:
         raise ConfigError("a terminal's input cannot be closed; send it Ctrl-D (0x04)")
-    process.takes_input = False
-    await process.running.write(b"", last=True)
+    await entrance.perform(processes.Write(process.id, b"", last=True))
     return {}
 
 
 @routes.unary("SendSignal")
 async def send_signal(request: web.Request, message: Message) -> Message:
-    process = (await _table(request)).find(message)
+    entrance, process = await _find(request, message)
     if not (number := _SIGNALS.get(str(message.get("signal")))):
         raise ConfigError("the signal is unknown; use SIGNAL_SIGKILL or SIGNAL_SIGTERM")
-    await process.running.kill(number)
+    await entrance.perform(processes.Kill(process.id, number))
     return {}
 
 
 @routes.unary("Update")
 async def resize(request: web.Request, message: Message) -> Message:
-    table = await _table(request)
-    running = table.find(message).running
+    entrance, process = await _find(request, message)
     if message.get("pty") is not None:
-        if not running.launch.tty:
+        if not process.launch.tty:
             raise ConfigError("the process has no terminal to resize; start it with one")
-        await table.supervisor.processes.resize(running.id, *_size(message))
+        await entrance.perform(processes.Resize(process.id, *_size(message)))
     return {}
 
 
-async def require_folder(supervisor: Supervisor, path: str) -> None:
+async def require_folder(entrance: Entrance, path: str) -> None:
     with suppress(FileNotFoundError, NotADirectoryError):
-        if (await supervisor.files.stat(path, follow=True))[1] == "folder":
+        if (await entrance.perform(files.Stat(path))).is_dir:
             return
     raise ConfigError(f"the cwd {quoted(path)} does not exist, or is no folder; make it first")
 
 
-async def _table(request: web.Request) -> Table:
-    return request[access.BOX].part(await access.supervisor_of(request), Table)
+async def _commands(request: web.Request) -> Commands:
+    notes = request[access.BOX].part(await access.supervisor_of(request), Notes)
+    return Commands(await access.entrance_of(request), notes)
+
+
+async def _find(request: web.Request, message: Message) -> tuple[Entrance, ProcessInfo]:
+    table = await _commands(request)
+    return table.entrance, await table.find(message)
+
+
+def _config(process: ProcessInfo) -> Message:
+    """That of a command which another front end started."""
+    program = process.launch.program
+    if script := program.get("script"):
+        words = [script["language"], script["name"], *script["args"]]
+    else:
+        words = program.get("argv") or ["sh", "-c", program["shell"]]
+    cmd, *args = (word.encode(errors="replace").decode() for word in words)
+    return {"cmd": cmd, "args": args, "envs": {}}
 
 
 def _timeout(request: web.Request) -> float | None:
@@ -190,40 +212,38 @@ def _size(message: Message) -> tuple[int, int]:
     return rows or 24, columns or 80
 
 
-async def _write(process: Process, message: Message) -> None:
-    given, lane = field(message, "input", dict), "pty" if process.running.launch.tty else "stdin"
+async def _write(entrance: Entrance, process: ProcessInfo, message: Message) -> None:
+    given, lane = field(message, "input", dict), "pty" if process.launch.tty else "stdin"
     if lane not in given:
         raise ConfigError(f"this process takes its input as `{lane}`; send it so")
     if not process.takes_input:
         raise ConfigError("the process's stdin is not open; start it with stdin=True")
-    if process.running.result.done():
+    if not entrance.is_running(process.id):
         raise Refused(404, "not_found", "the process has ended, and takes no more input")
-    await process.running.write(connect.to_bytes(field(given, lane, str)))
+    await entrance.perform(processes.Write(process.id, connect.to_bytes(field(given, lane, str))))
 
 
-async def _events(running: Running, past: list[int], quiet: int) -> AsyncGenerator[Message, None]:
-    """`past` is how many bytes of each stream to leave out."""
-    reader = f"e2b-{next(_ids)}"
-    names = ("pty", "pty") if running.launch.tty else ("stdout", "stderr")
-    try:
-        yield {"start": {"pid": running.pid}}
-        while True:
-            try:
-                async with asyncio.timeout(quiet):
-                    pieces = await running.output.read(reader)
-            except TimeoutError:
-                yield {"keepalive": {}}
-                continue
-            if not pieces:
-                break
-            for stream, data, skipped in pieces:
-                old = max(past[stream] - skipped, 0)
-                past[stream] = max(old - len(data), 0)
-                if data := data[old:]:
-                    yield {"data": {names[stream]: connect.to_text(data)}}
-    finally:
-        running.output.drop_reader(reader)
-    yield {"end": _end(await asyncio.shield(running.result))}
+async def _events(
+    entrance: Entrance, process: ProcessInfo, quiet: int
+) -> AsyncGenerator[Message, None]:
+    """What it had written before is left out."""
+    names, past = ("pty", "pty") if process.launch.tty else ("stdout", "stderr"), [*process.written]
+    yield {"start": {"pid": process.pid}}
+    while True:
+        try:
+            async with asyncio.timeout(quiet):
+                pieces = await entrance.perform(processes.Read(process.id, "e2b"))
+        except TimeoutError:
+            yield {"keepalive": {}}
+            continue
+        if not pieces:
+            break
+        for stream, data, skipped in pieces:
+            old = max(past[stream] - skipped, 0)
+            past[stream] = max(old - len(data), 0)
+            if data := data[old:]:
+                yield {"data": {names[stream]: connect.to_text(data)}}
+    yield {"end": _end(await entrance.perform(processes.Wait(process.id)))}
 
 
 def _end(result: Result) -> Message:

@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
-from contextlib import aclosing, nullcontext
+from contextlib import aclosing
 from functools import wraps
 from typing import Any, TypeVar
 
@@ -14,7 +14,6 @@ from fumehood.backends.connect import ConnectError
 from fumehood.errors import ConfigError
 from fumehood.server import answers, bodies, refusals
 from fumehood.server.e2b import access
-from fumehood.server.gateway import TENANT
 from fumehood.server.refusals import Refused
 
 Message = dict[str, Any]
@@ -44,14 +43,13 @@ class Calls(list[web.RouteDef]):
         super().__init__()
         self._service = service
 
-    def unary(self, method: str, *, lists: bool = False) -> Callable[[Unary], Unary]:
+    def unary(self, method: str) -> Callable[[Unary], Unary]:
         def add(work: Unary) -> Unary:
             @wraps(work)
             async def handle(request: web.Request) -> web.StreamResponse:
                 _require_json(request)
                 message = await bodies.read_json(request)
-                async with request[TENANT].listing if lists else nullcontext():
-                    return await answers.send(request, await work(request, message))
+                return await answers.send(request, await work(request, message))
 
             self.append(web.post(f"/{self._service}/{method}", handle))
             return work

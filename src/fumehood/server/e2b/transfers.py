@@ -13,10 +13,11 @@ from aiohttp import BodyPartReader, web
 from aiohttp.http import HttpProcessingError
 
 from fumehood.errors import ConfigError
+from fumehood.ops import envd
 from fumehood.server import bodies
 from fumehood.server.e2b import access
-from fumehood.server.e2b.entries import Files, files_of
 from fumehood.server.gateway import TENANT
+from fumehood.supervisor.entrance import Entrance
 
 routes = web.RouteTableDef()
 
@@ -31,19 +32,19 @@ _T = TypeVar("_T")
 
 @routes.get("/health")
 async def health(request: web.Request) -> web.Response:
-    await _files(request)
+    await _entrance(request)
     return web.Response(status=204)
 
 
 @routes.get("/files", allow_head=False)
 async def download(request: web.Request) -> web.StreamResponse:
-    files, path = await _files(request), _path(request.query.get("path"))
+    entrance, path = await _entrance(request), _path(request.query.get("path"))
     name = quote(posixpath.basename(path), errors="replace")
     headers = {
         "Content-Type": "application/octet-stream",
         "Content-Disposition": f"attachment; filename*=UTF-8''{name}",
     }
-    async with aclosing(files.download(path)) as pieces:
+    async with aclosing(entrance.stream(envd.Fetch(path))) as pieces:
         first, second = await anext(pieces, b""), await anext(pieces, b"")
         if not second:
             return web.Response(body=first, headers=headers)
@@ -58,11 +59,11 @@ async def download(request: web.Request) -> web.StreamResponse:
 
 @routes.post("/files")
 async def upload(request: web.Request) -> web.Response:
-    files, metadata = await _files(request), _metadata(request)
+    entrance, metadata = await _entrance(request), _metadata(request)
     named = request.query.get("path")
     if request.content_type != "multipart/form-data":
-        body = bodies.pieces(request, files.max_file)
-        return web.json_response([await _write(files, _path(named), body, metadata)])
+        body = bodies.pieces(request, request[access.BOX].managed.options.max_file)
+        return web.json_response([await _write(entrance, _path(named), body, metadata)])
     if request.headers.get("Content-Encoding", "identity") != "identity":
         raise ConfigError("a form cannot be compressed; send the file as application/octet-stream")
     written: list[dict[str, Any]] = []
@@ -73,24 +74,24 @@ async def upload(request: web.Request) -> web.Response:
         if len(written) == (1 if named else _MOST_FILES):
             raise ConfigError(f"send one file with `path`, or up to {_MOST_FILES} without it")
         path = _path(named or _file_name(part))
-        written.append(await _write(files, path, _pieces(part), metadata))
+        written.append(await _write(entrance, path, _pieces(part), metadata))
     if not written:
         raise ConfigError("the form has no file; add a part named 'file'")
     return web.json_response(written)
 
 
-async def _files(request: web.Request) -> Files:
+async def _entrance(request: web.Request) -> Entrance:
     request[TENANT].charge(is_visitor=access.is_signed(request))
-    return await files_of(request)
+    return await access.entrance_of(request)
 
 
 async def _write(
-    files: Files, path: str, pieces: AsyncIterator[bytes], metadata: dict[str, str]
+    entrance: Entrance, path: str, pieces: AsyncIterator[bytes], metadata: dict[str, str]
 ) -> dict[str, Any]:
-    await files.upload(path, pieces)
+    await entrance.perform(envd.Store(pieces, path))
     try:
         if metadata:
-            await files.label(path, metadata)
+            await entrance.perform(envd.Label(path, metadata))
     except OSError as error:
         if error.errno != errno.ENOTSUP:
             raise

@@ -9,14 +9,13 @@ from contextlib import aclosing, suppress
 from aiohttp import web
 
 from fumehood.errors import ConfigError, FumehoodError
+from fumehood.ops import envd, files
 from fumehood.options.values import quoted
 from fumehood.server.e2b import access, rpc
-from fumehood.server.e2b.entries import Files
-from fumehood.server.e2b.files import path_in
+from fumehood.server.e2b.files import entry_json, path_in
 from fumehood.server.e2b.rpc import Message, field
 from fumehood.server.refusals import Refused
 from fumehood.supervisor.core import Supervisor
-from fumehood.wire.channels import Channel, ChannelClosed
 
 routes = rpc.Calls("filesystem.Filesystem")
 
@@ -28,15 +27,19 @@ _EVENTS = ("CREATE", "WRITE", "REMOVE", "RENAME", "CHMOD")
 
 
 class Watcher:
-    def __init__(self, files: Files, path: str, message: Message) -> None:
-        self._files, self._path = files, path
-        self._recursive = field(message, "recursive", bool)
-        self._entries = field(message, "includeEntry", bool)
+    """The events of one folder, until its client takes them."""
+
+    def __init__(self, supervisor: Supervisor, path: str, message: Message) -> None:
+        recursive, entries = (field(message, it, bool) for it in ("recursive", "includeEntry"))
+        self._rows = supervisor.entrance().stream(
+            envd.Watch(path, recursive, entries, self._asks())
+        )
         self._events: list[Message] = []
         self._held = 0
         self._changed = asyncio.Event()
         self._probes = 0
-        self._channel: Channel | None = None
+        self._unsent: asyncio.Queue[bytes] = asyncio.Queue(1)
+        self._is_ready = False
         self._failure: Exception | None = None
         self._task = asyncio.create_task(self._listen())
         self._task.add_done_callback(lambda _: self._changed.set())
@@ -46,18 +49,19 @@ class Watcher:
         return self._task.done()
 
     async def wait_until_ready(self) -> None:
-        while not (self._channel or self.has_ended):
+        while not (self._is_ready or self.has_ended):
             await self._change()
         if self._failure:
             raise self._failure
 
     async def settle(self) -> None:
         """Wait to hear of all that has happened so far."""
-        with suppress(ChannelClosed, TimeoutError):
+        with suppress(TimeoutError):
             async with asyncio.timeout(_SETTLE_SECONDS):
-                assert self._channel
+                if self.has_ended:
+                    return
+                await self._unsent.put(b"?")
                 self._probes += 1
-                await self._channel.send(b"?")
                 while self._probes and self._held < _MOST_HELD and not self.has_ended:
                     await self._change()
 
@@ -79,17 +83,19 @@ class Watcher:
         self._task.cancel()
 
     async def _listen(self) -> None:
-        files, path = self._files, self._path
         try:
-            with files.watching(path, recursive=self._recursive, entries=self._entries) as channel:
-                async with aclosing(files.events(channel, path)) as rows:
-                    async for kind, name, entry in rows:
-                        self._channel = channel
-                        self._hear(kind, name, entry)
-                        while self._held >= _MOST_HELD:
-                            await self._change()
+            async with aclosing(self._rows) as rows:
+                async for kind, name, entry in rows:
+                    self._is_ready = True
+                    self._hear(kind, name, entry)
+                    while self._held >= _MOST_HELD:
+                        await self._change()
         except (FumehoodError, OSError) as error:
             self._failure = error
+
+    async def _asks(self) -> AsyncGenerator[bytes, None]:
+        while True:
+            yield await self._unsent.get()
 
     def _hear(self, kind: str, name: str, entry: list[object]) -> None:
         if kind == "OVERFLOW":
@@ -101,7 +107,7 @@ class Watcher:
             event: Message = {"name": name.encode(errors="replace").decode()}
             event["type"] = f"EVENT_TYPE_{kind}"
             if entry:
-                event["entry"] = self._files.entry(entry)
+                event["entry"] = entry_json(entry)
             self._events.append(event)
             self._held += len(json.dumps(event))
         self._changed.set()
@@ -112,19 +118,21 @@ class Watcher:
 
 
 class Watchers(dict[str, Watcher]):
+    """Those of one run of a sandbox, by id."""
+
     def __init__(self, supervisor: Supervisor) -> None:
         super().__init__()
         self._supervisor = supervisor
         supervisor.link.after_end(self._close_all)
 
     async def add(self, message: Message) -> str:
-        files, path = Files(self._supervisor), path_in(message)
-        if (await files.stat(path, follow=True))[1] != "folder":
+        path = path_in(message)
+        if not (await self._supervisor.perform(files.Stat(path))).is_dir:
             raise ConfigError(f"{path!r} is not a folder; watch the one that it is in")
         if len(self) >= _MOST_WATCHERS:
             raise Refused(429, "quota", f"a sandbox may have {_MOST_WATCHERS} watchers; stop one")
         id = secrets.token_hex(8)
-        watcher = self[id] = Watcher(files, path, message)
+        watcher = self[id] = Watcher(self._supervisor, path, message)
         try:
             with self._supervisor.link.patience():
                 await watcher.wait_until_ready()

@@ -12,13 +12,14 @@ from typing import TYPE_CHECKING
 from fumehood.backends.base import WORKSPACE
 from fumehood.errors import ConfigError
 from fumehood.firewall import presets
+from fumehood.ops.files import GetTree
+from fumehood.ops.processes import Launch
 from fumehood.options import Options
 from fumehood.options.model import GIB
 from fumehood.options.network_credentials import Credential
 from fumehood.options.packages import NPM
 from fumehood.result import Result
 from fumehood.supervisor import host_trees
-from fumehood.supervisor.processes import Launch
 from fumehood.wire.frames import ProtocolError
 
 if TYPE_CHECKING:
@@ -89,7 +90,7 @@ class Builder:
             for tool, names in self._wanted.items():
                 argv = [*_COMMANDS[tool].split(), *names]
                 launch = Launch(program={"argv": argv}, timeout=_INSTALL_SECONDS)
-                result = await supervisor.processes.execute(tool, launch)
+                result = await supervisor.processes.execute(launch)
                 if not result.ok:
                     listed = _one_line(", ".join(names), 100)
                     raise ConfigError(f"cannot install {listed}: {_explain(tool, result)}")
@@ -100,7 +101,9 @@ class Builder:
     async def _copy_out(self, supervisor: Supervisor, target: Path) -> None:
         most = self._options.disk
         try:
-            async with aclosing(supervisor.files.get_tree(WORKSPACE, max_file=most)) as batches:
+            async with aclosing(
+                supervisor.files.get_tree(GetTree(WORKSPACE, max_file=most))
+            ) as batches:
                 await host_trees.unpack(
                     batches, str(target), max_file=most, max_bytes=most, max_entries=_MAX_ENTRIES
                 )

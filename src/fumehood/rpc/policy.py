@@ -3,22 +3,21 @@
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fumehood.manager import ManagedSandbox, Manager
+from fumehood.ops import Operation
 from fumehood.options import Options
 from fumehood.rpc.peer import Room
+from fumehood.snapshots import Snapshot
 from fumehood.supervisor.core import Supervisor
 
-if TYPE_CHECKING:
-    from fumehood.snapshots import Snapshot
-
-MakeSnapshot = Callable[[int], Awaitable["Snapshot"]]
+MakeSnapshot = Callable[[int], Awaitable[Snapshot]]
 """Takes the most bytes that there is space for."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Terms:
+class SessionPolicy:
     """What one client is granted. These trust it; a server overrides the methods."""
 
     owner: str = ""
@@ -55,7 +54,7 @@ class Terms:
         """The options in force, without what the client should not learn, such as `engine`."""
         return options
 
-    def admit(self, op: str) -> AbstractAsyncContextManager[object]:
+    def admit(self, kind: type[Operation[Any]]) -> AbstractAsyncContextManager[object]:
         """Held while a call is answered. Raise to refuse it."""
         return nullcontext()
 
@@ -71,8 +70,8 @@ class Terms:
     async def fork(self, managed: ManagedSandbox, name: str) -> ManagedSandbox:
         return await managed.fork(name)
 
-    async def snapshot(self, managed: ManagedSandbox, name: str | None) -> "Snapshot":
+    async def snapshot(self, managed: ManagedSandbox, name: str | None) -> Snapshot:
         return await managed.snapshot(name)
 
-    async def add_snapshot(self, make: MakeSnapshot) -> "Snapshot":
+    async def add_snapshot(self, make: MakeSnapshot) -> Snapshot:
         return await make(self.largest_import)
