@@ -17,7 +17,12 @@ _SLACK = 1 << 20
 
 
 def watch(link: Link, disk: int) -> None:
-    link.after_end(link.loop.create_task(_watch(link, disk)).cancel)
+    task = link.loop.create_task(_watch(link, disk))
+
+    def cancel() -> None:
+        task.cancel()
+
+    link.after_end(cancel)
 
 
 async def _watch(link: Link, disk: int) -> None:
