@@ -58,7 +58,6 @@ def test_an_install_runs_code_on_each_back_end(source, repository, tmp_path):
 
     (package,) = tmp_path.glob("venv/lib/*/site-packages/fumehood")
     assert (package / "py.typed").exists()
-    assert (package / "server/api/openapi.json").exists()
     assert (package / "server/console/static/vendor/xterm.mjs").exists()
     assert list(package.parent.glob("fumehood-*.dist-info/licenses/LICENSE"))
     for backend in ("native", "docker"):

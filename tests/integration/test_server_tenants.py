@@ -48,6 +48,7 @@ def test_no_route_reaches_another_keys_things(server, tmp_path):
     snapshot = ok(owner.post(f"{box}/snapshots", json={"name": "canary"}))
     ok(owner.post(f"{box}/ports", json={"port": 8000}))
     theirs = {"name": "canary", "id": made["id"], "snapshot": snapshot["id"], "port": "8000"}
+    theirs["pid"] = "2"
 
     def state():
         paths = (box, f"{box}/ports", f"{box}/files?path=f", "/v1/snapshots", "/v1/audit")

@@ -6,7 +6,6 @@ To write the list again: python tests/unit/test_public_names.py > tests/unit/dat
 import ast
 import dataclasses
 import inspect
-import json
 import re
 import typing
 from pathlib import Path
@@ -18,6 +17,7 @@ from fumehood import audit, tools
 from fumehood.cli.app import group
 from fumehood.options import OptionKeywords, Options
 from fumehood.options.table import OPTIONS
+from fumehood.server import api
 
 LISTED = Path(__file__).with_name("data") / "public-names.txt"
 ROOT = Path(fumehood.__file__).parent
@@ -127,7 +127,7 @@ def of_schema(name, schema):
 
 def of_routes():
     """test_server.py checks that the file lists the routes that are served."""
-    document = json.loads((ROOT / "server/api/openapi.json").read_text())
+    document = api.document()
     for kind in ("schemas", "parameters"):
         for name, schema in document["components"][kind].items():
             yield from of_schema(f"JSON {name}", schema)

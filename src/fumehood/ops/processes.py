@@ -38,6 +38,13 @@ class Launch:
         """Roughly, in bytes."""
         return len(self.code) + len(self.stdin or b"") + len(repr((self.program, self.env)))
 
+    def as_typed(self) -> str:
+        if "argv" in self.program:
+            import shlex  # A first run does without it.
+
+            return shlex.join(self.program["argv"])
+        return str(self.program.get("shell") or self.code.decode(errors="replace"))
+
     def words(self) -> str:
         """The command as the caller wrote it."""
         if "argv" in self.program:

@@ -16,6 +16,8 @@ from fumehood.server.metrics import Metrics
 from fumehood.server.refusals import Refused
 from fumehood.server.service import Service, log
 from fumehood.server.tenant import Tenant
+from fumehood.supervisor.core import Supervisor
+from fumehood.supervisor.entrance import Entrance
 
 SERVICE = web.AppKey("service", Service)
 TENANT = web.RequestKey("tenant", Tenant)
@@ -193,6 +195,13 @@ class Gateway:
                 "holder": request.get(HOLDER),
             }
             log.info("request", extra={"fields": fields})
+
+
+def entrance_to(request: web.Request, supervisor: Supervisor) -> Entrance:
+    """All that it holds is let go when the request ends."""
+    entrance = request[TENANT].entrance(supervisor)
+    request[HELD].push_async_callback(entrance.leave)
+    return entrance
 
 
 def hold(request: web.Request, size: int) -> None:

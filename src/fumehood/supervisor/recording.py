@@ -3,7 +3,6 @@
 import asyncio
 import hashlib
 import os
-import shlex
 import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
@@ -111,7 +110,7 @@ class Recording:
             "code_sha256": hashlib.sha256(code).hexdigest(),
             "policy": self._policy,
         }
-        shown = _as_typed(launch) if "code" in self._include else None
+        shown = launch.as_typed() if "code" in self._include else None
         self.recorder.emit(events.RunStarted, required=True, code=shown, **run)
         began = time.monotonic()
 
@@ -174,12 +173,6 @@ def _code(launch: Launch) -> tuple[str, bytes]:
     if "shell" in program:
         return "shell", _raw(program["shell"])
     return "argv", b"\0".join(map(_raw, program["argv"]))
-
-
-def _as_typed(launch: Launch) -> str:
-    if "argv" in launch.program:
-        return shlex.join(launch.program["argv"])
-    return str(launch.program.get("shell") or launch.code.decode(errors="replace"))
 
 
 def _raw(word: str) -> bytes:

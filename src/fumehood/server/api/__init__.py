@@ -1,21 +1,58 @@
-"""The JSON API, under /v1. openapi.json describes it, and a test keeps the two in step."""
+"""The JSON API, under /v1, and its OpenAPI document."""
 
-from importlib import resources
+from typing import Any
 
 from aiohttp import web
 
-from fumehood.server.api import account, changes, files, ports, running, sandboxes
+from fumehood.server.api import account, changes, files, ports, routes, running, sandboxes, schemas
+from fumehood.server.api.routes import Declared
 from fumehood.server.gateway import Surface, public
+from fumehood.supervisor.entrance import offered
+
+__all__ = ["SURFACES", "account", "changes", "document", "files", "ports", "running", "sandboxes"]
+
+_PUBLIC = (
+    Declared(
+        "GET",
+        "/v1/openapi.json",
+        "getOpenApi",
+        "This document.",
+        reply={"type": "object"},
+        security=[{}],
+    ),
+    Declared(
+        "GET",
+        "/healthz",
+        "getHealth",
+        "Whether it takes requests.",
+        reply=schemas.answer(status=str),
+        security=[{}],
+    ),
+    Declared(
+        "GET",
+        "/metrics",
+        "getMetrics",
+        "Prometheus metrics. With a key, that key's too.",
+        reply=schemas.of(str),
+        media="text/plain",
+        security=[{}, {"key": []}],
+    ),
+)
+
+
+def document() -> dict[str, Any]:
+    return routes.document([*routes.DECLARED, *_PUBLIC])
 
 
 async def _describe(request: web.Request) -> web.Response:
-    document = resources.files(__name__).joinpath("openapi.json").read_bytes()
-    return web.Response(body=document, content_type="application/json")
+    return web.json_response(document())
 
 
-_PARTS = (running, sandboxes, files, changes, ports, account)
-_ROUTES = [route for it in _PARTS for route in it.routes]
+for _kind in offered():
+    if _kind.route:
+        routes.add_operation(_kind)
+
 SURFACES = (
-    Surface("api", _ROUTES),
+    Surface("api", routes.ROUTES),
     Surface("api", [web.get("/v1/openapi.json", _describe)], public),
 )

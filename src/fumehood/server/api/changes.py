@@ -10,20 +10,34 @@ from fumehood.errors import ConfigError, RateLimited
 from fumehood.manager import ManagedSandbox
 from fumehood.server import answers
 from fumehood.server.api import differences, shapes
+from fumehood.server.api.routes import BOX, body_of, route
+from fumehood.server.api.schemas import answer, array, given, of, ref
 from fumehood.server.gateway import TENANT
 from fumehood.server.tenant import Tenant
-
-routes = web.RouteTableDef()
 
 _MOST_PATTERNS = 32
 _LONGEST_PATTERN = 256
 _under_way: WeakKeyDictionary[Tenant, asyncio.Task[Any]] = WeakKeyDictionary()
 
 
-@routes.post("/v1/sandboxes/{name}/diff")
+@route(
+    "POST",
+    BOX + "/diff",
+    "diffWorkspace",
+    body=given(
+        snapshot=str,
+        exclude=array(
+            of(str, maxLength=_LONGEST_PATTERN),
+            "Patterns as in .gitignore.",
+            maxItems=_MOST_PATTERNS,
+        ),
+    ),
+    reply=answer(changes=array(ref("Change"), "The first 1,000."), total=int),
+)
 async def diff(request: web.Request) -> web.StreamResponse:
+    """Compare its workspace with a snapshot's, or with an empty one."""
     tenant, managed = request[TENANT], shapes.managed_of(request)
-    body = await shapes.body_of(request, snapshot=str, exclude=list)
+    body = await body_of(request)
     exclude = body.get("exclude", [])
     if len(exclude) > _MOST_PATTERNS or not all(
         isinstance(it, str) and len(it) <= _LONGEST_PATTERN for it in exclude

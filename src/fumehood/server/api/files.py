@@ -1,32 +1,43 @@
-"""Routes for a sandbox's files. The path is in the query, where no proxy rewrites it."""
+"""Routes for files that say more than one operation does. No proxy rewrites a path in a query."""
 
-import dataclasses
 import errno
 
 from aiohttp import web
 
-from fumehood.client.asynchronous import AsyncSandbox
 from fumehood.client.files import file_path
-from fumehood.errors import ConfigError
 from fumehood.long_json import Items
 from fumehood.ops import files
 from fumehood.options.values import format_size
 from fumehood.server import answers, bodies
-from fumehood.server.api import shapes
+from fumehood.server.api import schemas, shapes
+from fumehood.server.api.routes import BOX, query_of, route
+from fumehood.server.api.schemas import answer, array, count, of, ref
 from fumehood.server.gateway import HELD, TENANT
-
-routes = web.RouteTableDef()
 
 _PIECE = 1 << 20
 _LARGEST = 1 << 53
 
 
-@routes.get("/v1/sandboxes/{name}/files")
+@route(
+    "GET",
+    BOX + "/files",
+    "readFile",
+    query={
+        "path": schemas.PATH,
+        "offset": count(0, _LARGEST, 0),
+        "size": count(0, _LARGEST, _LARGEST),
+    },
+    required=("path",),
+    reply=schemas.BYTES,
+)
 async def read(request: web.Request) -> web.StreamResponse:
-    """A piece at a time, so that a slow reader holds one piece."""
-    box, path = _sandbox(request), _path(request)
-    offset = shapes.count_in(request.query, "offset", 0, 0, _LARGEST)
-    wanted = shapes.count_in(request.query, "size", _LARGEST, 0, _LARGEST)
+    """Read a file.
+
+    A piece at a time, so that a slow reader holds one piece.
+    """
+    box, path = request[TENANT].sandbox(shapes.managed_of(request)), query_of(request, "path")
+    offset = query_of(request, "offset")
+    wanted = query_of(request, "size")
     size = min(wanted, max((await box.files.stat(path)).size - offset, 0))
     if size > box.options.max_file:
         most = format_size(box.options.max_file)
@@ -43,56 +54,43 @@ async def read(request: web.Request) -> web.StreamResponse:
     return response
 
 
-@routes.put("/v1/sandboxes/{name}/files")
+@route(
+    "PUT",
+    BOX + "/files",
+    "writeFile",
+    query={
+        "path": schemas.PATH,
+        "replace": of(bool, "If false, a name that is taken gets EEXIST.", default=True),
+    },
+    required=("path",),
+    body=schemas.BYTES,
+)
 async def write(request: web.Request) -> web.Response:
-    supervisor, path = request[TENANT].supervisor(shapes.managed_of(request)), _path(request)
+    """Make or replace a file, all at once."""
+    supervisor, path = (
+        request[TENANT].supervisor(shapes.managed_of(request)),
+        query_of(request, "path"),
+    )
     most = min(supervisor.options.max_file, bodies.MAX_HELD // 2)
-    replace = shapes.flag_in(request.query, "replace", default=True)
+    replace = query_of(request, "replace")
     data = await bodies.read_bytes(request, most)
     await supervisor.perform(files.Write({file_path(path): data}, replace))
     return shapes.nothing()
 
 
-@routes.delete("/v1/sandboxes/{name}/files")
-async def remove(request: web.Request) -> web.Response:
-    box = _sandbox(request)
-    await box.files.remove(_path(request), recursive=shapes.flag_in(request.query, "recursive"))
-    return shapes.nothing()
-
-
-@routes.get("/v1/sandboxes/{name}/files/list")
+@route(
+    "GET",
+    BOX + "/files/list",
+    "listFolder",
+    query={"path": of(str, default="."), "limit": count(1, 10_000, 1000)},
+    reply=answer(entries=array(ref("Entry")), truncated=bool),
+)
 async def list_folder(request: web.Request) -> web.StreamResponse:
+    """List a folder."""
     tenant = request[TENANT]
     entrance = tenant.entrance(tenant.supervisor(shapes.managed_of(request)))
-    limit = shapes.count_in(request.query, "limit", 1000, 1, 10_000)
-    listing = files.List(request.query.get("path", "."), limit)
+    limit = query_of(request, "limit")
+    listing = files.List(query_of(request, "path"), limit)
     rows, more = await entrance.perform(listing, request[HELD])
     entries = Items(vars(files.entry_of(row)) for row in sorted(rows))
     return await answers.send(request, {"entries": entries, "truncated": more})
-
-
-@routes.get("/v1/sandboxes/{name}/files/stat")
-async def stat(request: web.Request) -> web.Response:
-    return web.json_response(dataclasses.asdict(await _sandbox(request).files.stat(_path(request))))
-
-
-@routes.post("/v1/sandboxes/{name}/files/mkdir")
-async def make_folder(request: web.Request) -> web.Response:
-    await _sandbox(request).files.mkdir(_path(request))
-    return shapes.nothing()
-
-
-@routes.post("/v1/sandboxes/{name}/files/move")
-async def move(request: web.Request) -> web.Response:
-    await _sandbox(request).files.move(_path(request), _path(request, "to"))
-    return shapes.nothing()
-
-
-def _sandbox(request: web.Request) -> AsyncSandbox:
-    return request[TENANT].sandbox(shapes.managed_of(request))
-
-
-def _path(request: web.Request, name: str = "path") -> str:
-    if name not in request.query:
-        raise ConfigError(f"the query has no {name!r}; add one, as in ?{name}=notes.txt")
-    return request.query[name]

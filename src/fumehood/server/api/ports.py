@@ -6,23 +6,36 @@ from fumehood.client.ports import port_number
 from fumehood.errors import ConfigError
 from fumehood.options import Options, values
 from fumehood.server import bodies, previews
-from fumehood.server.api import shapes
+from fumehood.server.api import schemas, shapes
+from fumehood.server.api.routes import BOX, body_of, query_of, route
+from fumehood.server.api.schemas import answer, array, count, given, of, ref
 from fumehood.server.gateway import TENANT
 
-routes = web.RouteTableDef()
-
-_SHOWN = ("host", "port", "allowed", "reason", "method", "path")
+_SHOWN = answer(host=str, port=int, allowed=bool, reason=str, method=str | None, path=str | None)
 
 
-@routes.get("/v1/sandboxes/{name}/ports")
+@route("GET", BOX + "/ports", "listPorts", reply=answer(ports=list[int]))
 async def list_ports(request: web.Request) -> web.Response:
+    """List its published ports."""
     return web.json_response({"ports": previews.ports(shapes.managed_of(request))})
 
 
-@routes.post("/v1/sandboxes/{name}/ports")
+@route(
+    "POST",
+    BOX + "/ports",
+    "publishPort",
+    body=given(
+        "port",
+        port=of(int | str, minimum=1, maximum=65535),
+        expires_in=of(float | str, "An hour by default, and at most 7 days."),
+    ),
+    reply=ref("Link"),
+    status=201,
+)
 async def publish(request: web.Request) -> web.Response:
+    """Publish a port, and get a signed link to it."""
     managed = shapes.managed_of(request)
-    body = await shapes.body_of(request, "port", port=(int, str), expires_in=shapes.NUMBER_OR_TEXT)
+    body = await body_of(request)
     try:
         seconds = values.duration(body.get("expires_in", previews.DEFAULT_SECONDS))
     except ValueError:
@@ -33,21 +46,26 @@ async def publish(request: web.Request) -> web.Response:
     return web.json_response(link, status=201)
 
 
-@routes.delete("/v1/sandboxes/{name}/ports/{port}")
+@route("DELETE", BOX + "/ports/{port}", "unpublishPort")
 async def unpublish(request: web.Request) -> web.Response:
+    """Withdraw every link to a port."""
     managed = shapes.managed_of(request)
     await previews.unpublish(managed, port_number(request.match_info["port"], "port"))
     return shapes.nothing()
 
 
-@routes.get("/v1/sandboxes/{name}/network")
+@route("GET", BOX + "/network", "getNetwork", reply=ref("Network"))
 async def show_rules(request: web.Request) -> web.Response:
+    """Its network rules."""
     managed = shapes.managed_of(request)
     return _rules(managed.supervisor.network.options if managed.supervisor else managed.options)
 
 
-@routes.patch("/v1/sandboxes/{name}/network")
+@route(
+    "PATCH", BOX + "/network", "updateNetwork", body=schemas.NETWORK_CHANGES, reply=ref("Network")
+)
 async def change_rules(request: web.Request) -> web.Response:
+    """Replace each setting given."""
     tenant, managed = request[TENANT], shapes.managed_of(request)
     given = shapes.with_credentials(await bodies.read_json(request))
     supervisor = tenant.supervisor(managed)
@@ -55,12 +73,19 @@ async def change_rules(request: web.Request) -> web.Response:
     return _rules(supervisor.network.options)
 
 
-@routes.get("/v1/sandboxes/{name}/connections")
+@route(
+    "GET",
+    BOX + "/connections",
+    "listConnections",
+    query={"limit": count(1, 10_000, 100)},
+    reply=answer(connections=array(_SHOWN)),
+)
 async def connections(request: web.Request) -> web.Response:
+    """The latest connections tried since its start."""
     supervisor = shapes.managed_of(request).supervisor
-    limit = shapes.count_in(request.query, "limit", 100, 1, 10_000)
+    limit = query_of(request, "limit")
     entries = supervisor.network.log.entries()[-limit:] if supervisor else []
-    found = [{name: getattr(entry, name) for name in _SHOWN} for entry in entries]
+    found = [shapes.picked(entry, _SHOWN) for entry in entries]
     return web.json_response({"connections": found})
 
 

@@ -1,4 +1,4 @@
-"""Routes that run code."""
+"""Routes that run code, and that list and kill what any front end has spawned."""
 
 from typing import Any
 
@@ -6,21 +6,41 @@ from aiohttp import web
 
 from fumehood.client import commands
 from fumehood.client.commands import Script
+from fumehood.ops import processes
+from fumehood.options.values import quoted
 from fumehood.server import answers
-from fumehood.server.api import shapes
-from fumehood.server.gateway import TENANT
+from fumehood.server.api import schemas, shapes
+from fumehood.server.api.routes import BOX, body_of, route
+from fumehood.server.api.schemas import answer, array, given, of, ref
+from fumehood.server.gateway import TENANT, entrance_to
+from fumehood.server.refusals import Refused
+from fumehood.supervisor.entrance import Entrance
+from fumehood.supervisor.outcome import SIGKILL
 
-routes = web.RouteTableDef()
+_DATA = ref("Data")
+_FILES = of({"type": "object", "additionalProperties": _DATA}, "Files to write first, by path.")
+_LANGUAGE = of(str, "python (the default), javascript or bash.", examples=["python"])
+_COMMAND = of({"oneOf": [of(str), array(str)]}, "Text for the shell, or argv.")
 
-_DATA = (str, dict)
 
-
-@routes.post("/v1/run")
+@route(
+    "POST",
+    "/v1/run",
+    "runFresh",
+    body=given(
+        "code",
+        code=of(str, examples=["print(6 * 7)"]),
+        language=_LANGUAGE,
+        stdin=_DATA,
+        files=_FILES,
+        options=ref("Options"),
+    ),
+    reply=ref("Result"),
+)
 async def run_fresh(request: web.Request) -> web.StreamResponse:
+    """Run code in a sandbox of its own."""
     tenant = request[TENANT]
-    body = await shapes.body_of(
-        request, "code", code=str, language=str, stdin=_DATA, files=dict, options=dict
-    )
+    body = await body_of(request)
     options = tenant.policy.vet(shapes.with_credentials(body.get("options", {})))
     # Check everything before paying for a sandbox.
     launch = commands.prepare(
@@ -34,19 +54,25 @@ async def run_fresh(request: web.Request) -> web.StreamResponse:
     return await answers.send(request, shapes.result_json(result))
 
 
-@routes.post("/v1/sandboxes/{name}/exec")
-async def execute(request: web.Request) -> web.StreamResponse:
-    managed = shapes.managed_of(request)
-    body = await shapes.body_of(
-        request,
+@route(
+    "POST",
+    BOX + "/exec",
+    "exec",
+    body=given(
         "command",
-        command=(str, list),
+        command=_COMMAND,
         cwd=str,
-        env=dict,
+        env=dict[str, str],
         stdin=_DATA,
-        files=dict,
-        timeout=shapes.NUMBER_OR_TEXT,
-    )
+        files=_FILES,
+        timeout=schemas.TIME,
+    ),
+    reply=ref("Result"),
+)
+async def execute(request: web.Request) -> web.StreamResponse:
+    """Run a command to its end."""
+    managed = shapes.managed_of(request)
+    body = await body_of(request)
     result = (
         await request[TENANT]
         .sandbox(managed)
@@ -62,18 +88,19 @@ async def execute(request: web.Request) -> web.StreamResponse:
     return await answers.send(request, shapes.result_json(result))
 
 
-@routes.post("/v1/sandboxes/{name}/run")
+@route(
+    "POST",
+    BOX + "/run",
+    "runCell",
+    body=given(
+        "code", code=str, language=_LANGUAGE, context=str, files=_FILES, timeout=schemas.TIME
+    ),
+    reply=ref("Result"),
+)
 async def run_cell(request: web.Request) -> web.StreamResponse:
+    """Run a cell in an interpreter that keeps its state."""
     managed = shapes.managed_of(request)
-    body = await shapes.body_of(
-        request,
-        "code",
-        code=str,
-        language=str,
-        context=str,
-        files=dict,
-        timeout=shapes.NUMBER_OR_TEXT,
-    )
+    body = await body_of(request)
     result = (
         await request[TENANT]
         .sandbox(managed)
@@ -86,6 +113,35 @@ async def run_cell(request: web.Request) -> web.StreamResponse:
         )
     )
     return await answers.send(request, shapes.result_json(result))
+
+
+@route(
+    "GET",
+    BOX + "/processes",
+    "listProcesses",
+    reply=answer(processes=array(answer(pid=int, command=of(str, "Its first 1,000 characters.")))),
+)
+async def list_processes(request: web.Request) -> web.StreamResponse:
+    """List what has been spawned and still runs, oldest first."""
+    _, found = await _processes(request)
+    shown = [{"pid": it.pid, "command": it.launch.as_typed()[:1000]} for it in found]
+    return await answers.send(request, {"processes": shown})
+
+
+@route("DELETE", BOX + "/processes/{pid}", "killProcess")
+async def kill_process(request: web.Request) -> web.Response:
+    """Kill a process, and all that it started."""
+    (entrance, found), pid = await _processes(request), request.match_info["pid"]
+    for process in found:
+        if str(process.pid) == pid:
+            await entrance.perform(processes.Kill(process.id, SIGKILL))
+            return shapes.nothing()
+    raise Refused(404, "not_found", f"no process with pid {quoted(pid)} is running; list them")
+
+
+async def _processes(request: web.Request) -> tuple[Entrance, list[processes.ProcessInfo]]:
+    entrance = entrance_to(request, request[TENANT].supervisor(shapes.managed_of(request)))
+    return entrance, await entrance.perform(processes.List())
 
 
 def _files(body: dict[str, Any]) -> dict[str, str | bytes]:

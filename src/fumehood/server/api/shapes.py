@@ -13,21 +13,14 @@ from fumehood.manager import ManagedSandbox
 from fumehood.options import values
 from fumehood.options.network_credentials import Credential
 from fumehood.result import Result
-from fumehood.server.bodies import check_fields, read_json
+from fumehood.server.api.schemas import NAMED
+from fumehood.server.bodies import check_fields
 from fumehood.server.gateway import TENANT
 from fumehood.store import Record
-
-NUMBER_OR_TEXT = (int, float, str)
 
 
 def managed_of(request: web.Request) -> ManagedSandbox:
     return request[TENANT].get(request.match_info["name"])
-
-
-async def body_of(
-    request: web.Request, required: str = "", /, **types: type | tuple[type, ...]
-) -> dict[str, Any]:
-    return check_fields(await read_json(request), required, **types)
 
 
 def count_in(given: Mapping[str, Any], name: str, default: int, least: int, most: int) -> int:
@@ -37,9 +30,9 @@ def count_in(given: Mapping[str, Any], name: str, default: int, least: int, most
         raise ConfigError(f"{name} {error}") from None
 
 
-def flag_in(given: Mapping[str, Any], name: str, default: bool = False) -> bool:
+def flag_in(given: Mapping[str, Any], name: str) -> bool:
     try:
-        return values.boolean(given.get(name, default))
+        return values.boolean(given[name])
     except ValueError as error:
         raise ConfigError(f"{name} {error}") from None
 
@@ -72,10 +65,14 @@ def _credential(entry: Any) -> Credential:
     return Credential(**check_fields(entry, **texts, methods=(str, list), plain_http=bool))
 
 
+def picked(source: object, schema: Mapping[str, Any]) -> dict[str, Any]:
+    """The attributes that a schema lists, and no others."""
+    return {name: getattr(source, name) for name in schema["properties"]}
+
+
 def record_json(record: Record) -> dict[str, Any]:
     """With no options: the server's are among them, and may name its paths."""
-    shown = ("id", "name", "state", "reason", "created", "started", "backend")
-    return {name: getattr(record, name) for name in shown} | {"labels": dict(record.labels)}
+    return picked(record, NAMED["Summary"]) | {"labels": dict(record.labels)}
 
 
 def result_json(result: Result) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from fumehood.errors import ConfigError
 from fumehood.options.values import quoted
 from fumehood.server.e2b import terms
 from fumehood.server.e2b.boxes import BOXES, Box, gone
-from fumehood.server.gateway import HELD, SERVICE, TENANT
+from fumehood.server.gateway import SERVICE, TENANT, entrance_to
 from fumehood.server.refusals import Refused
 from fumehood.server.tenant import Tenant
 from fumehood.supervisor.core import Supervisor
@@ -87,10 +87,7 @@ async def supervisor_of(request: web.Request) -> Supervisor:
 
 
 async def entrance_of(request: web.Request) -> Entrance:
-    """The way into that sandbox. All that it holds is let go when the request ends."""
-    entrance = request[TENANT].entrance(await supervisor_of(request))
-    request[HELD].push_async_callback(entrance.leave)
-    return entrance
+    return entrance_to(request, await supervisor_of(request))
 
 
 def full_path(path: str, called: str = "path") -> str:
