@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import threading
+from unittest import mock
 
 import pytest
 from network_servers import PINS, Web, host_network_variables, serving
@@ -108,6 +109,37 @@ def test_file_calls_and_their_denials(options, tmp_path):
         ("remove", None, None, False),
         ("write", 1, None, True),
     ]
+
+
+@native
+def test_pauses_snapshots_ports_and_host_functions(options):
+    events = []
+    with fumehood.Sandbox(hooks=[events.append], functions={"shout": str.upper}, **options) as box:
+        for step in (box.pause, box.pause, box.resume, box.resume):
+            step()
+        snapshot = box.snapshot()
+        snapshot.delete()
+        assert box.run("shout('canary')").value == "'CANARY'"
+        port = box.expose(8000)
+        port.close()
+    assert types(events[1:-1]) == [
+        "sandbox.paused", "sandbox.resumed", "snapshot.taken",
+        "run.started", "function.called", "run.finished", "port.opened", "port.closed",
+    ]  # fmt: skip
+    assert (events[3].snapshot, events[5].name) == (snapshot.id, "shout")
+    assert {(it.port, it.host_port) for it in events[7:9]} == {(8000, port.port)}
+    assert "canary" not in repr(events).lower()
+
+
+def test_calls_of_host_functions_are_rationed(monkeypatch):
+    monkeypatch.setattr(traffic, "CALLS", (3, 0))
+    recorder = mock.Mock()
+    rations = traffic.Traffic(recorder)
+    for _ in range(5):
+        rations.function_called("shout")
+    rations.flush()
+    told = [(call.args[0], call.kwargs.get("count")) for call in recorder.emit.call_args_list]
+    assert told == [(audit.FunctionCalled, None)] * 3 + [(audit.EventsDropped, 2)]
 
 
 @native

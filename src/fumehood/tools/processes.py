@@ -4,7 +4,7 @@ import logging
 import shlex
 import threading
 
-from fumehood import AsyncProcess, Port, Process, Result, SandboxGone
+from fumehood import AsyncProcess, Port, Process, Result, Sandbox, SandboxGone, Script
 from fumehood.options.values import quoted
 from fumehood.tools.context import ToolContext, longest_timeout, process_ids
 from fumehood.tools.pace import each, settled
@@ -26,10 +26,12 @@ class Followed:
     """A background process, and the head and tail of what it has written since the last look."""
 
     def __init__(
-        self, tool_context: ToolContext, process: Process | AsyncProcess, command: str
+        self, tool_context: ToolContext, process: Process | AsyncProcess, *, is_own: bool
     ) -> None:
         self.process = process
-        self.command = command
+        self.is_own = is_own
+        self.is_followed = False
+        """Another client's is followed only once the model asks for it."""
         self.result: Result | None = None
         self.ended = False
         self.writing = False
@@ -39,7 +41,20 @@ class Followed:
         self._lock = threading.Lock()
         self._unread, self._cut = "", 0
 
-    async def follow(self) -> None:
+    @property
+    def command(self) -> str:
+        command = self.process.command
+        if isinstance(command, Script):
+            return f"{command.language} {command.name}"
+        return command if isinstance(command, str) else shlex.join(map(str, command))
+
+    def begin(self) -> None:
+        with self._lock:
+            is_new, self.is_followed = not self.is_followed, True
+        if is_new:
+            self._pace.start(self._follow())
+
+    async def _follow(self) -> None:
         try:
             async for piece in each(self.process.stream()):
                 with self._lock:
@@ -87,19 +102,16 @@ async def start_process(
 ) -> Reply:
     with await tool_context.pace.turn():
         ended = [id for id, followed in tool_context.processes.items() if followed.ended]
-        if len(tool_context.processes) - len(ended) >= (
-            most := tool_context.box.options.max_processes
-        ):
+        own = sum(it.is_own and not it.ended for it in tool_context.processes.values())
+        if own >= (most := tool_context.box.options.max_processes):
             raise Refusal(f"the limit of {most} background processes is reached. Stop one first.")
         for id in ended[:-_MOST_ENDED]:
             del tool_context.processes[id]
         starting = tool_context.box.spawn(command, cwd=cwd or ".")
         process = starting if isinstance(starting, Process) else await starting
-        words = command if isinstance(command, str) else shlex.join(command)
-        tool_context.processes[id := next(process_ids)] = followed = Followed(
-            tool_context, process, words
+        tool_context.processes[id := next(process_ids)] = Followed(
+            tool_context, process, is_own=True
         )
-        tool_context.pace.start(followed.follow())
     return await read_process(tool_context, id, wait)
 
 
@@ -146,6 +158,17 @@ async def stop_process(tool_context: ToolContext, process_id: int) -> Reply:
 
 
 async def list_processes(tool_context: ToolContext) -> Reply:
+    """With those that other clients have started, which the model may then read and stop."""
+    with await tool_context.pace.turn():
+        box, known = tool_context.box, tool_context.processes
+        listed = box.processes() if isinstance(box, Sandbox) else await box.processes()
+        for id, followed in list(known.items()):
+            if not (followed.is_followed or followed.process.running):
+                del known[id]
+        pids = {it.process.pid for it in known.values() if not it.ended}
+        for process in listed:
+            if process.pid not in pids and process.running:
+                known[next(process_ids)] = Followed(tool_context, process, is_own=False)
     rows = [
         f"Process {id} {followed.state}: {quoted(followed.command)}"
         for id, followed in list(tool_context.processes.items())
@@ -176,6 +199,7 @@ async def close_port(tool_context: ToolContext, port: int) -> Reply:
 
 def _find(tool_context: ToolContext, process_id: int) -> Followed:
     if followed := tool_context.processes.get(process_id):
+        followed.begin()
         return followed
     raise Refusal(
         f"there is no process {process_id}. The known ids are {list(tool_context.processes)}."
