@@ -25,6 +25,7 @@ def test_a_path_that_leaves_the_roots_is_denied(box, way, tmp_path):
     for call in (
         *(files.read, files.stat, files.exists, files.list, files.mkdir, files.remove, files.watch),
         lambda path: files.write(path, "x"),
+        lambda path: files.chmod(path, 0o600),
         lambda path: files.move(path, "x"),
         lambda path: files.move("open/f", path),
         lambda path: files.glob(path),

@@ -36,6 +36,18 @@ def test_files_and_commands_share_one_identity(box):
     assert box.exec("rm -r new").ok and not box.files.exists("new")
 
 
+def test_chmod(box):
+    box.exec("echo 'echo ran' >script; ln -s script link")
+    for path, mode in (("script", 0), ("link", 0o750)):
+        box.files.chmod(path, mode)
+        assert box.files.stat("script").mode == mode
+    assert box.exec("./script").stdout == "ran\n"
+    with pytest.raises(ConfigError, match="mode"):
+        box.files.chmod("script", 0o4755)
+    with pytest.raises(FileNotFoundError):
+        box.files.chmod("missing", 0o600)
+
+
 def test_links_that_stay_inside_work(box):
     box.exec("mkdir d; echo hi >d/f; ln -s d/f near; ln -s /workspace/d far")
     assert box.files.read_text("near") == box.files.read_text("far/../far/f") == "hi\n"

@@ -257,3 +257,21 @@ def test_a_remote_clients_port_is_recorded_at_its_first_connection(server):
         box.destroy()
     records = ok(server.client().get("/v1/audit", params={"sandbox": "ports"}))["records"]
     assert [it["port"] for it in records if it["type"] == "port.opened"] == [8000]
+
+
+def test_an_operation_is_served_and_recorded_as_it_is_declared(server):
+    with ExitStack() as stack:
+        api = JsonApi(server, stack)
+        api.name = "modes"
+        box = api.open(create=True)
+        box.files.write("file", "")
+        box.files.chmod("file", 0o700)
+        assert api.call("GET", "/files/stat?path=file")["mode"] == 0o700
+        api.call("POST", f"/files/chmod?path=file&mode={0o640}")
+        for query in ("", f"&mode={0o4755}", "&mode=x"):
+            refused = server.client().post(f"/v1/sandboxes/modes/files/chmod?path=file{query}")
+            assert refused.status_code == 400
+        assert box.files.stat("file").mode == 0o640
+        box.destroy()
+    records = ok(server.client().get("/v1/audit", params={"sandbox": "modes"}))["records"]
+    assert [it["change"] for it in records if it.get("action") == "chmod"] == ["700", "640"]

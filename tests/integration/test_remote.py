@@ -315,6 +315,7 @@ async def test_no_call_reaches_another_keys_things(server):
         "files.stat": {**path, "follow": True},
         "files.mkdir": path,
         "files.remove": path,
+        "files.chmod": {**path, "mode": 0},
         "files.move": {**path, "destination": "a"},
         "files.entries": {**path, "limit": 1},
         "files.search": {**path, "limit": 1, "timeout": None, "glob": "*"},

@@ -191,6 +191,10 @@ class AsyncFiles:
         """Give something the path `destination`, replacing a file there, and make its folders."""
         await self._way().perform(files.Move(_text(source), _text(destination)))
 
+    async def chmod(self, path: Path, mode: int) -> None:
+        """Set the permission bits, from 0 to 0o777, of what the path leads to."""
+        await self._way().perform(files.Chmod(_text(path), mode))
+
     async def glob(
         self, pattern: str, path: Path = ".", *, limit: int = 10_000, timeout: Timeout = ...
     ) -> Listing[str]:
@@ -304,6 +308,7 @@ class Files:
     mkdir = blocking(AsyncFiles.mkdir)
     remove = blocking(AsyncFiles.remove)
     move = blocking(AsyncFiles.move)
+    chmod = blocking(AsyncFiles.chmod)
     glob = blocking(AsyncFiles.glob)
     grep = blocking(AsyncFiles.grep)
     upload = blocking(AsyncFiles.upload)

@@ -123,6 +123,18 @@ async def move(channel: Channel, request: dict[str, Any]) -> dict[str, Any]:
     return {}
 
 
+async def chmod(channel: Channel, request: dict[str, Any]) -> None:
+    with Place(request["path"], request["roots"]) as place:
+        # It may be unreadable, and `chmod` by name would follow a link that was swapped in.
+        fd = os.open(place.name, os.O_PATH | os.O_NOFOLLOW, dir_fd=place.folder)
+    try:
+        if stat.S_ISLNK(os.fstat(fd).st_mode):
+            raise Refusal("denied")
+        os.chmod(f"/proc/self/fd/{fd}", request["mode"])
+    finally:
+        os.close(fd)
+
+
 def as_line(row: list[Any]) -> bytes:
     return frames.encode_message({"row": row}) + b"\n"
 

@@ -203,6 +203,18 @@ class Move(Change):
         return [{"action": "move", "path": self.path, "destination": self.target}]
 
 
+class Chmod(Change):
+    """Set the permission bits of a file or a folder."""
+
+    op = "files.chmod"
+    route = Route("POST", "files/chmod", "chmodFile", {"path": "path", "mode": "mode"})
+    mode: Annotated[int, Within(0, 0o777)]
+    """Never set-user-id or set-group-id, since the file may be one of the host's."""
+
+    def outcome(self, reply: None) -> Facts:
+        return {"change": f"{self.mode:03o}"}
+
+
 class PutTree(Upload[Transfer]):
     """Unpack a tree stream at `path`. A lone file goes into a folder there as `file_name`."""
 
