@@ -43,10 +43,10 @@ NATIVE = _Native("native")
 """What the fixture `backend` gives: tests see the back end, and `options` knows this object."""
 
 
-def place(options):
+def endpoint(options):
     from fumehood.daemon import client
 
-    daemon = client.place()
+    daemon = client.endpoint()
     return replace(daemon, prepare=lambda given: daemon.prepare(replace(given, backend="native")))
 
 

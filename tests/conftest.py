@@ -24,7 +24,7 @@ import on_microvm
 import on_remote
 import pytest
 
-from fumehood.client import places
+from fumehood.client import endpoints
 
 CHECKOUT = Path(__file__).parent.parent
 KEYWORDS = {
@@ -70,7 +70,7 @@ def pytest_configure(config):
     config.add_cleanup(functools.partial(attached.stop_daemon, f"{folder}/home"))
     config.add_cleanup(patch.undo)
     config.add_cleanup(on_remote.stop)
-    patch.setitem(places.ELSEWHERE, "attached", "attached:place")
+    patch.setitem(endpoints.ELSEWHERE, "attached", "attached:endpoint")
     for name in list(os.environ):
         if name.startswith("FUMEHOOD_") and not name.startswith(("FUMEHOOD_TEST", "FUMEHOOD_BASE")):
             patch.delenv(name)

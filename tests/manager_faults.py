@@ -94,7 +94,7 @@ async def attempt(folder, backend, operation, step, fault):
 async def recover(folder, backend, operation, storages):
     """Check a manager that has been started again, and say which state it is in."""
     async with manager_in(folder) as manager:
-        records, snapshots = manager.list(""), manager._snapshots("")
+        records, snapshots = manager.list(""), manager.snapshots_of("")
         assert {record.state for record in records} <= {"stopped"}
         assert manager.store.leftovers() == []
         own = {record.storage for record in records}

@@ -9,7 +9,7 @@ import sys
 import threading
 from dataclasses import replace
 
-from fumehood.client import places
+from fumehood.client import endpoints
 from fumehood.options import parse_option, resolve
 
 LEFT_OUT = {
@@ -41,11 +41,11 @@ def why_unavailable():
     return None if sys.platform == "linux" else "the server's back end needs Linux"
 
 
-def place(options):
+def endpoint(options):
     """The tests give `trust` to the firewall. Here its paths are the server's too."""
     from fumehood.rpc import remote
 
-    real = remote.place(options)
+    real = remote.endpoint(options)
     if options.url != keywords()["url"]:
         return real
     return replace(real, prepare=lambda given: replace(real.prepare(given), trust=given.trust))
@@ -53,7 +53,7 @@ def place(options):
 
 @functools.cache
 def keywords():
-    places.ELSEWHERE["remote"] = "on_remote:place"
+    endpoints.ELSEWHERE["remote"] = "on_remote:endpoint"
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     return asyncio.run_coroutine_threadsafe(_serve(), loop).result()

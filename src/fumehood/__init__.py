@@ -8,7 +8,6 @@ if TYPE_CHECKING:
     from fumehood.client.batch import FailedJob as FailedJob
     from fumehood.client.batch import Job as Job
     from fumehood.client.blocking import Sandbox as Sandbox
-    from fumehood.client.blocking_pool import Pool as Pool
     from fumehood.client.commands import Script as Script
     from fumehood.client.files import AsyncFiles as AsyncFiles
     from fumehood.client.files import AsyncWatcher as AsyncWatcher
@@ -18,11 +17,12 @@ if TYPE_CHECKING:
     from fumehood.client.files import Listing as Listing
     from fumehood.client.files import Watcher as Watcher
     from fumehood.client.network import AsyncNetwork as AsyncNetwork
+    from fumehood.client.network import AsyncPort as AsyncPort
     from fumehood.client.network import Network as Network
+    from fumehood.client.network import Port as Port
     from fumehood.client.one_run import run as run
     from fumehood.client.pool import AsyncPool as AsyncPool
-    from fumehood.client.ports import AsyncPort as AsyncPort
-    from fumehood.client.ports import Port as Port
+    from fumehood.client.pool import Pool as Pool
     from fumehood.client.process import AsyncProcess as AsyncProcess
     from fumehood.client.process import Piece as Piece
     from fumehood.client.process import Process as Process
@@ -68,7 +68,7 @@ _MODULES = {
     "AsyncFiles": "client.files",
     "AsyncNetwork": "client.network",
     "AsyncPool": "client.pool",
-    "AsyncPort": "client.ports",
+    "AsyncPort": "client.network",
     "AsyncProcess": "client.process",
     "AsyncSandbox": "client.asynchronous",
     "AsyncWatcher": "client.files",
@@ -95,8 +95,8 @@ _MODULES = {
     "Permit": "options.rate_limiter",
     "Piece": "client.process",
     "PolicyDenied": "errors",
-    "Pool": "client.blocking_pool",
-    "Port": "client.ports",
+    "Pool": "client.pool",
+    "Port": "client.network",
     "Process": "client.process",
     "Protection": "protections",
     "ProtectionWarning": "errors",

@@ -1,11 +1,26 @@
-"""For work that a cancellation must not leave half done."""
+"""For work that a cancellation must not leave half done, and work that goes on by itself."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+
+class Tasks(set[asyncio.Task[Any]]):
+    """Those that are under way. The loop itself holds only weak references to them."""
+
+    def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        self.add(task := asyncio.create_task(work))
+        task.add_done_callback(self.discard)
+        return task
+
+    def start_for_caller(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Its failure is for a caller, who may have left, so asyncio does not complain of it."""
+        task = self.start(work)
+        task.add_done_callback(lambda _: task.cancelled() or task.exception())
+        return task
 
 
 async def uninterrupted(work: Awaitable[T], hurry: Callable[[], object] | None = None) -> T:

@@ -84,7 +84,7 @@ async def test_forks_and_restores_are_independent_copies(manager, options):
         for each in (managed, one, two)
     ]
     assert found == ["1\nonce", "3\nonce\nlater", "2\nonce\nlater"]
-    assert [it.id for it in await manager._snapshots("").list()] == [snapshot.id]
+    assert [it.id for it in await manager.snapshots_of("").list()] == [snapshot.id]
 
 
 @native
@@ -114,7 +114,7 @@ async def test_a_restore_or_fork_that_is_refused_changes_nothing(manager):
         await managed.forks(["b", "a"])
     with pytest.raises(RateLimited):
         await managed.forks(["b", "c"])
-    assert managed.supervisor is supervisor and supervisor.link.alive
+    assert managed.supervisor is supervisor and supervisor.guest.alive
     assert ([it.name for it in manager.list("")], manager.store.leftovers()) == (["a"], [])
     assert (await managed.fork("b")).state == "running"
 
@@ -235,7 +235,7 @@ async def test_a_sandbox_that_dies_is_stopped_and_frees_its_place(manager):
         await manager.open("b", said(NATIVE, max_running=1))
     states = []
     manager.on_change = lambda managed: states.append(managed.state)
-    managed.supervisor.link.abort(Ending("its guest broke the protocol"))
+    managed.supervisor.guest.abort(Ending("its guest broke the protocol"))
     await until(lambda: not manager.running)
     assert (states, managed.record.reason) == (["stopped"], "its guest broke the protocol")
     await manager.open("b", said(NATIVE, max_running=1))
@@ -272,7 +272,7 @@ async def test_a_stop_does_not_wait_for_a_service_to_be_healthy(manager):
 @native
 async def test_what_a_back_end_cannot_do(manager, monkeypatch):
     managed = await manager.open("a", said(NATIVE))
-    managed.supervisor.link.boundary.pause_keeps_memory = False
+    managed.supervisor.guest.boundary.pause_keeps_memory = False
     await managed.pause()
     assert managed.state == "stopped"
     monkeypatch.setattr(type(registry.get("native")), "keeps_storage", False)
@@ -335,7 +335,7 @@ async def test_a_restore_mends_a_home_that_keeps_it_from_starting(manager):
 
 @native
 async def test_opening_is_use(manager):
-    link = (await manager.open("idle", said(NATIVE, idle_timeout="1h"))).supervisor.link
+    link = (await manager.open("idle", said(NATIVE, idle_timeout="1h"))).supervisor.guest
     await until(lambda: link.idle_for() > 0.05)
     before = link.clock.time()
     await manager.open("idle", said())

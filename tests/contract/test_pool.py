@@ -12,7 +12,7 @@ import pytest
 import fumehood
 from fumehood import AsyncPool, FailedJob, Job, Pool
 from fumehood.backends import registry
-from fumehood.client import stock
+from fumehood.client import pool as pools
 from fumehood.errors import BackendUnavailable, ConfigError, SandboxGone
 
 FIRST_USE = "import os; print(os.path.exists('mark')); open('mark', 'w')"
@@ -222,14 +222,14 @@ async def test_closing_ends_running_and_waiting_calls(options, watched):
 
 async def test_a_sandbox_that_dies_on_the_shelf_is_replaced(options, watched):
     async with AsyncPool(1, **options) as pool:
-        pool._stock._shelf[0]._supervisor.link.abort()
+        pool._supply._ready[0]._supervisor.guest.abort()
         await until(lambda: watched.tries == 2)
         assert (await pool.run("print(1)")).stdout == "1\n"
 
 
 @native_only
 async def test_an_outage_is_reported_without_a_hot_loop_and_passes(options, watched, monkeypatch):
-    monkeypatch.setattr(stock, "_PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(pools, "_PATIENCE_SECONDS", 0.2)
     async with AsyncPool(1, **options) as pool:
         watched.room = 0
         first, *rest = await pool.map(["print(1)"] * 200)
@@ -237,13 +237,13 @@ async def test_an_outage_is_reported_without_a_hot_loop_and_passes(options, watc
         assert {str(result.failure) for result in rest} == {"the engine is full"}
         assert watched.tries < 12
         watched.room = 1
-        await until(lambda: pool._stock._shelf)
+        await until(lambda: pool._supply._ready)
         assert (await pool.run("print(1)")).ok
 
 
 @native_only
 async def test_an_engine_with_less_room_than_size_runs_every_job(options, watched, monkeypatch):
-    monkeypatch.setattr(stock, "_PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(pools, "_PATIENCE_SECONDS", 0.05)
     watched.room = 1
     async with AsyncPool(3, **options) as pool:
         results = await pool.map(["import time; time.sleep(0.3)"] * 3)

@@ -23,7 +23,7 @@ from fumehood.supervisor.functions import Offer
 from fumehood.wire import frames
 
 COVERS = [f"supervisor.{it}" for it in ("answers", "files", "interpreters", "outcome")]
-COVERS += [f"supervisor.{it}" for it in ("functions", "link", "processes")]
+COVERS += [f"supervisor.{it}" for it in ("functions", "guest_connection", "processes")]
 
 _OPTIONS = Options(max_output=100, max_file=100)
 # The kind, the lane, the channel, and what follows the payload.
@@ -120,13 +120,13 @@ async def _offer(supervisor):
         return [call.args, call.kwargs]
 
     await supervisor.functions.offer({"echo": Offer(echo)})
-    await supervisor.link.call("main.ping")
+    await supervisor.guest.call("main.ping")
 
 
 _Entry = tuple[ENTRY]
 # Each call, and the type of what it gives.
 _CALLS = {
-    b"greet": (lambda it: it.link.greet(), None),
+    b"greet": (lambda it: it.guest.greet(), None),
     b"execute": (lambda it: it.processes.execute(prepare(["true"])), Result),
     b"spawn": (_spawn, tuple[int, Result]),
     b"cell": (_cell, Result),
@@ -166,7 +166,7 @@ async def _converse(guest, call, kind):
     finally:
         await supervisor.close()
     assert unhandled == []
-    return "protocol" not in supervisor.link.ending.reason
+    return "protocol" not in supervisor.guest.ending.reason
 
 
 async def _check_answer(answer, kind):

@@ -217,7 +217,7 @@ async def test_a_capture_starts_copies_that_outlive_it(stored, monkeypatch, test
     try:
         async with running(source) as (box, supervisor):
             path = (await box.exec("echo 1 >/etc/a; echo $PATH")).stdout
-            assert (await supervisor.link.boundary.capture(name)).size >= 2
+            assert (await supervisor.guest.boundary.capture(name)).size >= 2
             await box.exec("echo 2 >/etc/a")
         described = docker("inspect", f"fumehood-capture:{name}")
         assert secret not in described
@@ -294,7 +294,7 @@ async def test_storage_outlives_gc_a_prune_and_a_restart_of_the_engine(options, 
             assert kept == ["1\n" * 2, "1\n" * 3]
             async with running(both[1]) as (box, supervisor):
                 await box.exec("echo 2 >/tmp/a")
-                await supervisor.link.boundary.capture("pruned")
+                await supervisor.guest.boundary.capture("pruned")
             own = ["-H", f"unix://{folder}/docker.sock"]
             assert "fumehood.root." in docker(*own, "ps", "-a")
             docker(*own, "system", "prune", "--force")

@@ -37,7 +37,7 @@ def test_a_run_is_freed_without_the_cycle_collector(tmp_path):
         gc.disable()
         def held():
             kinds = {{type(it).__name__ for it in gc.get_objects()}}
-            return sorted(kinds & {{"Link", "Output", "Recorder"}})
+            return sorted(kinds & {{"GuestConnection", "Output", "Recorder"}})
 
         async def main():
             options = {{"backend": "native", "audit": "{tmp_path}/log"}}
@@ -55,4 +55,4 @@ def test_a_run_is_freed_without_the_cycle_collector(tmp_path):
             print(held())
         asyncio.run(main())
     """)
-    assert output == "['Link', 'Output', 'Recorder']\n[]\n"
+    assert output == "['GuestConnection', 'Output', 'Recorder']\n[]\n"

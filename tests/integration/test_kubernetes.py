@@ -180,7 +180,8 @@ def test_a_bad_login_or_address_is_one_line_with_no_token(here, tmp_path):
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "silent"])
 def test_the_pod_of_a_dead_owner_ends_and_is_collected(here, how):
     owner = python_process(f"""
-        import fumehood, fumehood.backends.kubernetes.plan as plan, fumehood.supervisor.link as link
+        import fumehood, fumehood.backends.kubernetes.plan as plan
+        import fumehood.supervisor.guest_connection as link
         plan.LEASE_SECONDS, link.HEARTBEAT_SECONDS = 10, 3
         box = fumehood.Sandbox(**{here!r})
         print(box.spawn("sleep 600").pid, flush=True)

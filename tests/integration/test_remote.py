@@ -158,7 +158,7 @@ def test_tls_is_checked(relay, tmp_path):
 
 def test_plain_http_is_only_for_loopback_unless_it_is_asked_for(server):
     def place(url):  # It dials nothing.
-        return remote.place(resolve({"url": url, "api_key": "key"}))
+        return remote.endpoint(resolve({"url": url, "api_key": "key"}))
 
     for host in ("example.com", "192.0.2.1", "localhost.example.com", "[2001:db8::1]"):
         with pytest.raises(ConfigError, match="unencrypted"):
@@ -234,11 +234,11 @@ def test_a_key_can_only_tighten(server, tmp_path):
 
 async def test_the_server_refuses_what_our_client_would_not_send(server, tmp_path):
     for own in ({"audit": f"{tmp_path}/log"}, {"workspace": str(tmp_path)}, {"trust": ("/x",)}):
-        peer, _ = await connect(remote.place(resolve(at(server))).dial)
+        peer, _ = await connect(remote.endpoint(resolve(at(server))).dial)
         with pytest.raises(PolicyDenied, match=next(iter(own))):
             await attached.call(peer, "open", options=codec.to_wire(Options(**own)), populate=True)
         await hang_up(peer)
-    peer, _ = await connect(remote.place(resolve(at(server))).dial)
+    peer, _ = await connect(remote.endpoint(resolve(at(server))).dial)
     await attached.call(peer, "open", options=codec.to_wire(Options()))
     with pytest.raises(PolicyDenied):
         await attached.call(peer, "ports.listen", inside=80, host="127.0.0.1", port=0)
@@ -282,8 +282,8 @@ async def test_no_call_reaches_another_keys_things(server):
     from fumehood.rpc.session import Session
 
     where = at(server, server.new_key("victim"))
-    dial = remote.place(resolve(at(server, server.new_key("other")))).dial
-    own, welcome = await connect(remote.place(resolve(where)).dial)
+    dial = remote.endpoint(resolve(at(server, server.new_key("other")))).dial
+    own, welcome = await connect(remote.endpoint(resolve(where)).dial)
     box = await fumehood.AsyncSandbox.open("box", functions={"beat": int}, **where)
     process, snapshot = await box.spawn("cat"), await box.snapshot("kept")
     await box.close()

@@ -10,7 +10,7 @@ from fumehood import BackendUnavailable, Protections, SandboxGone
 from fumehood.backends.base import Boundary, Ending
 from fumehood.client.commands import prepare
 from fumehood.options import resolve
-from fumehood.supervisor import link, processes
+from fumehood.supervisor import guest_connection, processes
 from fumehood.supervisor.core import Supervisor
 from fumehood.wire import frames
 
@@ -55,14 +55,14 @@ class Scripted(Boundary):
 @pytest.fixture(autouse=True)
 def short_patience(monkeypatch):
     monkeypatch.setattr(processes, "KILL_SECONDS", 0.1)
-    monkeypatch.setattr(link, "HELLO_SECONDS", 0.2)
-    monkeypatch.setattr(link, "HEARTBEAT_SECONDS", 0.2)
+    monkeypatch.setattr(guest_connection, "HELLO_SECONDS", 0.2)
+    monkeypatch.setattr(guest_connection, "HEARTBEAT_SECONDS", 0.2)
 
 
 async def execute(guest, timeout=None, **options):
     supervisor = Supervisor(guest, resolve(options))
     try:
-        await supervisor.link.greet()
+        await supervisor.guest.greet()
         return await supervisor.processes.execute(prepare(["true"], timeout=timeout))
     finally:
         await supervisor.close()
@@ -131,7 +131,7 @@ async def test_a_report_of_any_shape_gives_a_sound_result(value):
 
 @pytest.mark.parametrize("code", ["__class__", "errorcode", "SystemExit", ["ENOENT"], None])
 def test_an_error_code_cannot_name_anything_on_the_host(code):
-    assert type(link.guest_error({"error": "ENOENT"}, "/a")) is FileNotFoundError
-    error = link.guest_error({"error": code, "message": "\x1b[2J"}, "/a")
+    assert type(guest_connection.guest_error({"error": "ENOENT"}, "/a")) is FileNotFoundError
+    error = guest_connection.guest_error({"error": code, "message": "\x1b[2J"}, "/a")
     assert type(error) is OSError
     assert "\x1b" not in str(error)

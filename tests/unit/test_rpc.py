@@ -11,14 +11,14 @@ from attached import call
 
 import fumehood
 from fumehood import AsyncSandbox, ConfigError, PolicyDenied, SandboxGone
-from fumehood.client import places
+from fumehood.client import endpoints
 from fumehood.daemon import sockets
 from fumehood.manager import Manager, codec
 from fumehood.options import Options
 from fumehood.rpc import line, plain
 from fumehood.rpc.connection import connect, hang_up
 from fumehood.rpc.policy import SessionPolicy
-from fumehood.rpc.proxy import Place
+from fumehood.rpc.proxy import Endpoint
 from fumehood.rpc.service import Service
 
 pytestmark = pytest.mark.backends("native")
@@ -29,7 +29,7 @@ class Network:
 
     def __init__(self, service):
         self.service = service
-        self.terms = SessionPolicy(owner="tenant", grace=60)
+        self.policy = SessionPolicy(owner="tenant", grace=60)
         self.is_up = True
         self.ends = []
         self.serving = set()
@@ -38,7 +38,7 @@ class Network:
         if not self.is_up:
             raise ConnectionRefusedError
         near, far = [await sockets.transport(end) for end in socket.socketpair()]
-        self.serving.add(asyncio.create_task(self.service.serve(far, self.terms)))
+        self.serving.add(asyncio.create_task(self.service.serve(far, self.policy)))
         self.ends.append((near, far))
         return near
 
@@ -56,9 +56,9 @@ async def network(tmp_path, monkeypatch):
     manager = Manager(tmp_path / "store", snapshot_store=str(tmp_path / "snapshots"))
     await manager.start()
     made = Network(Service(manager))
-    place = Place(made.dial, lambda options: replace(options, backend="native"))
-    monkeypatch.setitem(places.ELSEWHERE, "far", "")
-    monkeypatch.setattr(places, "find", lambda options: place)
+    place = Endpoint(made.dial, lambda options: replace(options, backend="native"))
+    monkeypatch.setitem(endpoints.ELSEWHERE, "far", "")
+    monkeypatch.setattr(endpoints, "find", lambda options: place)
     yield made
     await made.service.shutdown()
     for member in manager.live():
@@ -97,7 +97,7 @@ async def test_dropped_connections_lose_nothing_and_run_nothing_twice(network):
 
 
 async def test_a_vanished_client_leaks_no_sandbox_and_a_named_one_is_found_again(network):
-    network.terms = replace(network.terms, grace=0.3)
+    network.policy = replace(network.policy, grace=0.3)
     box = await AsyncSandbox(backend="far").start()
     supervisor = network.supervisor()
     waiting = asyncio.create_task(box.exec("sleep 600"))
@@ -106,7 +106,7 @@ async def test_a_vanished_client_leaks_no_sandbox_and_a_named_one_is_found_again
     with pytest.raises(SandboxGone, match="lost"):
         await waiting
     await until(lambda: network.service.idle)
-    assert (supervisor.link.alive, box.state) == (False, "gone")
+    assert (supervisor.guest.alive, box.state) == (False, "gone")
 
     network.is_up = True
     async with await AsyncSandbox.open("kept", backend="far") as named:
@@ -121,7 +121,7 @@ async def test_a_vanished_client_leaks_no_sandbox_and_a_named_one_is_found_again
 
 @pytest.mark.slow
 async def test_a_client_that_goes_silent_is_given_up_and_holds_little(network):
-    network.terms = replace(network.terms, grace=0.1, silence=3)
+    network.policy = replace(network.policy, grace=0.1, silence=3)
     box = await AsyncSandbox(backend="far").start()
     [session] = network.service.sessions.values()
     supervisor = network.supervisor()
@@ -138,7 +138,7 @@ async def test_a_client_that_goes_silent_is_given_up_and_holds_little(network):
     await until(lambda: network.service.idle)
     assert len(begun) <= 4
     assert len(session.peer.line._unconfirmed) < 8 << 20
-    assert not supervisor.link.alive
+    assert not supervisor.guest.alive
     outcomes = await asyncio.gather(*reads, return_exceptions=True)
     assert {type(outcome) for outcome in outcomes} == {SandboxGone}
 
@@ -172,7 +172,7 @@ async def test_the_terms_vet_options_and_updates_and_bound_requests(network):
             self.vet(replace(options, **changes))
             return changes
 
-    network.terms = Strict(room=1 << 20)
+    network.policy = Strict(room=1 << 20)
     with pytest.raises(PolicyDenied):
         await AsyncSandbox(backend="far", allow=["api.example.com"]).start()
     async with AsyncSandbox(backend="far") as box:
@@ -198,7 +198,7 @@ async def test_owners_share_nothing(network):
         await first.files.write("file", "")
         snapshot = await first.snapshot()
         [token] = network.service.sessions
-        network.terms = SessionPolicy(owner="other")
+        network.policy = SessionPolicy(owner="other")
         async with await AsyncSandbox.open("same", backend="far") as second:
             assert not await second.files.exists("file")
             with pytest.raises(ConfigError, match="snapshot"):

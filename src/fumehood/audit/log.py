@@ -30,10 +30,12 @@ _behind: "set[Log]" = set()
 
 
 class Log:
+    """One file of records, which all sandboxes in this process that name it share."""
+
     def __init__(self, path: str) -> None:
         self.path = path
         self._descriptor = -1
-        self._start_afresh()
+        self.start_afresh()
 
     @classmethod
     def at(cls, path: str) -> "Log":
@@ -64,7 +66,7 @@ class Log:
     def __del__(self) -> None:
         self._close()
 
-    def _start_afresh(self) -> None:
+    def start_afresh(self) -> None:
         self._close()
         self._turn = threading.Lock()
         self._waiting: list[Event] = []
@@ -197,7 +199,7 @@ def _after_fork() -> None:
     """A descriptor shared with the parent would share its lock too."""
     _behind.clear()
     for log in list(_logs.values()):
-        log._start_afresh()
+        log.start_afresh()
 
 
 atexit.register(catch_up)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
 
-from fumehood.audit import events
+from fumehood.audit import events, hooks
 from fumehood.audit.log import Log
 from fumehood.audit.scrubbing import Scrubber
 from fumehood.errors import ConfigError, PolicyDenied
@@ -69,8 +69,6 @@ class Recorder:
         if self._log:
             (self._log.require if required else self._log.add)(event)
         if self.hooks:
-            from fumehood.audit import hooks
-
             hooks.deliver(self.hooks, event)
 
     def denied(self, kind: str, target: str | None, reason: object) -> None:
@@ -82,8 +80,6 @@ class Recorder:
     async def settle(self) -> None:
         """Let quick hooks catch up, before a call returns to the user."""
         if self.hooks:
-            from fumehood.audit import hooks
-
             await hooks.settle(self.hooks)
 
     def apply(self, changes: "ChangeSet") -> str | None:
@@ -95,7 +91,7 @@ class Recorder:
             journal = apply(changes)
         except PolicyDenied as error:
             self.denied("apply", changes.root, error)
-            self._settle_blocking()
+            self.settle_blocking()
             raise
         if journal:
             self._changed_on_host("apply", changes)
@@ -113,12 +109,10 @@ class Recorder:
         for edit in changes.edits:
             path = os.path.join(changes.root, edit.path)
             self.emit(events.FileChanged, action=action, path=path, change=edit.change.kind)
-        self._settle_blocking()
+        self.settle_blocking()
 
-    def _settle_blocking(self) -> None:
+    def settle_blocking(self) -> None:
         if self.hooks:
-            from fumehood.audit import hooks
-
             hooks.settle_blocking(self.hooks)
 
     def _scrub(self, text: str, most: int) -> str:

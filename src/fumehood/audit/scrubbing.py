@@ -35,6 +35,8 @@ _SHAPES = (
 
 
 class Scrubber:
+    """Takes the secrets that it has learned, and what looks like one, out of text."""
+
     def __init__(self) -> None:
         self._spellings: dict[str, None] = {}
         """In lower case, as a secret is once it has been put in a host name."""

@@ -22,6 +22,7 @@ from starlette.types import Message, Receive, Scope, Send
 from fumehood import AsyncSandbox, ConfigError
 from fumehood.cli.mcp_sandbox import ClientSandbox, Settings
 from fumehood.cli.mcp_server import Context, make_server, stop_signal
+from fumehood.tasks import Tasks
 
 _SESSION = "mcp-session-id"
 _ABANDONED_SECONDS = (
@@ -104,7 +105,7 @@ class _App:
         self._sandboxes: dict[str, ClientSandbox] = {}
         self._open_requests: Counter[str] = Counter()
         self._timers: dict[str, asyncio.TimerHandle] = {}
-        self._closing: set[asyncio.Task[None]] = set()
+        self._closing = Tasks()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope)
@@ -165,5 +166,4 @@ class _App:
         if timer := self._timers.pop(session, None):
             timer.cancel()
         if sandbox := self._sandboxes.pop(session, None):
-            self._closing.add(task := asyncio.create_task(sandbox.close()))
-            task.add_done_callback(self._closing.discard)
+            self._closing.start(sandbox.close())

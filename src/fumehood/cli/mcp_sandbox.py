@@ -18,6 +18,8 @@ from fumehood.tools.sources import Source, Work, facts_of, on_live
 
 @dataclass
 class Settings:
+    """What the flags say of the sandboxes that clients get."""
+
     options: Options
     policy: ToolPolicy
     idle: float | None
@@ -38,6 +40,8 @@ class Settings:
 
 
 class ClientSandbox(Source):
+    """One MCP client's sandbox, which starts at its first call."""
+
     after_loss = "The next call gets a new one, without its files, variables and processes."
 
     def __init__(self, settings: Settings) -> None:

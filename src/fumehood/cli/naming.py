@@ -35,9 +35,9 @@ names_argument = click.argument(
 
 
 def is_far(options: Options) -> bool:
-    from fumehood.client import places
+    from fumehood.client import endpoints
 
-    return options.backend in places.ELSEWHERE
+    return options.backend in endpoints.ELSEWHERE
 
 
 def opened(name: str, options: Options, **how: Any) -> Sandbox:

@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from fumehood.cli.terminal import say
-from fumehood.client.ports import host_address, port_number
+from fumehood.client.network import host_address, port_number
 from fumehood.errors import ConfigError, FumehoodError
 from fumehood.options.values import quoted
 
 if TYPE_CHECKING:
     from fumehood import Sandbox
-    from fumehood.client.ports import Port
+    from fumehood.client.network import Port
 
 
 class Publication(NamedTuple):

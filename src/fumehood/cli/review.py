@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from fumehood.cli import showing
 from fumehood.cli.terminal import say, write_all
 from fumehood.errors import ConfigError, FumehoodError, SandboxGone
-from fumehood.supervisor.link import kept_as
+from fumehood.supervisor.guest_connection import kept_as
 from fumehood.workspace import store
 from fumehood.workspace.changes import ChangeSet, path_names
 from fumehood.workspace.folder import parents

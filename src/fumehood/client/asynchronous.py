@@ -8,7 +8,7 @@ from dataclasses import replace
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
-from fumehood.client import background, commands, places
+from fumehood.client import background, commands, endpoints
 from fumehood.client.commands import Command, Data, Script
 from fumehood.client.process import AsyncProcess, Piece, begin, check_loop, new_id
 from fumehood.errors import ConfigError, SandboxGone
@@ -20,12 +20,11 @@ from fumehood.options import OptionKeywords, Options, resolve
 from fumehood.protections import Protections
 from fumehood.result import Result
 from fumehood.supervisor.core import Supervisor
-from fumehood.supervisor.link import kept_as
+from fumehood.supervisor.guest_connection import kept_as
 
 if TYPE_CHECKING:
     from fumehood.client.files import AsyncFiles
-    from fumehood.client.network import AsyncNetwork
-    from fumehood.client.ports import AsyncPort
+    from fumehood.client.network import AsyncNetwork, AsyncPort
     from fumehood.client.stored import Snapshot
     from fumehood.rpc.proxy import Proxy
     from fumehood.store import LogEntry
@@ -94,7 +93,7 @@ class AsyncSandbox:
 
     @property
     def alive(self) -> bool:
-        return self._supervisor is not None and self._supervisor.link.alive
+        return self._supervisor is not None and self._supervisor.guest.alive
 
     @property
     def state(self) -> State:
@@ -120,7 +119,7 @@ class AsyncSandbox:
         """Change what it may reach."""
         from fumehood.client.network import AsyncNetwork
 
-        return AsyncNetwork(self)
+        return AsyncNetwork(self._update_network)
 
     @property
     def withheld(self) -> "tuple[Withheld, ...]":
@@ -130,7 +129,7 @@ class AsyncSandbox:
     @property
     def changes_id(self) -> str | None:
         """The id that its unapplied changes were kept under, if it ended without a `close`."""
-        return self._supervisor.link.kept if self._supervisor else None
+        return self._supervisor.guest.kept if self._supervisor else None
 
     async def start(self) -> Self:
         """Start it, unless it has been started already. A named one starts again after a stop."""
@@ -160,7 +159,7 @@ class AsyncSandbox:
         if (
             self._owned
             and self._supervisor is not None
-            and self._supervisor.link.loop is asyncio.get_running_loop()
+            and self._supervisor.guest.loop is asyncio.get_running_loop()
         ):
             await self._supervisor.close()
 
@@ -304,7 +303,7 @@ class AsyncSandbox:
 
         With `wait`, return once a server is there: `TimeoutError` after 30 s, or that many.
         """
-        from fumehood.client.ports import expose
+        from fumehood.client.network import expose
 
         return await expose(self, port, host, host_port, wait)
 
@@ -349,7 +348,7 @@ class AsyncSandbox:
         return f"<{self.protections.backend} sandbox, {'alive' if self.alive else 'ended'}>"
 
     async def _launch(self, options: Options) -> "Supervisor | Proxy":
-        if options.backend in places.ELSEWHERE:
+        if options.backend in endpoints.ELSEWHERE:
             from fumehood.client import lifecycle
 
             return await lifecycle.attach(options, None)
@@ -365,22 +364,22 @@ class AsyncSandbox:
         self._proxy = None if isinstance(supervisor, Supervisor) else supervisor
         self._spawned = []
         # A sandbox that no one can reach any more would otherwise live as long as the process.
-        link = supervisor.link
+        guest = supervisor.guest
         closer = weakref.finalize(
-            self, background.call_soon, link.loop, os.getpid(), link.wind_down
+            self, background.call_soon, guest.loop, os.getpid(), guest.wind_down
         )
         closer.atexit = False
         if not self.name:
-            background.before_exit(link, supervisor.protections.backend)
+            background.before_exit(guest, supervisor.protections.backend)
 
     async def _rescue(self, error: BaseException | None) -> None:
         """Keep what has not been applied, if `error` is about to end the sandbox."""
-        link = self._supervisor.link if self._supervisor and not self._closed else None
-        if error is None or link is None or not self._owned:
+        guest = self._supervisor.guest if self._supervisor and not self._closed else None
+        if error is None or guest is None or not self._owned:
             return
-        if link.before_end and link.loop is asyncio.get_running_loop():
-            await link.before_end()
-        if (note := kept_as(link.kept)) and note not in str(error):
+        if guest.before_end and guest.loop is asyncio.get_running_loop():
+            await guest.before_end()
+        if (note := kept_as(guest.kept)) and note not in str(error):
             error.add_note(f"fumehood: {note}")
 
     async def _execute(self, launch: Launch, files: dict[str, bytes]) -> Result:
@@ -389,7 +388,7 @@ class AsyncSandbox:
 
     async def _execute_last(self, launch: Launch, files: dict[str, bytes]) -> Result:
         """For a sandbox that is destroyed next, so the job need not tidy up."""
-        if isinstance(held := self._held(), Supervisor) and held.link.boundary.ends_unseen:
+        if isinstance(held := self._held(), Supervisor) and held.guest.boundary.ends_unseen:
             launch = replace(launch, last=self.options.pids >= _ROOMY)
         return await self._execute(launch, files)
 
@@ -424,7 +423,7 @@ class AsyncSandbox:
         if supervisor.review is None:
             self._live()
             raise ConfigError("there is no copy to review; give `workspace`, in the mode review")
-        check_loop(supervisor.link.loop)
+        check_loop(supervisor.guest.loop)
         return supervisor.review
 
     def _started(self) -> Supervisor:
@@ -442,9 +441,9 @@ class AsyncSandbox:
 
     def _live(self) -> "Supervisor | Proxy":
         supervisor = self._held()
-        if supervisor.link.ending:
-            raise supervisor.link.gone()
-        check_loop(supervisor.link.loop)
+        if supervisor.guest.ending:
+            raise supervisor.guest.gone()
+        check_loop(supervisor.guest.loop)
         return supervisor
 
     def _way(self) -> Way:

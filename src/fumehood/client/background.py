@@ -14,7 +14,7 @@ from fumehood.errors import ConfigError
 
 if TYPE_CHECKING:
     from fumehood.rpc.proxy import Proxy
-    from fumehood.supervisor.link import Link
+    from fumehood.supervisor.guest_connection import GuestConnection
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -24,7 +24,7 @@ _CLEAN_UP_SECONDS = 15
 _lock = threading.Lock()
 _loop: asyncio.AbstractEventLoop | None = None
 _thread: threading.Thread | None = None
-_open: "WeakSet[Link | Proxy]" = WeakSet()
+_open: "WeakSet[GuestConnection | Proxy]" = WeakSet()
 
 
 def call(coroutine: Coroutine[Any, Any, _R]) -> _R:
@@ -93,10 +93,10 @@ def call_soon(loop: asyncio.AbstractEventLoop, owner: int, action: Callable[[], 
             loop.call_soon_threadsafe(action)
 
 
-def before_exit(link: "Link | Proxy", backend: str) -> None:
+def before_exit(guest: "GuestConnection | Proxy", backend: str) -> None:
     """Have a sandbox's work kept if Python exits while it is open."""
     if is_here():
-        _open.add(link)
+        _open.add(guest)
         _rescue_at_exit(backend)
 
 
@@ -105,9 +105,9 @@ def _rescue_at_exit(backend: str) -> None:
     """Once for each back end, and after it has loaded: the last handler added is the first run."""
 
     async def rescue() -> None:
-        for link in list(_open):
-            if link.before_end and link.alive and link.loop is _loop:
-                await link.before_end()
+        for guest in list(_open):
+            if guest.before_end and guest.alive and guest.loop is _loop:
+                await guest.before_end()
 
     atexit.register(lambda: _loop and call(rescue()))
 

@@ -15,8 +15,7 @@ from fumehood.result import Result
 
 if TYPE_CHECKING:
     from fumehood.client.files import Files
-    from fumehood.client.network import Network
-    from fumehood.client.ports import Port
+    from fumehood.client.network import Network, Port
     from fumehood.workspace.withheld import Withheld
 
 
@@ -170,7 +169,7 @@ class Sandbox:
 
         With `wait`, return once a server is there: `TimeoutError` after 30 s, or that many.
         """
-        from fumehood.client.ports import Port
+        from fumehood.client.network import Port
 
         return Port(call(self._async.expose(port, host=host, host_port=host_port, wait=wait)))
 

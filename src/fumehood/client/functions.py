@@ -123,7 +123,7 @@ class _Function:
                     raise asyncio.CancelledError from None
                 raise self._told(error) from None
 
-        if threading.current_thread() is not background._thread:
+        if not background.is_here():
             return await guarded()
         loop = _second_loop(os.getpid())
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(guarded(), loop))

@@ -7,28 +7,28 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from fumehood import snapshots
-from fumehood.client import places, stored
+from fumehood.client import endpoints, stored
+from fumehood.client.functions import offers
 from fumehood.client.process import check_loop
 from fumehood.errors import ConfigError, FumehoodError
 from fumehood.ops.sandbox import TakeSnapshot
 from fumehood.options import Options, parse_option
 from fumehood.rpc import messages
+from fumehood.rpc.proxy import Proxy
 from fumehood.store import LogEntry, check_name
 from fumehood.supervisor.core import Supervisor
 
 if TYPE_CHECKING:
     from fumehood.client.asynchronous import AsyncSandbox
-    from fumehood.rpc.proxy import Proxy
     from fumehood.workspace.baseline import Baseline
 
 _Box = TypeVar("_Box", bound="AsyncSandbox")
 
 
-async def attach(options: Options, name: str | None, **how: Any) -> "Proxy":
-    from fumehood.client.functions import offers
-    from fumehood.rpc.proxy import Proxy
-
-    return await Proxy.open(places.find(options), options, name, offers(options.functions), **how)
+async def attach(options: Options, name: str | None, **how: Any) -> Proxy:
+    return await Proxy.open(
+        endpoints.find(options), options, name, offers(options.functions), **how
+    )
 
 
 async def open_named(kind: type[_Box], name: str, options: Options, **how: Any) -> _Box:
@@ -48,14 +48,18 @@ async def end(sandbox: "AsyncSandbox", step: str) -> None:
         await asyncio.to_thread(proxy.forget_baseline)
 
 
-async def _end(proxy: "Proxy", op: messages.Stop | messages.Destroy) -> None:
+async def _end(proxy: Proxy, op: messages.Stop | messages.Destroy) -> None:
     try:
         if not proxy.closed:
-            check_loop(proxy.link.loop)
+            check_loop(proxy.guest.loop)
             await proxy.perform(op)
             return
         brief = await type(proxy).open(
-            proxy.place, Options(backend=proxy.mine.backend), proxy.name, start=False, id=proxy.id
+            proxy.endpoint,
+            Options(backend=proxy.mine.backend),
+            proxy.name,
+            start=False,
+            id=proxy.id,
         )
     except FumehoodError as error:
         if not type(proxy).is_missing(error):
@@ -132,16 +136,14 @@ async def restore(sandbox: "AsyncSandbox", snapshot: object) -> None:
     new = await sandbox._launch(_from_snapshot(sandbox.options, reference))
     if sandbox._closed or sandbox._supervisor is not old:
         await new.close()
-        raise old.link.gone()
+        raise old.guest.gone()
     if old.review:
         await _review_against(new, await old.review.baseline(), sandbox.options)
     sandbox._adopt(new)
     await old.close()
 
 
-async def _review_against(
-    new: "Supervisor | Proxy", baseline: "Baseline", options: Options
-) -> None:
+async def _review_against(new: Supervisor | Proxy, baseline: "Baseline", options: Options) -> None:
     if isinstance(new, Supervisor):
         from fumehood.supervisor.review import Review
 
@@ -153,7 +155,7 @@ async def _review_against(
         await review.adopt(new, baseline)
 
 
-def _named(sandbox: "AsyncSandbox", call: str) -> "Proxy":
+def _named(sandbox: "AsyncSandbox", call: str) -> Proxy:
     if not (sandbox._proxy and sandbox.name):
         raise ConfigError(
             f"{call}() is for a named sandbox, which keeps its files; use Sandbox.open(name)"

@@ -1,21 +1,34 @@
-"""`AsyncPool`: fresh sandboxes made ahead, each used once."""
+"""`AsyncPool` and its blocking twin: fresh sandboxes made ahead, each used once."""
 
 import asyncio
+import copy
 import dataclasses
-from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping
-from contextlib import asynccontextmanager
+import logging
+import time
+from collections import deque
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from types import EllipsisType
 from typing import Self, Unpack
 
+from fumehood.client import endpoints
 from fumehood.client.asynchronous import AsyncSandbox
+from fumehood.client.background import call
 from fumehood.client.batch import Batch, Job, JobLike, check_jobs, progress_bar
+from fumehood.client.blocking import Sandbox
 from fumehood.client.commands import Data, Script, prepare, prepare_files
-from fumehood.client.stock import Stock
-from fumehood.errors import ConfigError, SandboxGone
-from fumehood.options import OptionKeywords, resolve, values
+from fumehood.errors import BackendUnavailable, ConfigError, FumehoodError, SandboxGone
+from fumehood.options import OptionKeywords, Options, parse_option, resolve, values
 from fumehood.result import Result
 
 _parse_size = values.count(1, 1024)
+_FIRST_RETRY_SECONDS = 0.1
+_SLOWEST_RETRY_SECONDS = 5.0
+# Callers sit out a hiccup of the engine this long. After that they get its error, at once.
+_PATIENCE_SECONDS = 3.0
+_INSPECTION_SECONDS = 0.5
+
+_log = logging.getLogger("fumehood")
 
 
 class AsyncPool:
@@ -31,15 +44,15 @@ class AsyncPool:
             raise ConfigError(f"size {error}") from None
         # The pool is its own supply of spares, and more would live beyond `size`.
         self.options = dataclasses.replace(resolve(options), spares=0)
-        self._stock = Stock(self.size, self.options)
+        self._supply = Supply(self.size, self.options)
         self._loop: asyncio.AbstractEventLoop | None = None
 
     async def start(self) -> Self:
         """Fill the pool. Raises as `AsyncSandbox` would if no sandbox can be made."""
-        if self._loop is None and not self._stock.closed:
+        if self._loop is None and not self._supply.closed:
             self._loop = asyncio.get_running_loop()
             try:
-                await self._stock.fill()
+                await self._supply.fill()
             except BaseException:
                 await self.close()
                 raise
@@ -89,21 +102,21 @@ class AsyncPool:
     async def sandbox(self, *, tenant: str | int | None = None) -> AsyncIterator[AsyncSandbox]:
         """Borrow a fresh sandbox for a block. It is destroyed afterwards."""
         self._check_usable()
-        box = await self._stock.take(tenant, briefly=False)
+        box = await self._supply.take(tenant, briefly=False)
         try:
             yield box
         except BaseException as error:
             await box._rescue(error)
             raise
         finally:
-            self._stock.give_back(box)
+            self._supply.give_back(box)
             # Lets the close begin, so that the sandbox refuses any call after the block.
             await asyncio.sleep(0)
 
     async def close(self) -> None:
         """Destroy every sandbox, those in use too. A second call is harmless."""
         if self._loop in (None, asyncio.get_running_loop()):
-            await self._stock.close()
+            await self._supply.close()
 
     async def __aenter__(self) -> Self:
         return await self.start()
@@ -120,15 +133,264 @@ class AsyncPool:
             timeout=self.options.timeout if job.timeout is ... else job.timeout,
         )
         contents = prepare_files(job.files, self.options.max_file)
-        box = await self._stock.take(job.tenant, briefly=True)
+        box = await self._supply.take(job.tenant, briefly=True)
         try:
             return await box._execute(launch, contents)
         finally:
-            self._stock.give_back(box)
+            self._supply.give_back(box)
 
     def _check_usable(self) -> None:
-        self._stock.check_open()
+        self._supply.check_open()
         if self._loop is None:
             raise ConfigError("the pool has not started; use `async with`, or `await pool.start()`")
         if self._loop is not asyncio.get_running_loop():
             raise SandboxGone("the pool belongs to another event loop or process; make one here")
+
+
+class Pool:
+    """Keeps up to `size` sandboxes with the given options. Calls past `size` wait their turn.
+
+    It is full when the constructor returns, and any number of threads may share it.
+    """
+
+    def __init__(self, size: int = 4, **options: Unpack[OptionKeywords]) -> None:
+        self._pool = AsyncPool(size, **options)
+        self.size = self._pool.size
+        self.options = self._pool.options
+        try:
+            call(self._pool.start())
+        except BaseException:
+            self.close()
+            raise
+
+    def run(
+        self,
+        code: str | bytes,
+        *,
+        language: str = "python",
+        stdin: Data | None = None,
+        files: Mapping[str, Data] | None = None,
+        timeout: float | str | EllipsisType | None = ...,
+        tenant: str | int | None = None,
+    ) -> Result:
+        """Run `code` in a fresh sandbox. The wait for one does not count against `timeout`."""
+        return call(
+            self._pool.run(
+                code, language=language, stdin=stdin, files=files, timeout=timeout, tenant=tenant
+            )
+        )
+
+    def map(self, jobs: Iterable[JobLike], *, progress: bool | None = None) -> list[Result]:
+        """Run each job in a fresh sandbox, and return the results in the order of the jobs.
+
+        A job is a `Job`, a dict of its fields, or Python code. One that fumehood cannot run gives
+        a `FailedJob`, and the rest go on. By default, a progress bar shows on a terminal.
+        """
+        check_jobs(jobs)
+        with progress_bar(jobs, progress) as advance:
+            batch = Batch(self._pool._run, self.size, advance, self._pool._check_usable)
+            try:
+                # In the caller's thread: a generator may be slow, or tied to it as a cursor is.
+                for job in jobs:
+                    call(batch.add(job))
+                return call(batch.results())
+            finally:
+                call(batch.abandon())
+
+    @contextmanager
+    def sandbox(self, *, tenant: str | int | None = None) -> Iterator[Sandbox]:
+        """Borrow a fresh sandbox for a block. It is destroyed afterwards."""
+        # The stack holds the loan even if Ctrl-C comes just as it is granted.
+        loan = AsyncExitStack()
+        try:
+            lending = self._pool.sandbox(tenant=tenant)
+            box = call(loan.enter_async_context(lending))
+            try:
+                yield Sandbox._wrapping(box)
+            except BaseException as error:
+                call(box._rescue(error))
+                raise
+        finally:
+            call(loan.aclose())
+
+    def close(self) -> None:
+        """Destroy every sandbox, those in use too. A second call is harmless."""
+        call(self._pool.close())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class Supply:
+    """Keeps a pool's sandboxes made ahead.
+
+    Each of `size` tasks is one slot, and goes round: start a sandbox, wait until it has been used
+    or has died, close it. So no more than `size` ever live, none is used twice, and callers wait
+    for neither a start nor a close while another slot has one ready.
+    """
+
+    def __init__(self, size: int, options: Options) -> None:
+        self._size = size
+        self._options = options
+        self._ready: deque[AsyncSandbox] = deque()
+        self._finished_with: dict[AsyncSandbox, asyncio.Event] = {}
+        self._ending_soon: set[AsyncSandbox] = set()
+        self._tasks: list[asyncio.Task[None]] = []
+        # The rest hold a sandbox, and must be left to close it.
+        self._cancellable: set[asyncio.Task[None] | None] = set()
+        self._queue = asyncio.Lock()
+        self._changed = asyncio.Event()
+        self._failing_since: float | None = None
+        self._outage: FumehoodError | None = None
+        self.closed = False
+
+    async def fill(self) -> None:
+        """Start every slot. If the first sandbox cannot be made, raise why."""
+        if self._options.audit:
+            from fumehood.audit.recorder import Recorder
+
+            Recorder(self._options).check()
+        first = await self._start()
+        if self.closed:
+            await first.close()
+        self.check_open()
+        self._offer(first)
+        self._tasks.append(asyncio.create_task(self._keep_slot(first)))
+        for work in (self._inspect(), *(self._keep_slot() for _ in range(self._size - 1))):
+            self._tasks.append(asyncio.create_task(work))
+        async with self._queue:
+            while len(self._ready) < self._size and self._failing_since is None:
+                await self._wait_for_change()
+
+    async def take(self, tenant: object, *, briefly: bool) -> AsyncSandbox:
+        """A fresh sandbox, in turn. `briefly` says that it comes back whatever other callers do."""
+        name = None if tenant is None else parse_option("tenant", tenant)
+        if name and self._options.backend in endpoints.ELSEWHERE:
+            raise ConfigError(
+                "a server's sandboxes are charged as they are made, so a job cannot have a"
+                " `tenant`; give it to the pool"
+            )
+        async with self._queue:
+            while True:
+                self._drop_the_dead()
+                if self._ready:
+                    box = self._ready.popleft()
+                    try:
+                        if not box._proxy:  # Another process charged and recorded it as it began.
+                            await box._started().hand_over(name)
+                    except BaseException:
+                        self._ready.appendleft(box)  # It is still fresh.
+                        raise
+                    if briefly:
+                        self._ending_soon.add(box)
+                    return box
+                # An engine with room for only some of the slots still serves everyone.
+                if self._outage and not self._ending_soon:
+                    raise copy.copy(self._outage)
+                await self._wait_for_change()
+
+    def give_back(self, box: AsyncSandbox) -> None:
+        box._held().release()
+        if finished := self._finished_with.get(box):
+            finished.set()
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise SandboxGone("the pool is closed; make a new one")
+
+    async def close(self) -> None:
+        """End every sandbox, those in use too. If this is cancelled, they still end."""
+        if not self.closed:
+            self.closed = True
+            self._outage = None
+            self._ready.clear()
+            self._changed.set()
+            for finished in self._finished_with.values():
+                finished.set()
+            for task in self._tasks:
+                if task in self._cancellable:
+                    task.cancel()
+        if self._tasks:
+            await asyncio.wait(self._tasks)
+
+    async def _wait_for_change(self) -> None:
+        self.check_open()
+        self._changed.clear()
+        await self._changed.wait()
+        self.check_open()
+
+    async def _keep_slot(self, box: AsyncSandbox | None = None) -> None:
+        while box := box or await self._refill():
+            try:
+                await self._finished_with[box].wait()
+            finally:
+                del self._finished_with[box]
+                try:
+                    await box.close()
+                except Exception:
+                    _log.exception("could not remove a pool's sandbox; run `fumehood gc`")
+            if box in self._ending_soon:
+                self._ending_soon.remove(box)
+                # Its slot is free again, so the outage may be over.
+                self._failing_since = self._outage = None
+            box = None
+
+    async def _refill(self) -> AsyncSandbox | None:
+        """Offer a new sandbox, however many tries it takes. None once the pool is closed."""
+        pause = _FIRST_RETRY_SECONDS
+        self._cancellable.add(asyncio.current_task())
+        try:
+            while not self.closed:
+                try:
+                    box = await self._start()
+                except Exception as error:
+                    self._note_failure(error)
+                else:
+                    self._offer(box)
+                    return box
+                if not self.closed:
+                    await asyncio.sleep(pause)
+                pause = min(pause * 2, _SLOWEST_RETRY_SECONDS)
+            return None
+        finally:
+            self._cancellable.remove(asyncio.current_task())
+
+    async def _start(self) -> AsyncSandbox:
+        box = AsyncSandbox._from_options(self._options)
+        box._ahead = True
+        return await box.start()
+
+    def _offer(self, box: AsyncSandbox) -> None:
+        self._finished_with[box] = asyncio.Event()
+        self._failing_since = self._outage = None
+        if self.closed:
+            self.give_back(box)
+        else:
+            self._ready.append(box)
+            self._changed.set()
+
+    def _note_failure(self, error: Exception) -> None:
+        now = time.monotonic()
+        if self._failing_since is None:
+            self._failing_since = now
+        if now - self._failing_since >= _PATIENCE_SECONDS:
+            self._outage = (
+                error
+                if isinstance(error, FumehoodError)
+                else BackendUnavailable(f"cannot start a sandbox: {error!r}; see `fumehood doctor`")
+            )
+        self._changed.set()
+
+    async def _inspect(self) -> None:
+        self._cancellable.add(asyncio.current_task())
+        while not self.closed:
+            await asyncio.sleep(_INSPECTION_SECONDS)
+            self._drop_the_dead()
+
+    def _drop_the_dead(self) -> None:
+        for box in [box for box in self._ready if not box.alive]:
+            self._ready.remove(box)
+            self.give_back(box)

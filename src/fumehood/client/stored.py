@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Self, TypedDict, Unpack
 
 from fumehood import snapshots
-from fumehood.client import places
+from fumehood.client import endpoints
 from fumehood.client.background import call
 from fumehood.errors import ConfigError
 from fumehood.options import Options, resolve
@@ -53,7 +53,7 @@ def list_sandboxes(
 ) -> list[SandboxInfo]:
     """The named sandboxes, oldest first. A label whose value is None matches any value."""
     options, labels = resolve(where), _checked(labels)
-    if options.backend in places.ELSEWHERE:
+    if options.backend in endpoints.ELSEWHERE:
         return call(_far(options).sandboxes(labels, state))
     from fumehood.store import default_folder, list_records
 
@@ -83,7 +83,7 @@ def sweep(
     from fumehood.client.functions import offers
 
     options, labels = resolve({**where, "functions": functions}), _checked(labels)
-    if options.backend not in places.ELSEWHERE:
+    if options.backend not in endpoints.ELSEWHERE:
         from fumehood.daemon import client
 
         if not client.is_running():
@@ -92,7 +92,7 @@ def sweep(
 
 
 def snapshots_of(options: Options) -> "snapshots.SnapshotStore | FarStore":
-    if options.backend in places.ELSEWHERE:
+    if options.backend in endpoints.ELSEWHERE:
         return _far(options)
     return snapshots.SnapshotStore.of(options)
 
@@ -100,7 +100,7 @@ def snapshots_of(options: Options) -> "snapshots.SnapshotStore | FarStore":
 def _far(options: Options) -> "FarStore":
     from fumehood.rpc.far_store import FarStore
 
-    return FarStore(places.find(options).dial)
+    return FarStore(endpoints.find(options).dial)
 
 
 def _checked(labels: object) -> Labels:

@@ -20,7 +20,7 @@ from fumehood.daemon import sockets
 from fumehood.errors import BackendUnavailable, ProtectionWarning
 from fumehood.options import Options, python
 from fumehood.rpc.line import Transport
-from fumehood.rpc.proxy import Place
+from fumehood.rpc.proxy import Endpoint
 
 _PACKAGE_PARENT = os.path.abspath(os.path.join(__file__, "../../.."))
 # The first process exits at once, so that the daemon is no one's child to wait for.
@@ -43,9 +43,9 @@ _LONGEST_LOG = 1 << 20
 _sockets: WeakSet[socket.socket] = WeakSet()
 
 
-def place() -> Place:
+def endpoint() -> Endpoint:
     folder = sockets.folder()
-    return Place(lambda: _dial(folder), _prepare, provider_keys=own_keys)
+    return Endpoint(lambda: _dial(folder), _prepare, provider_keys=own_keys)
 
 
 def is_running() -> bool:

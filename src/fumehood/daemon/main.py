@@ -21,6 +21,7 @@ from fumehood.options import Options
 from fumehood.rpc.policy import SessionPolicy
 from fumehood.rpc.service import Service
 from fumehood.store import default_folder
+from fumehood.tasks import Tasks
 
 LINGER_SECONDS = 2.0
 """So that a script of commands does not start a daemon for each."""
@@ -95,7 +96,7 @@ async def _serve(folder: Path) -> None:
         loop.add_signal_handler(number, leaving.set)
     manager = Manager(default_folder())
     service = _Daemon(manager)
-    connections: set[asyncio.Task[None]] = set()
+    connections = Tasks()
     await manager.start()
     try:
         with socket.socket(socket.AF_UNIX) as listener:
@@ -111,8 +112,7 @@ async def _serve(folder: Path) -> None:
                 nonlocal idle_until
                 with suppress(OSError):
                     sock, _ = listener.accept()
-                    connections.add(task := loop.create_task(_serve_one(service, sock)))
-                    task.add_done_callback(connections.discard)
+                    connections.start(_serve_one(service, sock))
                     idle_until = loop.time() + LINGER_SECONDS
 
             loop.add_reader(listener, accept)

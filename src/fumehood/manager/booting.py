@@ -39,14 +39,14 @@ async def boot(
         storage_exists=not (is_new or snapshot),
         identity=(record.id, record.name),
         snapshot=snapshot,
-        snapshot_store=managed._manager.snapshot_store,
+        snapshot_store=managed.manager.snapshot_store,
         setup=(),
         services=(),
     )
     if options.workspace_mode == "review" and not copy_workspace:
         options = replace(options, workspace=None)
-    options = managed._manager.prepare(record, options)
-    await managed._store.fence(record)
+    options = managed.manager.prepare(record, options)
+    await managed.manager.store.fence(record)
     if sealed:
         options = replace(options, allow=(), credentials=(), lifetime=None, idle_timeout=None)
     # An update may have shut a credential's host, and a start would refuse that credential.
@@ -61,7 +61,7 @@ async def boot(
         managed.left_out = supervisor.left_out
     try:
         await supervisor.files.sweep()
-        await supply_credentials(supervisor, late, managed._log)
+        await supply_credentials(supervisor, late, managed.log)
     except BaseException:
         await supervisor.close()
         raise

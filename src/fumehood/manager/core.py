@@ -24,6 +24,7 @@ from fumehood.store import Record, RecordStore, Store, check_name
 from fumehood.store.database import matching
 from fumehood.store.records import Leftover
 from fumehood.supervisor.core import Supervisor
+from fumehood.tasks import Tasks
 
 Populate = Callable[[Supervisor], Awaitable[object]]
 
@@ -59,24 +60,24 @@ class Manager:
         self.prepare = prepare or (lambda record, options: options)
         self._sandboxes: dict[tuple[str, str], ManagedSandbox] = {}
         self._active: set[ManagedSandbox] = set()
-        self._tasks: set[asyncio.Task[Any]] = set()
-        self._is_open = False
+        self._tasks = Tasks()
+        self.is_open = False
 
     async def start(self) -> None:
         """Take the store, and remove whatever a crash left half made or half removed."""
         await self.store.open()
-        self._is_open = True
+        self.is_open = True
         # An engine that does not answer must not keep the other sandboxes waiting.
         await asyncio.wait([self.recover(None)], timeout=_RECOVERY_SECONDS)
 
     def recover(self, owner: str | None) -> asyncio.Task[None]:
         """Begin to remove the leftovers of an owner, or of all, that has no step under way."""
         leftovers = [it for it in self.store.leftovers() if owner in (None, it.owner)]
-        return self._spawn(self._discard(*leftovers))
+        return self.spawn(self.discard(*leftovers))
 
     async def shutdown(self) -> None:
         """Stop every sandbox, and let go of the store."""
-        self._is_open = False
+        self.is_open = False
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=_SHUTDOWN_SECONDS)
         for task in self._tasks:
@@ -84,7 +85,9 @@ class Manager:
         if self._tasks:
             await asyncio.wait(self._tasks)
         reason = "the process that ran it was shut down"
-        await asyncio.gather(*(it._stop(reason) for it in self.live()), return_exceptions=True)
+        await asyncio.gather(
+            *(it.stop_in_turn(reason) for it in self.live()), return_exceptions=True
+        )
         await self.store.close()
 
     @property
@@ -130,9 +133,9 @@ class Manager:
     ) -> ManagedSandbox:
         """Find or make `name`, and have it running. A creation that is cancelled is undone."""
         check_name(name)
-        self._check_open()
+        self.check_open()
         while managed := self._find(options.owner, name):
-            async with managed._turn:  # It may be in the making, or on its way out.
+            async with managed.turn:  # It may be in the making, or on its way out.
                 if managed.state == "gone":
                     continue
             if exclusive:
@@ -150,13 +153,13 @@ class Manager:
 
         async def make() -> None:
             pinned = await storage.pinned(options, partial(self.prepare, managed.record))
-            managed._settings = _settings_of(pinned)
+            managed.settings = _settings_of(pinned)
             await self._create([managed], populate=populate)
 
         await self._in_the_making([managed], make)
         return managed
 
-    async def _forks(
+    async def make_forks(
         self, source: ManagedSandbox, names: Sequence[str | None], extra: Mapping[str, Any] | None
     ) -> builtins.list[ManagedSandbox]:
         owner = source.record.owner
@@ -170,18 +173,18 @@ class Manager:
         for index, name in enumerate(chosen):
             if self._find(owner, name) or name in chosen[:index]:
                 raise _taken(name)
-        forks = [self._enrol(name, source._settings.copy(), extra) for name in chosen]
+        forks = [self._enrol(name, source.settings.copy(), extra) for name in chosen]
         passing = storage.passing_snapshot(source.record)
 
         async def make() -> None:
             await self.store.commit(leave=[passing])
             try:
-                snapshot = await source._in_turn(source._snapshot, passing.name)
+                snapshot = await source.in_turn(source.snapshot_in_turn, passing.name)
                 for fork in forks:  # Its rules may have changed while it waited for its turn.
-                    fork._settings = source._settings.copy()
+                    fork.settings = source.settings.copy()
                 await self._create(forks, snapshot=snapshot.id)
             finally:
-                await self._discard(passing)
+                await self.discard(passing)
 
         await self._in_the_making(forks, make)
         return forks
@@ -216,14 +219,14 @@ class Manager:
     async def _in_the_making(
         self, sandboxes: Sequence[ManagedSandbox], make: Callable[[], Coroutine[Any, Any, None]]
     ) -> None:
-        """Hold their names, and their places in the quota, while `make` runs."""
+        """Hold their names, and their slots in the quota, while `make` runs."""
         async with AsyncExitStack() as turns:
             for managed in sandboxes:
                 self._sandboxes[managed.record.owner, managed.record.name] = managed
-                await turns.enter_async_context(managed._turn_taken())
+                await turns.enter_async_context(managed.turn_taken())
             for managed in sandboxes:
-                managed._claim_place()
-            making = self._spawn(make())
+                managed.claim_slot()
+            making = self.spawn(make())
             try:
                 await asyncio.wait([making])
             except asyncio.CancelledError:
@@ -232,7 +235,7 @@ class Manager:
                     with suppress(asyncio.CancelledError):
                         await asyncio.wait([making])
                 raise
-            self._outcome(making)
+            self.outcome(making)
 
     async def _create(
         self,
@@ -243,7 +246,7 @@ class Manager:
     ) -> None:
         """They come to exist together, in one commit, once each is set up and healthy."""
         for managed in sandboxes:
-            settings = managed._settings
+            settings = managed.settings
             managed.record = replace(
                 managed.record, backend=settings.options.backend, options_json=settings.json
             )
@@ -253,7 +256,7 @@ class Manager:
         try:
             await self.store.commit(leave=files)
             for managed in sandboxes:
-                made.append(await managed._make(populate, snapshot))
+                made.append(await managed.make(populate, snapshot))
             records = [replace(it.record, state="running", started=time.time()) for it in sandboxes]
             storing = asyncio.ensure_future(self.store.commit(add=records, settle=files))
             await asyncio.shield(storing)
@@ -263,23 +266,23 @@ class Manager:
             if storing and not storing.exception():
                 for managed, record, supervisor in zip(sandboxes, records, made, strict=True):
                     managed.record = record
-                    managed._adopt(supervisor, "created")
+                    managed.adopt(supervisor, "created")
             else:
                 await asyncio.gather(*(it.close() for it in made), return_exceptions=True)
-                await self._discard(*files)
+                await self.discard(*files)
 
-    async def _discard(self, *leftovers: Leftover) -> None:
+    async def discard(self, *leftovers: Leftover) -> None:
         for leftover in leftovers:
             try:
-                await storage.remove(self.store, self._snapshots(leftover.owner), leftover)
+                await storage.remove(self.store, self.snapshots_of(leftover.owner), leftover)
             except (FumehoodError, OSError) as error:
                 _logger.warning("the %s %s stays for now: %s", leftover.kind, leftover.name, error)
 
-    def _snapshots(self, owner: str) -> SnapshotStore:
+    def snapshots_of(self, owner: str) -> SnapshotStore:
         return SnapshotStore(self.snapshot_store, owner)
 
-    def _check_room(self, managed: ManagedSandbox) -> None:
-        others = [other for other in self._active if other._has_place and other is not managed]
+    def check_room(self, managed: ManagedSandbox) -> None:
+        others = [other for other in self._active if other.has_slot and other is not managed]
         own = sum(other.record.owner == managed.record.owner for other in others)
         for count, most in ((own, managed.options.max_running), (len(others), self.max_running)):
             if most is not None and count >= most:
@@ -289,19 +292,22 @@ class Manager:
                     _RETRY_SECONDS,
                 )
 
-    def _check_open(self) -> None:
-        if not self._is_open:
+    def check_open(self) -> None:
+        if not self.is_open:
             raise _shut()
 
-    def _changed(self, managed: ManagedSandbox) -> None:
+    def activate(self, managed: ManagedSandbox) -> None:
+        self._active.add(managed)
+
+    def changed(self, managed: ManagedSandbox) -> None:
         key = managed.record.owner, managed.record.name
-        if managed.supervisor or managed._steps:
+        if managed.supervisor or managed.steps:
             self._active.add(managed)
         else:
             self._active.discard(managed)
         if (
             managed.state == "gone"
-            and not managed._turn.locked()
+            and not managed.turn.locked()
             and self._sandboxes.get(key) is managed
         ):
             del self._sandboxes[key]
@@ -311,15 +317,11 @@ class Manager:
             except Exception:
                 _logger.exception("a manager's on_change failed")
 
-    def _spawn(self, work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
+    def spawn(self, work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
         """A task that only `shutdown` cancels."""
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        task.add_done_callback(lambda _: task.cancelled() or task.exception())
-        return task
+        return self._tasks.start_for_caller(work)
 
-    def _outcome(self, task: asyncio.Task[_T]) -> _T:
+    def outcome(self, task: asyncio.Task[_T]) -> _T:
         if task.cancelled():
             raise _shut()
         return task.result()

@@ -19,7 +19,7 @@ from fumehood.snapshots import Snapshot
 from fumehood.store import LogEntry, Record, logs
 from fumehood.store.records import Leftover, State
 from fumehood.supervisor.core import Supervisor
-from fumehood.supervisor.link import CLOSED
+from fumehood.supervisor.guest_connection import CLOSED
 from fumehood.supervisor.services import bring_up
 
 if TYPE_CHECKING:
@@ -38,23 +38,23 @@ class ManagedSandbox:
         """A new one after each start and each restore."""
         self.left_out: tuple[str, ...] = ()
         """What it was not given of its last snapshot, until a client has been told."""
-        self._manager = manager
+        self.manager = manager
         self._store = manager.store
-        self._settings = settings
-        self._turn = asyncio.Lock()
-        self._steps = 0
-        self._has_place = False
+        self.settings = settings
+        self.turn = asyncio.Lock()
+        self.steps = 0
+        self.has_slot = False
         self._awaits_services = False
 
     @property
     def state(self) -> State:
         """While it lives, its supervisor's. The record follows that, for those who list it."""
         live = self.supervisor
-        return live.state if live and live.link.alive else self.record.state
+        return live.state if live and live.guest.alive else self.record.state
 
     @property
     def options(self) -> Options:
-        return self._settings.options
+        return self.settings.options
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -63,7 +63,7 @@ class ManagedSandbox:
         return tuple(
             f"the sandbox {self.record.name!r} runs without {what}, which fumehood does not store;"
             f" {'open' if 'credential' in what else 'stop it, and open'} it with that given"
-            for what in (self._settings.lacking(used) if used else ())
+            for what in (self.settings.lacking(used) if used else ())
         )
 
     def logs(self) -> list[LogEntry]:
@@ -81,14 +81,14 @@ class ManagedSandbox:
 
     async def stop(self, reason: str = "it was stopped") -> None:
         self._cut_the_wait_short()
-        await self._step(self._stop, reason)
+        await self._step(self.stop_in_turn, reason)
 
     async def destroy(self) -> None:
         self._cut_the_wait_short()
         await self._step(self._destroy)
 
     async def snapshot(self, name: str | None = None) -> Snapshot:
-        return await self._step(self._snapshot, name)
+        return await self._step(self.snapshot_in_turn, name)
 
     async def restore(self, snapshot: object) -> None:
         await self._step(self._restore, parse_option("snapshot", snapshot))
@@ -103,7 +103,7 @@ class ManagedSandbox:
     ) -> list[ManagedSandbox]:
         """Running copies, from one snapshot: all of them, or none."""
         self._check_exists()
-        return await self._manager._forks(self, names, extra)
+        return await self.manager.make_forks(self, names, extra)
 
     async def update_extra(self, changes: Mapping[str, Any]) -> None:
         """None removes a key."""
@@ -120,43 +120,43 @@ class ManagedSandbox:
     async def _start(self, given: Options | None) -> None:
         self._check_exists()
         if given:
-            self._settings.check(self.record.name, given)
-            self._settings.hold(given)
+            self.settings.check(self.record.name, given)
+            self.settings.hold(given)
         if supervisor := await self._living():
-            supervisor.link.note_use()  # Or it could idle out before the opener's first call.
+            supervisor.guest.note_use()  # Or it could idle out before the opener's first call.
             if supervisor.paused:
                 await supervisor.perform(Resume())
                 await self._become("running", "resumed")
             if given and given.credentials:
-                await booting.supply_credentials(supervisor, given.credentials, self._log)
+                await booting.supply_credentials(supervisor, given.credentials, self.log)
             return
-        self._claim_place()
+        self.claim_slot()
         try:
             supervisor = await booting.boot(self, self.record)
         except ConfigError as error:
             rescue = f"`fumehood snapshot take {self.record.name}` can still save its files"
             raise ConfigError(f"{error} ({rescue})") from None
         self.record = replace(self.record, started=time.time())
-        self._adopt(supervisor, "started")
+        self.adopt(supervisor, "started")
         await self._note()
         await self._start_services(supervisor)
 
     async def _pause(self) -> None:
         if (supervisor := await self._living()) and not supervisor.paused:
-            if supervisor.link.boundary.pause_keeps_memory:
+            if supervisor.guest.boundary.pause_keeps_memory:
                 await supervisor.perform(Pause())
                 await self._become("paused", "paused")
             else:
-                await self._stop("it was paused, on a back end that cannot keep its memory")
+                await self.stop_in_turn("it was paused, on a back end that cannot keep its memory")
 
-    async def _stop(self, reason: str) -> None:
+    async def stop_in_turn(self, reason: str) -> None:
         if supervisor := self.supervisor:
             try:
                 await supervisor.close()
             finally:
-                if (ending := supervisor.link.ending) and ending is not CLOSED:
+                if (ending := supervisor.guest.ending) and ending is not CLOSED:
                     reason = ending.reason
-                self.supervisor, self._has_place = None, False
+                self.supervisor, self.has_slot = None, False
                 await self._become("stopped", f"stopped: {reason}", reason)
 
     async def _destroy(self) -> None:
@@ -169,14 +169,14 @@ class ManagedSandbox:
         try:
             if supervisor:
                 await supervisor.close()
-            await storage.remove(self._store, self._manager._snapshots(files.owner), files)
+            await storage.remove(self._store, self.manager.snapshots_of(files.owner), files)
         except (FumehoodError, OSError) as error:
             raise FumehoodError(
                 f"the sandbox {self.record.name!r} is destroyed, but its files stay until the next"
                 f" daemon or server can remove them: {error}"
             ) from None
 
-    async def _snapshot(self, name: str | None) -> Snapshot:
+    async def snapshot_in_turn(self, name: str | None) -> Snapshot:
         self._check_exists()
         live = await self._living()
         supervisor = live or await booting.boot(self, self.record, sealed=True)
@@ -185,7 +185,7 @@ class ManagedSandbox:
         finally:
             if not live:
                 await supervisor.close()
-        self._log("fumehood", f"snapshot {snapshot.id} taken\n")
+        self.log("fumehood", f"snapshot {snapshot.id} taken\n")
         return snapshot
 
     async def _restore(self, snapshot: str) -> None:
@@ -211,21 +211,21 @@ class ManagedSandbox:
             unwanted = before
             if old:
                 await old.close()
-                await booting.catch_up(new, old, self._log)
+                await booting.catch_up(new, old, self.log)
                 self.record = replace(self.record, started=time.time())
-                self._adopt(new, f"restored from snapshot {snapshot}")
+                self.adopt(new, f"restored from snapshot {snapshot}")
                 await self._note()
             else:
-                self._log("fumehood", f"restored from snapshot {snapshot}\n")
+                self.log("fumehood", f"restored from snapshot {snapshot}\n")
         finally:
             if new and new is not self.supervisor:
                 await new.close()
             if unwanted:
-                await self._manager._discard(unwanted)
+                await self.manager.discard(unwanted)
         if old:
             await self._start_services(new)
 
-    async def _make(self, populate: Populate | None, fork_of: str | None) -> Supervisor:
+    async def make(self, populate: Populate | None, fork_of: str | None) -> Supervisor:
         """Its first supervisor, with everything in place."""
         options = self.options
         if options.snapshot and not fork_of:
@@ -241,9 +241,7 @@ class ManagedSandbox:
         try:
             if populate:
                 await populate(supervisor)
-            await bring_up(
-                supervisor, () if fork_of else options.setup, options.services, self._log
-            )
+            await bring_up(supervisor, () if fork_of else options.setup, options.services, self.log)
         except BaseException:
             await supervisor.close()
             raise
@@ -251,12 +249,12 @@ class ManagedSandbox:
 
     async def _pin(self, snapshot: str, record: Record) -> None:
         """The snapshot that the files came from does not expire while they are kept."""
-        await self._manager._snapshots(record.owner).pin(snapshot, record.storage)
+        await self.manager.snapshots_of(record.owner).pin(snapshot, record.storage)
 
     async def _start_services(self, supervisor: Supervisor) -> None:
         self._awaits_services = True
         try:
-            await bring_up(supervisor, (), self.options.services, self._log)
+            await bring_up(supervisor, (), self.options.services, self.log)
         except ConfigError as error:
             # Were it stopped again, a broken service would lock its owner out of the files.
             raise ConfigError(f"{error} (the sandbox runs on: open it again to do so)") from None
@@ -266,32 +264,32 @@ class ManagedSandbox:
     def _cut_the_wait_short(self) -> None:
         """A service may never become healthy, and may have no timeout."""
         if self._awaits_services and self.supervisor:
-            self.supervisor.link.abort()
+            self.supervisor.guest.abort()
 
-    def _adopt(self, supervisor: Supervisor, event: str) -> None:
+    def adopt(self, supervisor: Supervisor, event: str) -> None:
         self.supervisor = supervisor
         self.record = replace(self.record, state="running", reason=None)
         booting.follow_network(supervisor, lambda changes: self._keep_rules(supervisor, changes))
 
         def ended() -> None:
-            if self.supervisor is supervisor and self._manager._is_open:
-                self._manager._spawn(self._in_turn(self._living))
+            if self.supervisor is supervisor and self.manager.is_open:
+                self.manager.spawn(self.in_turn(self._living))
 
-        supervisor.link.after_end(ended)
-        if not supervisor.link.alive:
+        supervisor.guest.after_end(ended)
+        if not supervisor.guest.alive:
             ended()
         supervisor.expiry.begin()
         for line in (event, *self.warnings):
-            self._log("fumehood", f"{line}\n")
-        self._manager._changed(self)
+            self.log("fumehood", f"{line}\n")
+        self.manager.changed(self)
 
     async def _keep_rules(self, supervisor: Supervisor, changes: Mapping[str, Any]) -> None:
         """Or a restart would bring back rules that had been tightened."""
-        if not supervisor.link.alive:
-            raise supervisor.link.gone()
-        self._settings.change(changes, supervisor.network.options)
-        self.record = replace(self.record, options_json=self._settings.json)
-        self._log("fumehood", f"network.update changed {', '.join(changes) or 'nothing'}\n")
+        if not supervisor.guest.alive:
+            raise supervisor.guest.gone()
+        self.settings.change(changes, supervisor.network.options)
+        self.record = replace(self.record, options_json=self.settings.json)
+        self.log("fumehood", f"network.update changed {', '.join(changes) or 'nothing'}\n")
         change = {self.record.id: {"options_json": self.record.options_json}}
         try:
             await self._store.commit(change=change, frees_room=True)
@@ -302,25 +300,25 @@ class ManagedSandbox:
 
     async def _living(self) -> Supervisor | None:
         """One that has died or expired is seen to first."""
-        if self.supervisor and not self.supervisor.link.alive:
-            await self._stop("it ended")
+        if self.supervisor and not self.supervisor.guest.alive:
+            await self.stop_in_turn("it ended")
         return self.supervisor
 
     async def _become(self, state: State, event: str, reason: str | None = None) -> None:
         self.record = replace(self.record, state=state, reason=reason)
-        self._log("fumehood", f"{event}\n")
+        self.log("fumehood", f"{event}\n")
         await self._note()
 
     async def _note(self) -> None:
         """Only listings read this, and a crash stops every sandbox, so it need not be durable."""
-        self.record = replace(self.record, options_json=self._settings.json)
+        self.record = replace(self.record, options_json=self.settings.json)
         names = ("state", "reason", "started", "options_json")
         change = {self.record.id: {name: getattr(self.record, name) for name in names}}
         with suppress(FumehoodError):
             await self._store.commit(change=change, durable=False)
 
-    def _log(self, source: str, text: str) -> None:
-        for secret in self._settings.secret_values():
+    def log(self, source: str, text: str) -> None:
+        for secret in self.settings.secret_values():
             text = text.replace(secret, "[redacted]")
         if self.state != "gone" or self.record.reason is None:  # In the making, but not destroyed.
             logs.append(self._store.folder, self.record.id, source, text)
@@ -329,33 +327,33 @@ class ManagedSandbox:
         if self.state == "gone":
             raise SandboxGone(f"the sandbox {self.record.name!r} was destroyed; open a new one")
 
-    def _claim_place(self) -> None:
-        self._manager._check_room(self)
-        self._has_place = True
+    def claim_slot(self) -> None:
+        self.manager.check_room(self)
+        self.has_slot = True
 
     async def _step(self, work: Callable[..., Awaitable[_T]], *arguments: object) -> _T:
-        self._manager._check_open()
-        task = self._manager._spawn(self._in_turn(work, *arguments))
+        self.manager.check_open()
+        task = self.manager.spawn(self.in_turn(work, *arguments))
         await asyncio.wait([task])
-        return self._manager._outcome(task)
+        return self.manager.outcome(task)
 
-    async def _in_turn(self, work: Callable[..., Awaitable[_T]], *arguments: object) -> _T:
-        async with self._turn_taken():
+    async def in_turn(self, work: Callable[..., Awaitable[_T]], *arguments: object) -> _T:
+        async with self.turn_taken():
             return await work(*arguments)
 
     @asynccontextmanager
-    async def _turn_taken(self) -> AsyncIterator[None]:
-        self._steps += 1
-        self._manager._active.add(self)
+    async def turn_taken(self) -> AsyncIterator[None]:
+        self.steps += 1
+        self.manager.activate(self)
         try:
-            async with self._turn:
+            async with self.turn:
                 try:
                     yield
                 finally:
-                    self._has_place = self.supervisor is not None
+                    self.has_slot = self.supervisor is not None
         finally:
-            self._steps -= 1
-            self._manager._changed(self)
+            self.steps -= 1
+            self.manager.changed(self)
 
 
 def checked_extra(extra: Mapping[str, Any]) -> dict[str, Any]:

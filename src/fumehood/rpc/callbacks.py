@@ -6,18 +6,18 @@ from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakSet
 
+from fumehood.audit.events import Event, EventsDropped
+from fumehood.audit.recorder import Recorder
 from fumehood.errors import FumehoodError, FunctionError
 from fumehood.options import Options
 from fumehood.rpc.messages import CallFunction, EventPart, FetchSecret
 from fumehood.rpc.peer import Peer
 from fumehood.supervisor.core import Supervisor
 from fumehood.supervisor.functions import MOST_RESULT_BYTES, Call, Offer
-
-if TYPE_CHECKING:
-    from fumehood.audit.events import Event
+from fumehood.supervisor.recording import Recording
 
 _MOST_UNSENT_EVENTS = 4 << 20
 _EVENT_PART = 100_000  # Quoted again, it still fits in a frame.
@@ -48,7 +48,7 @@ class Callbacks:
         for offer in self._offers:
             offer.withdrawn = True
 
-    def tell(self, event: "Event") -> None:
+    def tell(self, event: Event) -> None:
         """As notices, so that the client has it before the reply to the call that caused it."""
         if not self.wants_events:
             return
@@ -56,8 +56,6 @@ class Callbacks:
             self._dropped += 1
             return
         if count := self._dropped:
-            from fumehood.audit.events import EventsDropped
-
             self._dropped = 0
             self.tell(EventsDropped(time=event.time, count=count, reason="the client fell behind"))
         text = json.dumps({"type": event.type, **vars(event)})
@@ -110,35 +108,32 @@ class Audience:
     """The one hook of a sandbox. It passes each event to the clients that have hooks."""
 
     def __init__(self, key: object, clients: Callable[[], Iterable[Callbacks]]) -> None:
-        self._key = key
+        self.key = key
         self._clients = clients
         self._loop = asyncio.get_running_loop()
 
-    def __call__(self, event: "Event") -> None:
+    def __call__(self, event: Event) -> None:
         """Hooks are called in a thread."""
         with suppress(RuntimeError):
             self._loop.call_soon_threadsafe(self._pass_on, event)
 
-    def _pass_on(self, event: "Event") -> None:
+    def _pass_on(self, event: Event) -> None:
         for client in self._clients():
             client.tell(event)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Audience) and self._key == other._key
+        return isinstance(other, Audience) and self.key == other.key
 
     def __hash__(self) -> int:
-        return hash(self._key)
+        return hash(self.key)
 
     def join(self, supervisor: Supervisor) -> None:
         """Hear a sandbox that may have been started without hooks."""
         if not supervisor.network.options.hooks:
             supervisor.network.options = replace(supervisor.network.options, hooks=(self,))
-        if recording := supervisor.link.recording:
+        if recording := supervisor.guest.recording:
             if self not in (hooks := recording.recorder.hooks):
                 # A fork starts with its parent's.
                 recording.recorder.hooks = (*(h for h in hooks if type(h) is not Audience), self)
             return
-        from fumehood.audit.recorder import Recorder
-        from fumehood.supervisor.recording import Recording
-
         Recording(supervisor, Recorder(replace(supervisor.network.options, hooks=(self,)))).begin()

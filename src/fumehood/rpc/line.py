@@ -54,6 +54,8 @@ async def hear_greeting(transport: Transport) -> tuple[dict[str, Any], bytes]:
 
 
 class Line:
+    """Counts what it has received, and keeps what it has sent until that is confirmed."""
+
     def __init__(self, switch: Switch, on_bytes: Callable[[bytes], object]) -> None:
         self.received = 0
         self.ended = False

@@ -23,7 +23,7 @@ from fumehood.store.records import State
 from fumehood.supervisor.admission import charge, recorder_for
 from fumehood.supervisor.core import refuse_or_warn_of_gaps
 from fumehood.supervisor.functions import Offer
-from fumehood.supervisor.link import CLOSED, ended
+from fumehood.supervisor.guest_connection import CLOSED, ended
 from fumehood.supervisor.ports import Listener, Listeners
 from fumehood.wire.channels import Channel
 from fumehood.workspace.withheld import Withheld
@@ -42,7 +42,7 @@ _MINE_IF_FAR = (
 
 
 @dataclass(frozen=True)
-class Place:
+class Endpoint:
     """Where sandboxes are run for this process: the daemon, or a server."""
 
     dial: Dial
@@ -51,7 +51,7 @@ class Place:
     server: str = ""
     """Its URL, unless it is the daemon."""
     provider_keys: Callable[[], Mapping[str, str]] = dict
-    """Only for a place that is this user's own. Any name there may be of a provider's sandbox."""
+    """Only for one that is this user's own. Any name there may be of a provider's sandbox."""
 
 
 class Proxy:
@@ -60,9 +60,9 @@ class Proxy:
     recording = None
 
     def __init__(
-        self, place: Place, options: Options, name: str | None, offers: Mapping[str, Offer]
+        self, endpoint: Endpoint, options: Options, name: str | None, offers: Mapping[str, Offer]
     ) -> None:
-        self.place = place
+        self.endpoint = endpoint
         self.name = name
         self.id: str | None = None
         self.options = options
@@ -90,7 +90,7 @@ class Proxy:
         self._peer: Peer | None = None
         self._attaching = asyncio.Lock()
         self._settled = False
-        self._is_far = bool(place.server)
+        self._is_far = bool(endpoint.server)
         self._may_fill = False
         self._fill_failure: Exception | None = None
         self._workspace: dict[str, Any] = {}
@@ -99,25 +99,28 @@ class Proxy:
     @classmethod
     async def open(
         cls,
-        place: Place,
+        endpoint: Endpoint,
         options: Options,
         name: str | None = None,
         offers: Mapping[str, Offer] | None = None,
         **how: Any,
     ) -> Self:
         """`how` may have `create`, `start`, `exclusive` and `id`, as `messages.Open` has them."""
-        proxy = cls(place, options, name, offers or {})
+        proxy = cls(endpoint, options, name, offers or {})
         try:
-            await proxy._charge()
-            described = await proxy._open(how)
-            if proxy._protections:
-                refuse_or_warn_of_gaps(proxy._protections, options)
-            if how.get("start", True):
-                _warn(described)
+            await proxy.begin(how)
         except BaseException:
             await proxy.close()
             raise
         return proxy
+
+    async def begin(self, how: dict[str, Any]) -> None:
+        await self._charge()
+        described = await self._open(how)
+        if self._protections:
+            refuse_or_warn_of_gaps(self._protections, self.mine)
+        if how.get("start", True):
+            _warn(described)
 
     @staticmethod
     def is_missing(error: Exception) -> bool:
@@ -126,7 +129,7 @@ class Proxy:
     def own_part(self) -> Options:
         """Options for another handle, which say nothing that is stored."""
         names = {*OWN, "backend", "url", "api_key", "timeout"}
-        names |= {"trust"} if self.place.server else set()
+        names |= {"trust"} if self.endpoint.server else set()
         own = {name: getattr(self.mine, name) for name in names}
         return Options(**own, asked=self.mine.asked & names)
 
@@ -153,7 +156,7 @@ class Proxy:
         return self.status.state
 
     @property
-    def link(self) -> Self:
+    def guest(self) -> Self:
         return self
 
     @property
@@ -263,7 +266,7 @@ class Proxy:
     async def _update(self, changes: Mapping[str, Any]) -> None:
         sent = codec.changes_to_wire(changes, self._answering.refer)
         described = await self.perform(messages.Update(sent))
-        if self.place.server:  # Our own `trust` is for reaching it.
+        if self.endpoint.server:  # Our own `trust` is for reaching it.
             changes = {name: value for name, value in changes.items() if name != "trust"}
         self.mine = replace(self.mine, **changes, asked=self.mine.asked.union(changes))
         self._take(described)
@@ -291,7 +294,7 @@ class Proxy:
     async def _charge(self) -> None:
         """A limiter counts where its other users are: in this process, or on this machine."""
         limiter = self.mine.rate_limiter
-        is_ours = isinstance(limiter, RateLimiter) or (limiter and self.place.server)
+        is_ours = isinstance(limiter, RateLimiter) or (limiter and self.endpoint.server)
         if is_ours and (permit := await charge(self.mine, recorder_for(self.mine, traced=False))):
             self.release = permit.release
 
@@ -316,7 +319,7 @@ class Proxy:
             self._may_fill = False
         if self.name:
             # The daemon compares the workspace with the one that it has stored.
-            review.find(self, must_match=fills and bool(self.place.server))
+            review.find(self, must_match=fills and bool(self.endpoint.server))
         return described
 
     async def _attach(self, **how: Any) -> Description:
@@ -324,14 +327,14 @@ class Proxy:
         if isinstance(options.rate_limiter, RateLimiter):
             options = replace(options, rate_limiter=None, asked=options.asked - {"rate_limiter"})
         if how.get("start", True):
-            options = await asyncio.to_thread(self.place.prepare, options)
+            options = await asyncio.to_thread(self.endpoint.prepare, options)
             self._is_far = options.backend != self.mine.backend
         else:  # The sandbox has its options, and its engine, already.
             options = Options(**{it: getattr(options, it) for it in OWN}, asked=options.asked & OWN)
-        options = replace(options, provider_keys=self.place.provider_keys())
+        options = replace(options, provider_keys=self.endpoint.provider_keys())
         sent = codec.to_wire(options, self._answering.refer)
         self._settled = False
-        self._peer, welcome = await connect(self.place.dial, [self, self._answering], self._lost)
+        self._peer, welcome = await connect(self.endpoint.dial, [self, self._answering], self._lost)
         self._listens_there = welcome.listens
         opening = self._peer.perform(messages.Open(sent, self.name, **how))
         described = self._take(await opening)

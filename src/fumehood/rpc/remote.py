@@ -20,7 +20,7 @@ from fumehood.options import Options
 from fumehood.options.network_hosts import address_of
 from fumehood.options.remote import INSECURE
 from fumehood.rpc.connection import NotNow
-from fumehood.rpc.proxy import Place
+from fumehood.rpc.proxy import Endpoint
 from fumehood.rpc.websocket import LONGEST_MESSAGE, PATH, WebSocketTransport
 
 DIAL_SECONDS = 15.0
@@ -33,7 +33,7 @@ _KEPT_HERE = (
 _UNSET = Options()
 
 
-def place(options: Options) -> Place:
+def endpoint(options: Options) -> Endpoint:
     if not options.url:
         raise ConfigError("the remote back end needs a server; set `url`, or FUMEHOOD_URL")
     if not options.api_key:
@@ -44,7 +44,9 @@ def place(options: Options) -> Place:
             f"the key would cross the network to {options.url} unencrypted; use https://, or on a"
             f" network that you trust, {INSECURE}://"
         )
-    return Place(partial(_dial, options.url, options.api_key, options.trust), _prepare, options.url)
+    return Endpoint(
+        partial(_dial, options.url, options.api_key, options.trust), _prepare, options.url
+    )
 
 
 def _prepare(options: Options) -> Options:

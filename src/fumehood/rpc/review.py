@@ -109,4 +109,4 @@ def find(proxy: "Proxy", *, must_match: bool) -> None:
 
 
 def stored_baseline_of(proxy: "Proxy") -> StoredBaseline:
-    return StoredBaseline.of(proxy.place.server, str(proxy.name), str(proxy.id))
+    return StoredBaseline.of(proxy.endpoint.server, str(proxy.name), str(proxy.id))

@@ -12,6 +12,7 @@ from fumehood.rpc import line, plain
 from fumehood.rpc.line import Transport
 from fumehood.rpc.policy import SessionPolicy
 from fumehood.rpc.session import Session
+from fumehood.tasks import Tasks
 from fumehood.wire.frames import ProtocolError
 
 _GREETING_SECONDS = 30.0
@@ -26,7 +27,7 @@ class Service:
         self.sessions: dict[str, Session] = {}
         self._expiries: dict[str, asyncio.TimerHandle] = {}
         self._connections: dict[str, Transport] = {}
-        self._ending: set[asyncio.Task[None]] = set()
+        self._ending = Tasks()
         before = manager.on_change
 
         def on_change(managed: ManagedSandbox) -> None:
@@ -124,5 +125,4 @@ class Service:
             expiry.cancel()
         session = self.sessions.pop(token)
         session.peer.end()
-        self._ending.add(task := asyncio.create_task(session.leave()))
-        task.add_done_callback(self._ending.discard)
+        self._ending.start(session.leave())

@@ -75,9 +75,9 @@ class Session:
             return
         if supervisor and supervisor is not self._followed:
             self._runs += 1
-            supervisor.link.after_end(self.announce)
+            supervisor.guest.after_end(self.announce)
             if self._managed:
-                self._equipping = asyncio.create_task(self._equip_quietly())
+                self._equipping = asyncio.create_task(self.equip_quietly())
         policy = supervisor.network.options if supervisor else self._rules
         self._policies += policy is not self._rules
         self._followed, self._rules = supervisor, policy
@@ -85,7 +85,7 @@ class Session:
         status = Status(
             self._state(),
             self._runs,
-            None if self._managed or not supervisor else supervisor.link.ending,
+            None if self._managed or not supervisor else supervisor.guest.ending,
             sorted((listener.host, listener.port) for listener in ports),
             self._policies,
         )
@@ -122,7 +122,7 @@ class Session:
             return self._own.state if self._own else "gone"
         supervisor = self._managed.supervisor
         # The manager says so only once it has cleared up, and a call may have failed before that.
-        return "stopped" if supervisor and not supervisor.link.alive else self._managed.state
+        return "stopped" if supervisor and not supervisor.guest.alive else self._managed.state
 
     def _enter(self, op: Operation[Any], call: Exchange) -> Any:
         if isinstance(op, Notice):
@@ -153,9 +153,9 @@ class Session:
         supervisor = self._remains or self._supervisor
         if self._left or not (supervisor or self._managed):
             raise SandboxGone("the sandbox has been closed; open it again")
-        if supervisor and (supervisor.link.alive or not self._managed):
-            if supervisor.link.ending:
-                raise supervisor.link.gone()
+        if supervisor and (supervisor.guest.alive or not self._managed):
+            if supervisor.guest.ending:
+                raise supervisor.guest.gone()
             return supervisor
         if self._state() == "gone":
             raise SandboxGone(f"the sandbox {self.name!r} has been destroyed; open a new one")
@@ -186,7 +186,7 @@ class Session:
                 replace(vetted, workspace=None) if is_reviewed else vetted, populate
             )
             if self._own and (populate or vetted.snapshot):  # A fork is reviewed too.
-                self._own.link.before_end = self._let_client_rescue
+                self._own.guest.before_end = self._let_client_rescue
         elif op.start:
             await fetch_secrets(vetted)
             filler = self._populate if populate else None
@@ -252,14 +252,14 @@ class Session:
     async def _equip(self) -> None:
         """Give this client's functions and hooks to a sandbox, whoever started it."""
         supervisor, options = self._supervisor, self._options
-        if supervisor and supervisor.link.alive and options and not self._left:
+        if supervisor and supervisor.guest.alive and options and not self._left:
             if options.hooks:
                 self._audience.join(supervisor)
             if options.functions:
                 with suppress(SandboxPaused):  # New names are declared at the resume.
                     await supervisor.functions.offer(options.functions)
 
-    async def _equip_quietly(self) -> None:
+    async def equip_quietly(self) -> None:
         with suppress(FumehoodError):
             await self._equip()
 
@@ -276,7 +276,7 @@ class Session:
             options = self._options
         held = supervisor.protections if supervisor else None
         identity = supervisor.options.identity if supervisor else None
-        recording = supervisor.link.recording if supervisor else None
+        recording = supervisor.guest.recording if supervisor else None
         return Description(
             managed.record.id if managed else identity[0] if identity else None,
             codec.to_stored(self.policy.show(options)),
@@ -318,7 +318,7 @@ class Session:
         before = self._state()
         await (self._start(messages.Start()) if self._managed else self._entrance.perform(op))
         for session in self._company():
-            await session._equip_quietly()
+            await session.equip_quietly()
         return self._state() != before
 
     async def _halt(self, op: sandbox.Halt) -> None:

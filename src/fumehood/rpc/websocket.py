@@ -10,6 +10,8 @@ LONGEST_MESSAGE = 1 << 20
 
 
 class WebSocketTransport:
+    """A message that is not binary ends the connection."""
+
     def __init__(self, websocket: Any, close: Callable[[], object]) -> None:
         self._websocket = websocket
         self._close = close

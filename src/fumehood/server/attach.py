@@ -1,4 +1,4 @@
-"""/v1/attach: the Python client's way in. Each of its calls is made under its key's terms."""
+"""/v1/attach: the Python client's way in. Each of its calls is made under its key's policy."""
 
 import asyncio
 import time
@@ -24,6 +24,7 @@ from fumehood.server.service import Service
 from fumehood.server.tenant import MAX_CALLS, Tenant
 from fumehood.snapshots import Snapshot
 from fumehood.supervisor.core import Supervisor
+from fumehood.tasks import Tasks
 
 GRACE_SECONDS = 30.0
 SILENCE_SECONDS = 30.0
@@ -46,8 +47,8 @@ class Attachments:
     def __init__(self, service: Service) -> None:
         self.service = service
         self._sessions = sessions.Service(service.manager)
-        self._terms: dict[Tenant, KeySessionPolicy] = {}
-        self._carrying: set[asyncio.Task[None]] = set()
+        self._policies: dict[Tenant, KeySessionPolicy] = {}
+        self._carrying = Tasks()
         self._calls = 0
         self._quiet_at = 0.0
 
@@ -65,13 +66,11 @@ class Attachments:
         if not websocket.can_prepare(request):
             message = "this is the WebSocket of backend='remote'; let any proxy pass Upgrade"
             raise Refused(400, "invalid", message)
-        terms = self._terms_of(request[TENANT])
+        granted = self._policy_of(request[TENANT])
         await websocket.prepare(request)
         # A task of its own: this one is cancelled at a break, which the session must outlive.
         transport = WebSocketTransport(websocket, lambda: None)
-        self._carrying.add(carrying := asyncio.create_task(self._sessions.serve(transport, terms)))
-        carrying.add_done_callback(self._carrying.discard)
-        await asyncio.shield(carrying)
+        await asyncio.shield(self._carrying.start(self._sessions.serve(transport, granted)))
         try:
             async with asyncio.timeout(_CLOSE_SECONDS):
                 await websocket.close()
@@ -88,18 +87,18 @@ class Attachments:
             self._calls -= 1
             self._quiet_at = time.monotonic() + _QUIET_SECONDS
 
-    def _terms_of(self, tenant: Tenant) -> "KeySessionPolicy":
-        if tenant not in self._terms:
+    def _policy_of(self, tenant: Tenant) -> "KeySessionPolicy":
+        if tenant not in self._policies:
             watching = ExitStack()
 
             def withdrawn() -> None:
                 """A session that waits out its grace has no connection to break."""
                 watching.close()
-                del self._terms[tenant]
+                del self._policies[tenant]
                 self._sessions.end_sessions(tenant.owner)
 
             watching.enter_context(tenant.call(withdrawn, is_visitor=True))
-            self._terms[tenant] = KeySessionPolicy(
+            self._policies[tenant] = KeySessionPolicy(
                 owner=tenant.owner,
                 grace=GRACE_SECONDS,
                 silence=SILENCE_SECONDS,
@@ -108,7 +107,7 @@ class Attachments:
                 tenant=tenant,
                 attachments=self,
             )
-        return self._terms[tenant]
+        return self._policies[tenant]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -44,6 +44,8 @@ class Budget:
 
 
 class Share:
+    """One request's part of the `Budget`."""
+
     def __init__(self, held: Counter[str], owner: str) -> None:
         self.size = 0
         self._held = held

@@ -13,6 +13,7 @@ from aiohttp import web
 
 from fumehood.errors import ConfigError
 from fumehood.server.gateway import SERVICE, Gateway, hang_up
+from fumehood.tasks import Tasks
 
 MAX_CONNECTIONS = 4096
 FIRST_REQUEST_SECONDS = 20.0
@@ -100,6 +101,8 @@ class Door:
 
 
 class Listener:
+    """Bounds the server's connections, and drains them at its end."""
+
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
         self._runner = web.AppRunner(
@@ -111,7 +114,7 @@ class Listener:
             shutdown_timeout=5.0,
         )
         self._joining: dict[web.RequestHandler, asyncio.Task[None]] = {}
-        self._turned_away: set[asyncio.Task[object]] = set()
+        self._turned_away = Tasks()
         self._silent: dict[web.RequestHandler, float] = {}
         """Those that have made no request yet, and when each came."""
         gateway.on_request = lambda request: self._silent.pop(request.protocol, None)
@@ -154,9 +157,7 @@ class Listener:
         elif tls:  # To say why would take the handshake that there is no room for.
             client.close()
         else:
-            task = loop.create_task(loop.connect_accepted_socket(_TurnedAway, client))
-            self._turned_away.add(task)
-            task.add_done_callback(self._turned_away.discard)
+            self._turned_away.start(loop.connect_accepted_socket(_TurnedAway, client))
 
     async def _join(
         self, handler: web.RequestHandler, client: socket.socket, tls: ssl.SSLContext | None

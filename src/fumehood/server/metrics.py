@@ -12,6 +12,8 @@ _SECONDS = (0.005, 0.025, 0.1, 0.5, 2.5, 10, 60)
 
 
 class Metrics:
+    """What /metrics shows, in Prometheus's format."""
+
     def __init__(self, service: Service) -> None:
         self._service = service
         self._registry = registry = CollectorRegistry()
@@ -32,7 +34,7 @@ class Metrics:
         self._durations.labels(route).observe(seconds)
 
     async def render(self, tenant: Tenant | None) -> bytes:
-        running, room = self._service.places.taken.total(), self._service.defaults.max_running
+        running, room = self._service.slots.taken.total(), self._service.defaults.max_running
         gauges = CollectorRegistry()
         Gauge("fumehood_running", "Sandboxes running or paused.", registry=gauges).set(running)
         Gauge("fumehood_max_running", "How many may be.", registry=gauges).set(room)

@@ -5,6 +5,7 @@ import socket
 import weakref
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, cast
 
 import aiohttp
@@ -134,7 +135,7 @@ class _Upgraded:
     def __init__(self, protocol: BaseProtocol) -> None:
         loop = asyncio.get_running_loop()
         self.incoming = aiohttp.StreamReader(protocol, _READ_AHEAD, loop=loop)
-        self._outgoing = aiohttp.http.StreamWriter(protocol, loop)
+        self.outgoing = aiohttp.http.StreamWriter(protocol, loop)
 
     def feed_data(self, data: bytes) -> tuple[bool, bytes]:
         self.incoming.feed_data(data)
@@ -146,7 +147,7 @@ class _Upgraded:
     async def pump(self, sink: "_Upgraded") -> None:
         with suppress(OSError, aiohttp.ClientError):
             async for piece in self.incoming.iter_any():
-                await sink._outgoing.write(piece)
+                await sink.outgoing.write(piece)
 
 
 def end_to_end(headers: MultiMapping[str]) -> CIMultiDict[str]:
@@ -165,10 +166,11 @@ class _Connector(aiohttp.BaseConnector):
 
     async def _create_connection(self, *arguments: Any, **keywords: Any) -> ResponseHandler:
         near, far = socket.socketpair()
+        handler = partial(ResponseHandler, asyncio.get_running_loop())
         try:
             _, pipe = await asyncio.get_running_loop().create_connection(SocketPipe, sock=far)
             self._tasks.append(asyncio.create_task(self._carry(pipe)))
-            return (await asyncio.get_running_loop().create_connection(self._factory, sock=near))[1]
+            return (await asyncio.get_running_loop().create_connection(handler, sock=near))[1]
         except BaseException:
             near.close()
             raise

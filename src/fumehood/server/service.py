@@ -46,6 +46,8 @@ def own_key(defaults: Options) -> Key:
 
 
 class Service:
+    """All that a server holds: its keys, their tenants and the manager."""
+
     def __init__(
         self,
         folder: Path,
@@ -66,7 +68,7 @@ class Service:
         self.manager = Manager(
             replica.store if replica else folder / "fleet", prepare=self._prepare_managed
         )
-        self.places = Places(self)
+        self.slots = Slots(self)
         self.budget = Budget()
         self.draining = False
         self.isolation = "process"
@@ -156,7 +158,7 @@ class Service:
         return replace(
             tenant.policy.enforce(options),
             labels={**labels, NAME_LABEL: name} if name else labels,
-            rate_limiter=self.places,
+            rate_limiter=self.slots,
             tenant=tenant.owner,
             audit=str(tenant.audit_path),
             audit_include=self.defaults.audit_include,
@@ -210,7 +212,7 @@ class Service:
         while True:
             self._refresh()
             for tenant in self._tenants.values():
-                if self.places.taken[tenant.owner] and tenant.audit_is_full():
+                if self.slots.taken[tenant.owner] and tenant.audit_is_full():
                     log.error("audit log full", extra={"fields": {"key": tenant.key.name}})
                     self._cut_off(tenant, "its key's audit log is full")
             sandboxes, self._to_stop = self._to_stop, []
@@ -234,11 +236,11 @@ async def _stop(managed: ManagedSandbox, reason: str) -> None:
     stopping = asyncio.create_task(managed.stop(reason))
     while (await asyncio.wait([stopping], timeout=_STOP_SECONDS))[1]:
         if managed.supervisor:
-            managed.supervisor.link.abort(Ending(reason))
+            managed.supervisor.guest.abort(Ending(reason))
     await stopping
 
 
-class Places(RateLimiter):
+class Slots(RateLimiter):
     """Counts running sandboxes, named or not. `Supervisor.start` takes a place for each."""
 
     def __init__(self, service: Service) -> None:

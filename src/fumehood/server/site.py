@@ -14,6 +14,8 @@ _PREVIEW = re.compile(r"([1-9][0-9]{0,4})-([a-z0-9]{1,56})")
 
 @dataclass(frozen=True)
 class Site:
+    """The names under which the server and its previews are reached."""
+
     public_url: str | None = None
     """Where clients reach it, if that is through a proxy or by a name."""
     hosts: tuple[str, ...] = ()

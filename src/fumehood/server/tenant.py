@@ -22,6 +22,7 @@ from fumehood.snapshots import Snapshot, SnapshotStore
 from fumehood.store import Record
 from fumehood.supervisor.core import Supervisor
 from fumehood.supervisor.entrance import Allowance, Entrance
+from fumehood.tasks import Tasks
 
 if TYPE_CHECKING:
     from fumehood.server.service import Service
@@ -60,7 +61,7 @@ class Tenant:
         self._manager = service.manager
         self._calls: set[Callable[[], None]] = set()
         self._full_at = {False: 0.0, True: 0.0}
-        self._taking: set[asyncio.Task[Snapshot]] = set()
+        self._taking = Tasks()
         self._coming = {"sandboxes": 0, "snapshots": 0}
 
     def charge(self, is_visitor: bool = False) -> None:
@@ -98,7 +99,7 @@ class Tenant:
 
     async def usage(self) -> dict[str, int]:
         return {
-            "running": self._service.places.taken[self.owner],
+            "running": self._service.slots.taken[self.owner],
             "sandboxes": await self._stored("sandboxes"),
             "snapshots": await self._stored("snapshots"),
         }
@@ -176,10 +177,7 @@ class Tenant:
 
     async def snapshot(self, managed: ManagedSandbox, name: str | None = None) -> Snapshot:
         """The manager goes on if the client leaves, so the quota must be kept to the end too."""
-        task = asyncio.create_task(self.add_snapshot(lambda _: managed.snapshot(name)))
-        self._taking.add(task)
-        task.add_done_callback(self._taking.discard)
-        task.add_done_callback(lambda _: task.cancelled() or task.exception())
+        task = self._taking.start_for_caller(self.add_snapshot(lambda _: managed.snapshot(name)))
         return await asyncio.shield(task)
 
     async def add_snapshot(self, make: Callable[[int], Awaitable[Snapshot]]) -> Snapshot:
@@ -213,7 +211,7 @@ class Tenant:
 
     @asynccontextmanager
     async def room(self, kind: Stored, count: int = 1) -> AsyncIterator[None]:
-        """Hold places in the key's quota while things are made."""
+        """Hold slots in the key's quota while things are made."""
         most = self.key.max_sandboxes if kind == "sandboxes" else self.key.max_snapshots
         coming = self._coming[kind]  # First: one that is finished meanwhile must not be missed.
         self._coming[kind] += count

@@ -31,9 +31,9 @@ async def admit(
         raise
     if permit:
         supervisor.release = permit.release
-        supervisor.link.after_end(permit.release)
+        supervisor.guest.after_end(permit.release)
     try:
-        if not supervisor.link.alive:
+        if not supervisor.guest.alive:
             supervisor.release()  # Its clean-ups may have been run already.
         elif recorder:
             from fumehood.supervisor.recording import Recording

@@ -33,6 +33,8 @@ _RICHEST_FIRST = (
 
 
 class Answer:
+    """What one cell has said so far."""
+
     def __init__(self, text_room: int) -> None:
         self.cut = False
         """Whether a text was longer than `text_room`."""

@@ -6,22 +6,25 @@ from functools import partial
 
 
 class Timer:
-    def __init__(self, clock: "Clock", when: float, action: Callable[[], object]) -> None:
-        self.when = when
-        self._clock = clock
+    """One deadline. `timers` holds it until it has fired or been cancelled."""
+
+    def __init__(self, timers: "set[Timer]", when: float, action: Callable[[], object]) -> None:
+        self._timers = timers
+        self._when = when
         self._action = action
         self._handle: asyncio.TimerHandle | None = None
+        timers.add(self)
 
     def cancel(self) -> None:
-        self._clock._timers.discard(self)
-        self._disarm()
+        self._timers.discard(self)
+        self.disarm()
         # The action's owner holds this timer, and a cycle would keep all of a run's output.
-        self._action = _nothing
+        self._action = tuple
 
-    def _arm(self) -> None:
-        self._handle = self._clock._loop.call_at(self.when + self._clock._lost, self._fire)
+    def arm(self, loop: asyncio.AbstractEventLoop, lost: float) -> None:
+        self._handle = loop.call_at(self._when + lost, self._fire)
 
-    def _disarm(self) -> None:
+    def disarm(self) -> None:
         if self._handle:
             self._handle.cancel()
             self._handle = None
@@ -32,11 +35,9 @@ class Timer:
         action()
 
 
-def _nothing() -> None:
-    pass
-
-
 class Clock:
+    """The loop's time, less that which was lost in pauses."""
+
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
         self._timers: set[Timer] = set()
@@ -51,20 +52,19 @@ class Clock:
         return (self._stopped_at or self._loop.time()) - self._lost
 
     def call_later(self, delay: float, action: Callable[..., object], *arguments: object) -> Timer:
-        timer = Timer(self, self.time() + delay, partial(action, *arguments))
-        self._timers.add(timer)
+        timer = Timer(self._timers, self.time() + delay, partial(action, *arguments))
         if not self.stopped:
-            timer._arm()
+            timer.arm(self._loop, self._lost)
         return timer
 
     def stop(self) -> None:
         self._stopped_at = self._stopped_at or self._loop.time()
         for timer in self._timers:
-            timer._disarm()
+            timer.disarm()
 
     def go(self) -> None:
         if self._stopped_at is not None:
             self._lost += self._loop.time() - self._stopped_at
             self._stopped_at = None
             for timer in self._timers:
-                timer._arm()
+                timer.arm(self._loop, self._lost)

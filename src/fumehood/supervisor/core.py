@@ -17,7 +17,7 @@ from fumehood.options import Options
 from fumehood.protections import Protection, Protections
 from fumehood.supervisor.entrance import Entrance
 from fumehood.supervisor.files import FileCalls
-from fumehood.supervisor.link import Link
+from fumehood.supervisor.guest_connection import GuestConnection
 from fumehood.supervisor.network import Network
 from fumehood.supervisor.processes import ProcessTable
 
@@ -43,14 +43,16 @@ _warned: set[tuple[str, str]] = set()
 class Supervisor:
     """One live sandbox. Front ends reach it only through an `Entrance`."""
 
-    def __init__(self, boundary: Boundary, options: Options, link: Link | None = None) -> None:
+    def __init__(
+        self, boundary: Boundary, options: Options, guest: GuestConnection | None = None
+    ) -> None:
         self.options = options
-        self.link = link or Link(boundary)
-        self.network = Network(self.link, options)
-        self.processes = ProcessTable(self.link, options)
-        self.files = FileCalls(self.link, options)
+        self.guest = guest or GuestConnection(boundary)
+        self.network = Network(self.guest, options)
+        self.processes = ProcessTable(self.guest, options)
+        self.files = FileCalls(self.guest, options)
         self.release: Callable[[], None] = lambda: None
-        """Frees the tenant's place before the sandbox has quite gone."""
+        """Frees the tenant's slot before the sandbox has quite gone."""
         self.review: Review | None = None
         self.withheld: tuple[Withheld, ...] = ()
         self.base_snapshot: str | None = None
@@ -70,40 +72,40 @@ class Supervisor:
             backend=below.backend,
             isolation=below.isolation,
             fingerprint=lambda: below.fingerprint,
-            pause_keeps_memory=self.link.boundary.pause_keeps_memory,
+            pause_keeps_memory=self.guest.boundary.pause_keeps_memory,
         )
 
     @cached_property
     def interpreters(self) -> "Interpreters":
         from fumehood.supervisor.interpreters import Interpreters
 
-        return Interpreters(self.link, self.options, self.processes)
+        return Interpreters(self.guest, self.options, self.processes)
 
     @cached_property
     def functions(self) -> "FunctionCalls":
         from fumehood.supervisor.functions import FunctionCalls
 
-        return FunctionCalls(self.link)
+        return FunctionCalls(self.guest)
 
     @cached_property
     def ports(self) -> "Ports":
         from fumehood.supervisor.ports import Ports
 
-        return Ports(self.link, lambda: self.network.options.max_connections)
+        return Ports(self.guest, lambda: self.network.options.max_connections)
 
     @cached_property
     def expiry(self) -> "Expiry":
         from fumehood.supervisor.expiry import Expiry
 
-        return Expiry(self.link, self.options)
+        return Expiry(self.guest, self.options)
 
     @property
     def paused(self) -> bool:
-        return self.link.paused
+        return self.guest.paused
 
     @property
     def state(self) -> Literal["running", "paused", "gone"]:
-        return "gone" if not self.link.alive else "paused" if self.paused else "running"
+        return "gone" if not self.guest.alive else "paused" if self.paused else "running"
 
     def entrance(self) -> Entrance:
         """For a caller in this process."""
@@ -114,25 +116,25 @@ class Supervisor:
         return await self.entrance().perform(op)
 
     async def pause(self) -> bool:
-        return await self.link.pause()
+        return await self.guest.pause()
 
     async def resume(self) -> bool:
-        if was_paused := await self.link.resume():
+        if was_paused := await self.guest.resume():
             self.expiry.begin()
         return was_paused
 
     async def stats(self) -> Stats:
-        link = self.link
-        if not link.alive:
-            raise link.gone()
-        usage = await link.boundary.usage()
+        guest = self.guest
+        if not guest.alive:
+            raise guest.gone()
+        usage = await guest.boundary.usage()
         told: dict[str, int] = {}
-        if not link.paused:
-            with link.unnoticed():
-                reply = await link.call("stats.report", disk=not link.boundary.disk)
+        if not guest.paused:
+            with guest.unnoticed():
+                reply = await guest.call("stats.report", disk=not guest.boundary.disk)
             told = {name: it for name, it in reply.items() if type(it) is int and 0 <= it < 1 << 62}
-            if link.boundary.disk:
-                told["disk"] = await link.boundary.disk.used()
+            if guest.boundary.disk:
+                told["disk"] = await guest.boundary.disk.used()
         cpu_time = told["cpu_ns"] / 1e9 if "cpu_ns" in told else None
         return Stats(
             cpu_time=cpu_time if usage.cpu_time is None else usage.cpu_time,
@@ -159,10 +161,10 @@ class Supervisor:
                 await supervisor.close()
                 raise
         if not ahead:
-            supervisor._begin_to_age()
+            supervisor.begin_to_age()
         return supervisor
 
-    def _begin_to_age(self) -> None:
+    def begin_to_age(self) -> None:
         if self.options.idle_timeout or self.options.lifetime:
             self.expiry.begin()
 
@@ -172,7 +174,7 @@ class Supervisor:
 
             options = replace(self.options, tenant=tenant or self.options.tenant)
             await admit(options, self, traced=_is_traced())
-        self._begin_to_age()
+        self.begin_to_age()
 
     @classmethod
     async def _start(cls, options: Options, fill: "Fill | None" = None) -> "Supervisor":
@@ -200,7 +202,7 @@ class Supervisor:
             supervisor = cls(await registry.create(options), options)
         try:
             refuse_or_warn_of_gaps(supervisor.protections, options)
-            await supervisor.link.greet()
+            await supervisor.guest.greet()
             if fill:
                 await fill(supervisor)
             if options.packages:
@@ -222,7 +224,7 @@ class Supervisor:
             if (disk := supervisor.protections.get("disk")) and disk.waived:
                 from fumehood.supervisor import runaway
 
-                runaway.watch(supervisor.link, options.disk)
+                runaway.watch(supervisor.guest, options.disk)
         except BaseException:
             await supervisor.close()
             raise
@@ -230,22 +232,22 @@ class Supervisor:
 
     async def remains(self) -> "Supervisor | None":
         """After a sudden end, a sandbox that has its files while they are being saved."""
-        link = await self.link.remains if self.link.remains else None
-        return Supervisor(link.boundary, self.options, link) if link else None
+        guest = await self.guest.remains if self.guest.remains else None
+        return Supervisor(guest.boundary, self.options, guest) if guest else None
 
     def let_go(self) -> bool:
         """Leave the rest of closing to the loop, unless the caller could tell. Then do nothing."""
-        unseen = self.link.boundary.ends_unseen and not _is_accounted(self.options)
+        unseen = self.guest.boundary.ends_unseen and not _is_accounted(self.options)
         if unseen:
-            self.link.begin_to_close(hurry=True)
+            self.guest.begin_to_close(hurry=True)
         return unseen
 
     async def close(self, *, hurry: bool = False) -> None:
         self.review = None  # Which frees the disk that its baseline takes.
-        await self.link.close(hurry=hurry)
-        await self.link.saved()
-        if self.link.recording:
-            await self.link.recording.settle()
+        await self.guest.close(hurry=hurry)
+        await self.guest.saved()
+        if self.guest.recording:
+            await self.guest.recording.settle()
 
 
 def _is_accounted(options: Options) -> bool:

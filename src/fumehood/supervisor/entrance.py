@@ -123,9 +123,9 @@ class Entrance:
                 await self._settle()
                 raise
             return reply
-        link = self._live().link
-        work = link.recording.around(op, self._dispatch) if link.recording else self._dispatch(op)
-        reply = await (link.see_through(work) if op.finishes else work)
+        guest = self._live().guest
+        work = guest.recording.around(op, self._dispatch) if guest.recording else self._dispatch(op)
+        reply = await (guest.see_through(work) if op.finishes else work)
         return reply
 
     def _dispatch(self, op: Operation[Any]) -> Any:
@@ -135,7 +135,7 @@ class Entrance:
     async def _settle(self) -> None:
         """So that hooks have heard of a denial before its caller does."""
         with suppress(FumehoodError):
-            if recording := self._live().link.recording:
+            if recording := self._live().guest.recording:
                 await recording.settle()
 
     async def _execute(self, op: processes.Execute) -> Result:
@@ -209,10 +209,10 @@ class Entrance:
         return await self._live().resume()
 
     async def _halt(self, op: sandbox.Halt) -> None:
-        await self._live().link.halt()
+        await self._live().guest.halt()
 
     async def _ping(self, op: sandbox.Ping) -> None:
-        await self._live().link.call("main.ping")
+        await self._live().guest.call("main.ping")
 
     def _broken(self, op: sandbox.Broken) -> None:
         with suppress(SandboxGone):
@@ -256,10 +256,10 @@ class Entrance:
         await self._live().ports.wait(op.inside, op.timeout)
 
     async def _connect(self, op: sandbox.Connect) -> Channel:
-        link = self._live().link
-        channel = link.open("ports.connect", port=op.inside)
-        if link.recording:
-            link.recording.port_reached(op.inside)
+        guest = self._live().guest
+        channel = guest.open("ports.connect", port=op.inside)
+        if guest.recording:
+            guest.recording.port_reached(op.inside)
         return channel
 
     def _vetted(self, launch: Launch) -> Launch:

@@ -18,7 +18,7 @@ from fumehood.ops import envd, files
 from fumehood.ops.files import ENTRY, FileEntry, Row, Transfer
 from fumehood.options import Options
 from fumehood.options.values import NO_BYTES, format_size
-from fumehood.supervisor.link import Link, guest_error
+from fumehood.supervisor.guest_connection import GuestConnection, guest_error
 from fumehood.wire import frames
 from fumehood.wire.channels import Channel, ChannelClosed
 
@@ -37,8 +37,8 @@ def _is_possible(value: object) -> bool:
 class FileCalls:
     """Answers the operations of `ops.files` and `ops.envd`."""
 
-    def __init__(self, link: Link, options: Options) -> None:
-        self._link = link
+    def __init__(self, guest: GuestConnection, options: Options) -> None:
+        self._guest = guest
         self._options = options
         self._run = ""
 
@@ -104,7 +104,7 @@ class FileCalls:
         return files.entry_of(self._checked(reply.get("entry"), ENTRY))
 
     async def describe(self, op: envd.Describe) -> Row:
-        with self._link.patience():
+        with self._guest.patience():
             rows, _ = await self._rows(op.op, op.path, envd.ENTRY, 1)
         return self._checked(rows[0] if rows else [], envd.ENTRY)
 
@@ -188,22 +188,22 @@ class FileCalls:
         """Inodes and clocks can differ from one start to the next, so a mark is for its own."""
         self._run = self._run or os.urandom(8).hex()
         since = op.since if op.run == self._run else 0
-        with self._link.channel(f"workspace.{op.question}", since=since) as channel:
+        with self._guest.channel(f"workspace.{op.question}", since=since) as channel:
             await self._send(channel, op.words)
             channel.end()
             while True:
-                with self._link.patience():
+                with self._guest.patience():
                     piece = await channel.receive()
                 if not piece or not piece[1]:
                     break
                 yield piece[1]
-            now = (await self._link.reply(channel, WORKSPACE)).get("since")
+            now = (await self._guest.reply(channel, WORKSPACE)).get("since")
         yield {"since": now if type(now) is int else None, "run": self._run}
 
     def broken(self, how: object) -> SandboxGone:
         """End a sandbox whose guest has sent nonsense, and return the error to raise."""
-        self._link.abort(Ending(f"its guest broke the protocol ({how})"))
-        return self._link.gone()
+        self._guest.abort(Ending(f"its guest broke the protocol ({how})"))
+        return self._guest.gone()
 
     async def _contents(
         self, path: str, offset: int, size: int | None
@@ -235,21 +235,21 @@ class FileCalls:
         return files.too_large(path, self._options.max_file)
 
     async def _room(self, wanted: int | None = None) -> int | None:
-        return await self._link.boundary.room(self._options.disk, wanted)
+        return await self._guest.boundary.room(self._options.disk, wanted)
 
     def _channel(self, op: str, path: str, **arguments: object) -> AbstractContextManager[Channel]:
-        return self._link.channel(op, path=path, roots=self._options.file_roots, **arguments)
+        return self._guest.channel(op, path=path, roots=self._options.file_roots, **arguments)
 
     async def _send(self, channel: Channel, data: bytes) -> None:
         """If the guest has refused the data, its reply says why."""
         with suppress(ChannelClosed):
             for start in range(0, len(data), frames.MAX_PAYLOAD):
-                with self._link.patience():
+                with self._guest.patience():
                     await channel.send(data[start : start + frames.MAX_PAYLOAD])
 
     async def _receive(self, channel: Channel, path: str) -> bytes:
         """The next data, or b"" once the guest has finished without an error."""
-        with self._link.patience():
+        with self._guest.patience():
             piece = await channel.receive()
         if piece and piece[1]:
             return piece[1]
@@ -286,11 +286,11 @@ class FileCalls:
     async def _reply(
         self, channel: Channel, path: str, seconds: float | None = None, other: object = None
     ) -> dict[str, Any]:
-        with self._link.patience(seconds):
+        with self._guest.patience(seconds):
             while await channel.receive():
                 pass
         if channel.reply is None:
-            raise self._link.gone()
+            raise self._guest.gone()
         if "error" in channel.reply:
             about_other = other and channel.reply.get("about") == "destination"
             raise self._error(channel.reply, str(other) if about_other else path)
@@ -299,8 +299,8 @@ class FileCalls:
     def _error(self, reply: dict[str, Any], path: str) -> Exception:
         """A denial is recorded here, since only here is it known which path was denied."""
         error = self._translated(reply, path)
-        if isinstance(error, PolicyDenied) and self._link.recording:
-            self._link.recording.recorder.denied("file", path, error)
+        if isinstance(error, PolicyDenied) and self._guest.recording:
+            self._guest.recording.recorder.denied("file", path, error)
         return error
 
     def _translated(self, reply: dict[str, Any], path: str) -> Exception:
@@ -312,7 +312,7 @@ class FileCalls:
             case "ENOSPC" | "EDQUOT":
                 size = format_size(self._options.disk)
                 problem = f"The sandbox's disk of {size} is full; remove files or raise `disk`"
-                if (disk := self._link.boundary.disk) and disk.host_is_fuller:
+                if (disk := self._guest.boundary.disk) and disk.host_is_fuller:
                     return OSError(errno.ENOSPC, "The host's disk is nearly full; make room there")
                 return OSError(errno.ENOSPC, problem, path)
             case "ENXIO":

@@ -17,7 +17,8 @@ from typing import Any
 
 from fumehood.errors import ConfigError, FunctionError
 from fumehood.firewall.pipes import ChannelPipe
-from fumehood.supervisor.link import Link
+from fumehood.supervisor.guest_connection import GuestConnection
+from fumehood.tasks import Tasks
 from fumehood.wire.channels import Channel
 
 MOST_ARGUMENT_BYTES = 1 << 20
@@ -41,6 +42,8 @@ for (const [name, value] of Object.entries(require("./index.js")))
 
 @dataclass(frozen=True)
 class Call:
+    """One call by the code. Its arguments are hostile."""
+
     name: str
     args: list[Any]
     kwargs: dict[str, Any] | None
@@ -71,17 +74,19 @@ class _Waiting:
 
 
 class FunctionCalls:
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    """The host functions of one sandbox, and the calls that are under way."""
+
+    def __init__(self, guest: GuestConnection) -> None:
+        self._guest = guest
         self._names: list[str] = []
         self._built_in: dict[str, Invoke] = {}
         self._offers: dict[str, list[Offer]] = {}
         self._waiting: list[_Waiting] = []
         self._declaring = asyncio.Lock()
         self._decoding = asyncio.Lock()
-        self._places = asyncio.Semaphore(MOST_AT_ONCE)
-        self._open: set[asyncio.Task[None]] = set()
-        link.services["functions.call"] = self._accept
+        self._slots = asyncio.Semaphore(MOST_AT_ONCE)
+        self._open = Tasks()
+        guest.services["functions.call"] = self._accept
 
     async def provide(self, functions: Mapping[str, Invoke]) -> None:
         """Serve functions of the supervisor's own, which need no owner."""
@@ -116,9 +121,9 @@ class FunctionCalls:
                 return
             if len(names) > _MOST_NAMES:
                 raise ConfigError(f"a sandbox can have {_MOST_NAMES} functions; offer fewer")
-            link = self._link
+            guest = self._guest
             try:
-                reply = await link.call("functions.serve", files=_client_files(names))
+                reply = await guest.call("functions.serve", files=_client_files(names))
             except OSError as error:
                 raise ConfigError(
                     f"the sandbox could not set up `functions` ({error.strerror}); it needs a home"
@@ -127,18 +132,15 @@ class FunctionCalls:
             if not self._names:
                 # The guest's words go only back to the guest.
                 ours = {"FUMEHOOD_FUNCTIONS_FOLDER": str(reply.get("folder"))[:1024]}
-                others = link.environment
-                link.environment = lambda own: others(own) | ours
+                others = guest.environment
+                guest.environment = lambda own: others(own) | ours
             self._names = names
 
     def _accept(self, channel: Channel, request: dict[str, Any]) -> None:
         if len(self._open) >= _MOST_OPEN:
             channel.close({"error": "denied"})
             return
-        task = self._link.loop.create_task(self._serve(ChannelPipe(channel)))
-        self._open.add(task)
-        task.add_done_callback(self._open.discard)
-        channel.on_close = task.cancel
+        channel.on_close = self._open.start(self._serve(ChannelPipe(channel))).cancel
 
     async def _serve(self, caller: ChannelPipe) -> None:
         try:
@@ -157,7 +159,7 @@ class FunctionCalls:
         """A flood of large calls gets at most a fifth of the loop's time, which sandboxes share."""
         if len(line) < _SMALL_CALL:
             return _decode(line, self._names)
-        loop = self._link.loop
+        loop = self._guest.loop
         await self._decoding.acquire()
         began = loop.time()
         try:
@@ -181,10 +183,10 @@ class FunctionCalls:
     async def _run(self, call: Call) -> bytes:
         while True:
             offer = None if call.name in self._built_in else await self._offer_for(call.name)
-            async with self._places:
+            async with self._slots:
                 if not (offer and offer.withdrawn):
                     invoke = offer or self._built_in[call.name]
-                    if recording := self._link.recording:
+                    if recording := self._guest.recording:
                         recording.traffic.function_called(call.name)
                     return encode_result(call.name, await invoke(call))
 
@@ -196,7 +198,7 @@ class FunctionCalls:
             raise FunctionError(
                 f"no owner is attached, and {MOST_WAITING} calls wait for one already; try later"
             )
-        waiting = _Waiting(name, self._link.loop.create_future(), asyncio.current_task())
+        waiting = _Waiting(name, self._guest.loop.create_future(), asyncio.current_task())
         self._waiting.append(waiting)
         try:
             return await waiting.offer

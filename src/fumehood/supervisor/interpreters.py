@@ -9,7 +9,7 @@ from fumehood.ops.processes import Launch
 from fumehood.options import Options
 from fumehood.result import CellError, Result
 from fumehood.supervisor import answers
-from fumehood.supervisor.link import Link
+from fumehood.supervisor.guest_connection import GuestConnection
 from fumehood.supervisor.processes import KILL_SECONDS, ProcessTable, Running
 
 GRACE_SECONDS = 1.5
@@ -24,6 +24,8 @@ _DROPPED = (
 
 
 class Context:
+    """One interpreter. Its cells take turns."""
+
     def __init__(self) -> None:
         self.turn = asyncio.Lock()
         self.has_state = False
@@ -41,7 +43,7 @@ class Cell(Running):
     def __init__(
         self,
         context: Context,
-        link: Link,
+        guest: GuestConnection,
         options: Options,
         id: str,
         launch: Launch,
@@ -51,10 +53,10 @@ class Cell(Running):
         self._context = context
         self._answer = answers.Answer(_text_room(options))
         self._abandoned = self._lost = False
-        super().__init__(link, options, id, launch, followable=followable)
+        super().__init__(guest, options, id, launch, followable=followable)
         if followable and launch.timeout is not None:
             # A slow reader would keep the cell from answering its interrupt, and cost its state.
-            hurry = link.clock.call_later(launch.timeout, self.output.drain)
+            hurry = guest.clock.call_later(launch.timeout, self.output.drain)
             self.result.add_done_callback(lambda _: hurry.cancel())
 
     async def kill(self, signal: int) -> None:
@@ -65,10 +67,10 @@ class Cell(Running):
             return
         self.output.drain()
         # A timer and not a wait, so that it holds even if the caller is cancelled again.
-        overdue = self._link.clock.call_later(GRACE_SECONDS + KILL_SECONDS, self._time_is_up)
+        overdue = self._guest.clock.call_later(GRACE_SECONDS + KILL_SECONDS, self._time_is_up)
         self.result.add_done_callback(lambda _: overdue.cancel())
-        self._link.open("interpreters.interrupt", id=self.id)
-        if not self._link.paused:
+        self._guest.open("interpreters.interrupt", id=self.id)
+        if not self._guest.paused:
             await asyncio.wait([self.result])
 
     def _arm(self, slack: float) -> None:
@@ -122,8 +124,10 @@ class Cell(Running):
 
 
 class Interpreters:
-    def __init__(self, link: Link, options: Options, table: ProcessTable) -> None:
-        self._link = link
+    """The contexts of one sandbox, by language and name."""
+
+    def __init__(self, guest: GuestConnection, options: Options, table: ProcessTable) -> None:
+        self._guest = guest
         self._options = options
         self._table = table
         self._contexts: dict[tuple[str, str], Context] = {}
@@ -171,8 +175,8 @@ class Interpreters:
             context.has_state = context.untold_loss = False
         for cell in cells:
             cell.output.drain()
-        with self._link.patience(KILL_SECONDS):
-            await self._link.call("interpreters.reset", context=name, languages=languages)
+        with self._guest.patience(KILL_SECONDS):
+            await self._guest.call("interpreters.reset", context=name, languages=languages)
             if cells:
                 await asyncio.wait([cell.result for cell in cells])
 

@@ -35,7 +35,7 @@ async def create_with_mounts(kind: type[Supervisor], options: Options) -> Superv
         raise
     boundary.protections = _with_mounts(boundary.protections, options)
     supervisor = kind(boundary, options)
-    supervisor.link.after_end(plan.close)
+    supervisor.guest.after_end(plan.close)
     supervisor.withheld = plan.withheld
     return supervisor
 

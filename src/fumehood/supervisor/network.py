@@ -12,7 +12,7 @@ from fumehood.attempts import Entry
 from fumehood.errors import ConfigError
 from fumehood.options import Options
 from fumehood.protections import Protection
-from fumehood.supervisor.link import Link
+from fumehood.supervisor.guest_connection import GuestConnection
 from fumehood.wire.channels import Channel, ChannelClosed
 
 if TYPE_CHECKING:
@@ -35,28 +35,28 @@ _OWN_SERVERS = "localhost,127.0.0.1,::1,0.0.0.0,sandbox,.localhost"
 class Network:
     """The rules in force, and what the guest has been told of them."""
 
-    def __init__(self, link: Link, options: Options) -> None:
+    def __init__(self, guest: GuestConnection, options: Options) -> None:
         self.options = options
         """With the latest `update` in them."""
-        self.log = link.attempts
+        self.log = guest.attempts
         self.variables: dict[str, str] = {}
         """What tools need in their environment to find the proxy and the certificates."""
         self.on_update: Callable[[Options], Awaitable[None]] | None = None
         """Given the options after each change, so that they can be stored."""
-        self._link = link
+        self._guest = guest
         self.gate: Gate | None = None
         self._updating = asyncio.Lock()
         self._telling = asyncio.Lock()
         self._told: object = None
         self._guest_variables: dict[str, str] = {}
-        link.services["network.lookup"] = self._look_up
-        link.environment = self.environment
+        guest.services["network.lookup"] = self._look_up
+        guest.environment = self.environment
 
     @cached_property
     def installing(self) -> "Installing":
         from fumehood.supervisor.packages.installing import Installing
 
-        return Installing(self._link, bool(self.options.packages))
+        return Installing(self._guest, bool(self.options.packages))
 
     async def start(self) -> None:
         if self.options.allow or self.options.credentials:
@@ -69,8 +69,8 @@ class Network:
             gate = self._open_gate()
             await gate.apply(options)
             self.options = options
-            if self._link.recording:
-                self._link.recording.policy_changed(options)
+            if self._guest.recording:
+                self._guest.recording.policy_changed(options)
             if changes and self.on_update:
                 await self.on_update(options)
         # Apart, so that shutting the network never waits for the guest, even behind another update.
@@ -113,7 +113,7 @@ class Network:
             from fumehood.firewall.gate import Gate
 
             self.gate = Gate(self.log)
-            self._link.services["network.connect"] = self.gate.accept
+            self._guest.services["network.connect"] = self.gate.accept
         return self.gate
 
     def _look_up(self, channel: Channel, request: dict[str, Any]) -> None:
@@ -151,12 +151,12 @@ class Network:
     async def _configure(
         self, loopback: list[tuple[str, int]], certificates: bytes
     ) -> dict[str, Any]:
-        with self._link.channel("network.configure", loopback=loopback) as channel:
-            with suppress(ChannelClosed), self._link.patience():
+        with self._guest.channel("network.configure", loopback=loopback) as channel:
+            with suppress(ChannelClosed), self._guest.patience():
                 await channel.send(certificates)
             channel.end()
             try:
-                return await self._link.reply(channel)
+                return await self._guest.reply(channel)
             except OSError as error:
                 raise ConfigError(
                     "the network's rules are in force, but the sandbox could not store its"

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from fumehood.errors import ConfigError, SandboxGone
 from fumehood.firewall.pipes import ChannelPipe, Pipe, SocketPipe, splice
-from fumehood.supervisor.link import Link
+from fumehood.supervisor.guest_connection import GuestConnection
 from fumehood.wire.channels import Channel
 
 MOST_PORTS = 64
@@ -56,23 +56,23 @@ class Listeners:
 class Ports(Listeners):
     """Those of a sandbox that this process runs. They close when it ends."""
 
-    def __init__(self, link: Link, max_connections: Callable[[], int]) -> None:
+    def __init__(self, guest: GuestConnection, max_connections: Callable[[], int]) -> None:
         async def dial(inside: int) -> Channel:
-            return link.open("ports.connect", port=inside)
+            return guest.open("ports.connect", port=inside)
 
         super().__init__(dial, max_connections)
-        self._link = link
-        link.after_end(self.close_all)
+        self._guest = guest
+        guest.after_end(self.close_all)
 
     async def listen(self, inside: int, host: str, port: int) -> "Listener":
         listener = await super().listen(inside, host, port)
-        if not self._link.alive:
+        if not self._guest.alive:
             listener.close()
-            raise self._link.gone()
+            raise self._guest.gone()
         return listener
 
     async def wait(self, inside: int, timeout: float | None) -> None:
-        with self._link.channel("ports.probe", port=inside) as channel:
+        with self._guest.channel("ports.probe", port=inside) as channel:
             try:
                 async with asyncio.timeout(timeout):
                     while await channel.receive():
@@ -82,7 +82,7 @@ class Ports(Listeners):
                     f"nothing in the sandbox listened on port {inside} within {timeout:g} s;"
                     " check the server's output, or wait longer"
                 ) from None
-            await self._link.reply(channel)
+            await self._guest.reply(channel)
 
 
 class Listener:

@@ -16,7 +16,7 @@ from fumehood.options import Options
 from fumehood.result import Result
 from fumehood.supervisor import outcome
 from fumehood.supervisor.clock import Timer
-from fumehood.supervisor.link import Link
+from fumehood.supervisor.guest_connection import GuestConnection
 from fumehood.supervisor.output import Output
 from fumehood.wire import frames
 from fumehood.wire.channels import ChannelClosed
@@ -39,7 +39,7 @@ class Running:
     is_cell = False
 
     def __init__(
-        self, link: Link, options: Options, id: str, launch: Launch, *, followable: bool
+        self, guest: GuestConnection, options: Options, id: str, launch: Launch, *, followable: bool
     ) -> None:
         self.id = id
         self.launch = launch
@@ -54,25 +54,25 @@ class Running:
 
             holding = Holding(options.owner, launch.size())
         self.output = Output(options.max_output, followable=followable, holding=holding)
-        self._link = link
+        self._guest = guest
         self._stored = options.stored
         self._owns_host = not options.owner  # What a server has installed is not a key's to learn.
-        self._hits_before = {} if link.untouched else link.limit_hits()
-        self._network_mark = link.attempts.mark()
-        self._began = link.clock.time()
+        self._hits_before = {} if guest.untouched else guest.limit_hits()
+        self._network_mark = guest.attempts.mark()
+        self._began = guest.clock.time()
         self._overdue = False
         self._timer: Timer | None = None
         self._writing = asyncio.Lock()
         self._input_ended = False
         # Queued before the request wakes the stream's writer, so that both leave in one write.
-        self._feeding = link.loop.create_task(self._feed())
+        self._feeding = guest.loop.create_task(self._feed())
         try:
-            self._channel = link.open(
+            self._channel = guest.open(
                 self._OP,
                 id=id,
                 cwd=launch.cwd or WORKSPACE,
-                workdir=None if launch.cwd or options.workspace else link.boundary.workdir,
-                env=link.environment({**options.env, **launch.env}),
+                workdir=None if launch.cwd or options.workspace else guest.boundary.workdir,
+                env=guest.environment({**options.env, **launch.env}),
                 timeout=launch.timeout,
                 tty=launch.tty,
                 last=launch.last,
@@ -84,14 +84,14 @@ class Running:
             self._feeding.cancel()
             raise
         self._arm(KILL_SECONDS)
-        self.result = link.loop.create_task(self._follow())
+        self.result = guest.loop.create_task(self._follow())
 
     async def write(self, data: bytes, *, last: bool = False) -> None:
         """Input for a process that has ended, or stopped reading, is dropped."""
         await asyncio.wait([self._feeding])
         await self._write(data, last=last)
-        if not self._link.alive:
-            raise self._link.gone()
+        if not self._guest.alive:
+            raise self._guest.gone()
 
     async def read(self, reader: str) -> list[tuple[int, bytes, int]]:
         pieces = await self.output.read(reader)
@@ -102,12 +102,12 @@ class Running:
     async def wait(self) -> Result:
         self.output.stop_expecting()
         result = await asyncio.shield(self.result)
-        if self._link.recording:
-            await self._link.recording.settle()
+        if self._guest.recording:
+            await self._guest.recording.settle()
         return result
 
     async def resize(self, rows: int, columns: int) -> None:
-        await self._link.call("processes.resize", id=self.id, rows=rows, columns=columns)
+        await self._guest.call("processes.resize", id=self.id, rows=rows, columns=columns)
 
     def describe(self, id: str) -> ProcessInfo:
         return ProcessInfo(
@@ -123,11 +123,11 @@ class Running:
     async def kill(self, signal: int) -> None:
         if signal == outcome.SIGKILL:
             self.output.drain()
-        if self._link.paused:
-            self._link.tell("processes.kill", id=self.id, signal=signal)  # It acts at the resume.
+        if self._guest.paused:
+            self._guest.tell("processes.kill", id=self.id, signal=signal)  # It acts at the resume.
             return
-        with self._link.patience(KILL_SECONDS):
-            await self._link.call("processes.kill", id=self.id, signal=signal)
+        with self._guest.patience(KILL_SECONDS):
+            await self._guest.call("processes.kill", id=self.id, signal=signal)
             if signal == outcome.SIGKILL:
                 await asyncio.wait([self.result])
 
@@ -158,7 +158,7 @@ class Running:
                 elif lane == frames.MESSAGE and not self.started.is_set():
                     self._hear_start(data)
             result = await self._conclude()
-            attempts = self._link.attempts.since(self._network_mark)
+            attempts = self._guest.attempts.since(self._network_mark)
             return replace(result, network=attempts) if attempts else result
         finally:
             if self._timer:
@@ -183,16 +183,18 @@ class Running:
         if self._timer:
             self._timer.cancel()
         if self.launch.timeout is not None:
-            self._timer = self._link.clock.call_later(self.launch.timeout + slack, self._time_is_up)
+            self._timer = self._guest.clock.call_later(
+                self.launch.timeout + slack, self._time_is_up
+            )
 
     def _time_is_up(self) -> None:
         """The guest should have acted by now. Tell it to, and then stop relying on it."""
         self._overdue = True
         self.output.drain()
-        if self._link.alive and not self._channel.closed:
-            self._link.tell("processes.kill", id=self.id, limit="timeout")
+        if self._guest.alive and not self._channel.closed:
+            self._guest.tell("processes.kill", id=self.id, limit="timeout")
             unconfirmed = Ending("it did not confirm a kill in time")
-            self._timer = self._link.clock.call_later(KILL_SECONDS, self._link.abort, unconfirmed)
+            self._timer = self._guest.clock.call_later(KILL_SECONDS, self._guest.abort, unconfirmed)
 
     async def _conclude(self) -> Result:
         report = self._channel.reply
@@ -205,20 +207,20 @@ class Running:
             report = {"code": 126, "hit": ["pids"] if crowded else []}
         if report.get("code") and self._owns_host:
             stderr = bytes(self.output.stderr.head[-512:])
-            is_hidden = self._link.boundary.hides_command
+            is_hidden = self._guest.boundary.hides_command
             note = outcome.hidden_command_note(report, self.launch.words(), stderr, is_hidden)
             # Whole or not at all, so that the tools can keep it from a model.
             if note and self.output.stderr.total + len(note) <= self.output.stderr.cap:
                 await self.output.append(1, note)
-        if (disk := self._link.boundary.disk) and self._link.alive:
+        if (disk := self._guest.boundary.disk) and self._guest.alive:
             await disk.settle()  # Or the next command would pay for what this one wrote.
-        hits = self._link.limit_hits()
+        hits = self._guest.limit_hits()
         return outcome.build(
             report,
             stdout=self.output.stdout.finish(),
             stderr=self.output.stderr.finish(),
             truncated=self.output.truncated,
-            elapsed=self._link.clock.time() - self._began,
+            elapsed=self._guest.clock.time() - self._began,
             hit=[limit for limit in hits if hits[limit] > self._hits_before.get(limit, 0)],
             alone=self.alone,
             stored=self._stored,
@@ -227,27 +229,27 @@ class Running:
 
     async def _report_for_lost_sandbox(self) -> dict[str, Any]:
         """A limit that took the whole sandbox is still the code's failure, and so a result."""
-        limit = (self._link.ending and self._link.ending.limit) or (self._overdue and "timeout")
+        limit = (self._guest.ending and self._guest.ending.limit) or (self._overdue and "timeout")
         if not limit:
-            raise self._link.gone()
-        await self._link.close()
+            raise self._guest.gone()
+        await self._guest.close()
         return {"signal": outcome.SIGKILL, "killed_for": limit}
 
 
 class ProcessTable:
     """All that runs in one sandbox, whoever started it."""
 
-    def __init__(self, link: Link, options: Options) -> None:
+    def __init__(self, guest: GuestConnection, options: Options) -> None:
         self.turns = asyncio.Semaphore(options.max_processes)
         """Held for each call that `max_processes` counts."""
         self.listed: list[Running] = []
         """What callers have spawned, while it runs."""
         self.unclaimed: deque[Running] = deque(maxlen=_MOST_UNCLAIMED)
         """Those of them that ended with no caller to hear of it."""
-        self._link = link
+        self._guest = guest
         self._options = options
         self._live: set[Running] = set()
-        link.after_end(self._drain_all)
+        guest.after_end(self._drain_all)
 
     async def execute(self, launch: Launch) -> Result:
         """Run to the end. If cancelled, kill the whole tree first."""
@@ -263,7 +265,7 @@ class ProcessTable:
         """Start a process, and wait until it has a pid or has failed."""
         process = self.start(launch, followable=True, prefix=prefix)
         try:
-            with self._link.patience():
+            with self._guest.patience():
                 await process.started.wait()
             if not process.pid:
                 await asyncio.shield(process.result)
@@ -275,7 +277,7 @@ class ProcessTable:
     def enlist(self, process: Running) -> None:
         def ended(_: object) -> None:
             self.listed.remove(process)
-            if not process.holders and self._link.alive:
+            if not process.holders and self._guest.alive:
                 self.unclaimed.append(process)
 
         self.listed.append(process)
@@ -301,8 +303,8 @@ class ProcessTable:
                 f"this key may run {most:g} commands at once in a sandbox (max_processes); end one"
             )
         id = prefix + os.urandom(8).hex()  # A machine that is started from memory has older ones.
-        start = partial(kind, self._link, self._options, id, launch, followable=followable)
-        recording = self._link.recording
+        start = partial(kind, self._guest, self._options, id, launch, followable=followable)
+        recording = self._guest.recording
         process = recording.run(start, launch, followable) if recording else start()
         for other in self._live:
             other.alone = process.alone = False

@@ -17,7 +17,7 @@ from fumehood.ops.files import PutTree
 from fumehood.ops.processes import Launch
 from fumehood.options import Options
 from fumehood.result import Result
-from fumehood.supervisor.link import CLOSED
+from fumehood.supervisor.guest_connection import CLOSED
 from fumehood.supervisor.processes import Running
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ class Recording:
     def begin(self) -> None:
         supervisor, recorder = self._supervisor, self.recorder
         assert supervisor
-        link, options, protections = supervisor.link, supervisor.options, supervisor.protections
+        guest, options, protections = supervisor.guest, supervisor.options, supervisor.protections
         recorder.sandbox = os.urandom(8).hex()
         network = supervisor.network
         recorder.secrets_in_use = lambda: network.gate.secrets.spellings if network.gate else ()
@@ -57,9 +57,9 @@ class Recording:
             policy=self._policy,
             labels=tuple(f"{name}={text}" for name, text in options.labels.items()),
         )
-        link.recording = self
-        link.attempts.watchers.append(self.traffic.watch)
-        link.after_end(lambda: self._end(supervisor))
+        guest.recording = self
+        guest.attempts.watchers.append(self.traffic.watch)
+        guest.after_end(lambda: self._end(supervisor))
 
     async def around(
         self, op: Operation[Reply], perform: Callable[[Operation[Reply]], Awaitable[Reply]]
@@ -154,7 +154,7 @@ class Recording:
         return facts
 
     def _end(self, supervisor: "Supervisor") -> None:
-        ending, gate = supervisor.link.ending or CLOSED, supervisor.network.gate
+        ending, gate = supervisor.guest.ending or CLOSED, supervisor.network.gate
         self._supervisor = None
         self.recorder.secrets_in_use = lambda: gate.secrets.spellings if gate else ()
         self.traffic.flush()

@@ -23,7 +23,7 @@ from fumehood.options import Options
 from fumehood.options.values import format_size
 from fumehood.result import Result
 from fumehood.supervisor import host_trees
-from fumehood.supervisor.link import kept_as
+from fumehood.supervisor.guest_connection import kept_as
 from fumehood.wire.frames import ProtocolError
 from fumehood.workspace import store
 from fumehood.workspace.baseline import Baseline, Mark, too_large
@@ -350,10 +350,10 @@ class Review(BaseReview):
     """In a sandbox that this process runs."""
 
     def __init__(self, supervisor: "Supervisor", options: Options, baseline: Baseline) -> None:
-        super().__init__(supervisor.entrance(), supervisor.link)
-        supervisor.link.before_end = self.rescue
+        super().__init__(supervisor.entrance(), supervisor.guest)
+        supervisor.guest.before_end = self.rescue
         self._supervisor = supervisor
-        self._link = supervisor.link
+        self._guest = supervisor.guest
         self._given = options
         self._baseline = baseline
 
@@ -365,14 +365,14 @@ class Review(BaseReview):
         return self._baseline
 
     def _recorder(self) -> "Recorder | None":
-        return self._link.recording.recorder if self._link.recording else None
+        return self._guest.recording.recorder if self._guest.recording else None
 
     def _patience(self) -> AbstractContextManager[None]:
-        return self._link.patience(_LOOK_SECONDS)
+        return self._guest.patience(_LOOK_SECONDS)
 
     async def _turn_to_remains(self) -> None:
         if remains := await self._supervisor.remains():
-            self._way, self._link = remains.entrance(), remains.link
+            self._way, self._guest = remains.entrance(), remains.guest
 
 
 async def _recorded(baseline: Baseline) -> AsyncGenerator[bytes, None]:

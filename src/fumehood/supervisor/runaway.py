@@ -7,7 +7,7 @@ import asyncio
 from contextlib import suppress
 
 from fumehood.errors import FumehoodError
-from fumehood.supervisor.link import Link
+from fumehood.supervisor.guest_connection import GuestConnection
 
 _BUSY_SECONDS = 1.0
 _IDLE_SECONDS = 30.0
@@ -16,37 +16,37 @@ _SHARE_OF_TIME = 0.1
 _SLACK = 1 << 20
 
 
-def watch(link: Link, disk: int) -> None:
-    task = link.loop.create_task(_watch(link, disk))
+def watch(guest: GuestConnection, disk: int) -> None:
+    task = guest.loop.create_task(_watch(guest, disk))
 
     def cancel() -> None:
         task.cancel()
 
-    link.after_end(cancel)
+    guest.after_end(cancel)
 
 
-async def _watch(link: Link, disk: int) -> None:
-    most, counted, rest = disk, link.loop.time(), _BUSY_SECONDS
+async def _watch(guest: GuestConnection, disk: int) -> None:
+    most, counted, rest = disk, guest.loop.time(), _BUSY_SECONDS
     while True:
         await asyncio.sleep(rest)
-        began, rest = link.loop.time(), _BUSY_SECONDS
-        if link.idle_for() > began - counted < _IDLE_SECONDS:
+        began, rest = guest.loop.time(), _BUSY_SECONDS
+        if guest.idle_for() > began - counted < _IDLE_SECONDS:
             continue
-        with suppress(FumehoodError, OSError), link.unnoticed():
-            used = await _count(link)
+        with suppress(FumehoodError, OSError), guest.unnoticed():
+            used = await _count(guest)
             if used > most:
-                await link.call("processes.stop_all", limit="disk")
-                used = await _count(link)
+                await guest.call("processes.stop_all", limit="disk")
+                used = await _count(guest)
             # Past the limit, a command that adds little may still clean up.
             most = used + _SLACK if used > disk else disk
-        counted = link.loop.time()
+        counted = guest.loop.time()
         rest = max(rest, (counted - began) / _SHARE_OF_TIME)
 
 
-async def _count(link: Link) -> int:
-    with link.channel("stats.report", disk=True) as channel:
-        with link.patience(_COUNT_SECONDS):
+async def _count(guest: GuestConnection) -> int:
+    with guest.channel("stats.report", disk=True) as channel:
+        with guest.patience(_COUNT_SECONDS):
             while await channel.receive():
                 pass
-        used = (await link.reply(channel)).get("disk")
+        used = (await guest.reply(channel)).get("disk")
     return used if type(used) is int else 0

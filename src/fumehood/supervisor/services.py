@@ -16,6 +16,7 @@ from fumehood.options.services import Service
 from fumehood.options.values import quoted
 from fumehood.result import Result
 from fumehood.supervisor.processes import SERVICE_PREFIX
+from fumehood.tasks import Tasks
 from fumehood.wire.channels import ChannelClosed
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ _BYTES_A_SECOND = 4 << 20  # Bounds what a flood costs the host.
 Log = Callable[[str, str], None]
 """Takes a source and its text."""
 
-_keepers: set[asyncio.Task[None]] = set()
+_keepers = Tasks()
 
 
 async def bring_up(
@@ -90,25 +91,23 @@ class _Job:
 class _Kept:
     def __init__(self, supervisor: Supervisor, service: Service, name: str, log: Log) -> None:
         self._supervisor = supervisor
-        self._link = supervisor.link
+        self._guest = supervisor.guest
         self._service = service
         self._name = name
         self._log = log
         self._job = _Job(supervisor, name, log)
         self._unmet = "did not start"
-        self._failure: asyncio.Future[str] = self._link.loop.create_future()
+        self._failure: asyncio.Future[str] = self._guest.loop.create_future()
 
     async def start(self) -> None:
-        with self._link.unnoticed():
-            keeper = asyncio.create_task(self._keep())
-        _keepers.add(keeper)
-        keeper.add_done_callback(_keepers.discard)
+        with self._guest.unnoticed():
+            keeper = _keepers.start(self._keep())
 
         def end() -> None:
             keeper.cancel()
             self._fail("ended with the sandbox")
 
-        self._link.after_end(end)
+        self._guest.after_end(end)
         timeout = self._service.timeout
         assert not isinstance(timeout, str)
         health = asyncio.create_task(self._until_healthy())
@@ -118,8 +117,8 @@ class _Kept:
         finally:
             health.cancel()
             health.add_done_callback(lambda _: health.cancelled() or health.exception())
-        if not self._link.alive:
-            raise self._link.gone()
+        if not self._guest.alive:
+            raise self._guest.gone()
         if self._failure.done():
             problem, remedy = self._failure.result(), "correct its command"
         elif health.done():
@@ -136,7 +135,7 @@ class _Kept:
         )
 
     async def _keep(self) -> None:
-        clock, delay = self._link.clock, FIRST_RESTART_SECONDS
+        clock, delay = self._guest.clock, FIRST_RESTART_SECONDS
         while True:
             began = clock.time()
             try:
@@ -150,7 +149,7 @@ class _Kept:
             except (FumehoodError, OSError) as error:
                 fate = f"could not run ({error})"
             self._fail(fate)
-            if not self._link.alive:
+            if not self._guest.alive:
                 return
             if clock.time() - began > LAST_RESTART_SECONDS:
                 delay = FIRST_RESTART_SECONDS
@@ -190,7 +189,7 @@ class _Kept:
         request = f"GET {target} HTTP/1.1\r\nHost: {parts.netloc}\r\nConnection: close\r\n\r\n"
         with (
             suppress(ChannelClosed, TimeoutError),
-            self._link.channel("ports.connect", port=parts.port or 80) as channel,
+            self._guest.channel("ports.connect", port=parts.port or 80) as channel,
         ):
             async with asyncio.timeout(10):
                 await channel.send(request.encode())

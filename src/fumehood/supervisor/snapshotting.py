@@ -16,7 +16,7 @@ from fumehood.snapshots import Snapshot, SnapshotStore
 from fumehood.snapshots.database import Database, Row, origin_of
 from fumehood.snapshots.draft import Draft, TooLarge
 from fumehood.snapshots.store import GROUP, Session, capture_name, checked_name, discard
-from fumehood.supervisor.link import Link, guest_error
+from fumehood.supervisor.guest_connection import GuestConnection, guest_error
 from fumehood.wire import listing
 from fumehood.wire.channels import Channel, ChannelClosed
 from fumehood.wire.frames import ProtocolError
@@ -39,10 +39,10 @@ _BEYOND_FILES = {"root": "changes to the root file system", "memory": "memory an
 async def take(
     supervisor: "Supervisor", *, name: str | None = None, source: str | None = None
 ) -> Snapshot:
-    name, link = checked_name(name), supervisor.link
+    name, guest = checked_name(name), supervisor.guest
     store = SnapshotStore.of(supervisor.options)
     try:
-        async with link.standstill(), store.session() as session:
+        async with guest.standstill(), store.session() as session:
             snapshot = await _take(supervisor, session, name, source)
             supervisor.base_snapshot = snapshot.id
             return snapshot
@@ -96,7 +96,7 @@ Fill = Callable[["Supervisor"], Awaitable[None]]
 async def _take(
     supervisor: "Supervisor", session: Session, name: str | None, source: str | None
 ) -> Snapshot:
-    link, options, database = supervisor.link, supervisor.options, session.database
+    guest, options, database = supervisor.guest, supervisor.options, session.database
 
     def begin() -> tuple[Draft, Iterator[bytes]]:
         last = supervisor.base_snapshot
@@ -120,11 +120,11 @@ async def _take(
         return draft, database.pages(base) if base else iter(())
 
     draft, previous = await session.run(begin)
-    with link.channel("snapshots.send", mounts=_mounts(options), paused=link.paused) as channel:
+    with guest.channel("snapshots.send", mounts=_mounts(options), paused=guest.paused) as channel:
         telling = asyncio.create_task(_tell_previous(channel, session, previous))
         try:
             async with asyncio.timeout(seconds := _SECONDS * (1 + (options.disk >> 30))):
-                await _receive(link, channel, session, draft)
+                await _receive(guest, channel, session, draft)
         except TimeoutError:
             raise FumehoodError(
                 f"the sandbox did not send its files in {seconds:g} s; remove huge sparse files"
@@ -136,7 +136,7 @@ async def _take(
         finally:
             discard(telling)
         # All still stands. In a copy of the memory, the end of this stream lets it go on.
-        capture = await link.boundary.capture(capture_name(draft.id))
+        capture = await guest.boundary.capture(capture_name(draft.id))
     beyond = None if capture is None else "memory" if capture.memory else "root"
     return await session.run(draft.finish, beyond, captured=capture is not None)
 
@@ -155,7 +155,9 @@ async def _tell_previous(channel: Channel, session: Session, pages: Iterator[byt
         raise
 
 
-async def _receive(link: Link, channel: Channel, session: Session, draft: Draft) -> None:
+async def _receive(
+    guest: GuestConnection, channel: Channel, session: Session, draft: Draft
+) -> None:
     """One group is stored while the next arrives."""
     storing = session.run(draft.add, [])
     try:
@@ -165,7 +167,7 @@ async def _receive(link: Link, channel: Channel, session: Session, draft: Draft)
             size = 0
             while size < GROUP and len(group) < _MOST_PAGES and not ended:
                 if not (received := await channel.receive()):
-                    raise _refusal(link, channel.reply)
+                    raise _refusal(guest, channel.reply)
                 group.append(page := received[1])
                 size, ended = size + len(page), not page
             await storing
@@ -175,9 +177,9 @@ async def _receive(link: Link, channel: Channel, session: Session, draft: Draft)
         discard(storing)
 
 
-def _refusal(link: Link, reply: dict[str, Any] | None) -> Exception:
+def _refusal(guest: GuestConnection, reply: dict[str, Any] | None) -> Exception:
     if reply is None:
-        return link.gone()
+        return guest.gone()
     if "error" not in reply:
         return ProtocolError("the listing was cut short")
     if reply["error"] == "EBUSY":
@@ -193,23 +195,23 @@ def _fault(reply: dict[str, Any], cause: str | None = None) -> str:
 
 async def _fill(supervisor: "Supervisor", session: Session, snapshot: Row) -> list[str]:
     """Return a line for what could not be filled."""
-    link = supervisor.link
-    room = await link.boundary.room(supervisor.options.disk, supervisor.options.disk)
-    with link.channel("snapshots.fill", mounts=_mounts(supervisor.options), room=room) as channel:
+    guest = supervisor.guest
+    room = await guest.boundary.room(supervisor.options.disk, supervisor.options.disk)
+    with guest.channel("snapshots.fill", mounts=_mounts(supervisor.options), room=room) as channel:
         with suppress(ChannelClosed):
             async with aclosing(session.stream(_with_data(session.database, snapshot))) as groups:
                 async for group in groups:
                     for page in group:
-                        with link.patience():
+                        with guest.patience():
                             await channel.send(page)
         channel.end()
         try:
-            with link.patience(_SECONDS):
+            with guest.patience(_SECONDS):
                 await channel.receive()
-            reply = await link.reply(channel)
+            reply = await guest.reply(channel)
         except OSError as error:
             if error.errno == errno.ENOSPC:
-                if (disk := link.boundary.disk) and disk.host_is_fuller:
+                if (disk := guest.boundary.disk) and disk.host_is_fuller:
                     raise FumehoodError(
                         "the snapshot would leave the host's disk nearly full; make room there"
                     ) from None

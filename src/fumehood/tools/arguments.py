@@ -32,6 +32,8 @@ _SPELLINGS = {
 
 @dataclass(frozen=True)
 class Request:
+    """A model's call of a tool."""
+
     name: str | None
     arguments: object
     call_id: str | None = None

@@ -17,6 +17,8 @@ process_ids = itertools.count(1)
 
 
 class ToolContext:
+    """What each tool is given, beside its arguments."""
+
     def __init__(self, box: Sandbox | AsyncSandbox, policy: ToolPolicy) -> None:
         self.box = box
         self.policy = policy

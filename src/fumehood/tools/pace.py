@@ -12,11 +12,12 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Itera
 from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any, TypeVar
 
+from fumehood.tasks import Tasks
+
 _T = TypeVar("_T")
 _POLL_SECONDS = 0.02
 
-# The loop keeps only weak references to tasks.
-_tasks: set[asyncio.Task[None]] = set()
+_tasks = Tasks()
 
 
 async def settled(value: Awaitable[_T] | _T) -> _T:
@@ -71,8 +72,7 @@ class Pace:
                 target=_finish_quietly, args=(work,), name="fumehood-tool", daemon=True
             ).start()
         else:
-            _tasks.add(task := asyncio.create_task(work))
-            task.add_done_callback(_tasks.discard)
+            _tasks.start(work)
 
     async def turn(self) -> AbstractContextManager[object]:
         """For `with await pace.turn()`, which one call at a time may be in."""

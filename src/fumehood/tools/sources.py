@@ -24,6 +24,8 @@ Work = partial[Coroutine[Any, Any, Reply]]
 
 
 class Source(ABC):
+    """Gives each call of a tool its sandbox."""
+
     after_loss = "No more calls can run: tell the user."
     """What the model should know once its sandbox has ended."""
 
@@ -46,6 +48,8 @@ class Source(ABC):
 
 
 class GivenBlocking(Source):
+    """The caller's own blocking sandbox."""
+
     def __init__(self, box: Sandbox, policy: ToolPolicy) -> None:
         self._tool_context = ToolContext(box, policy)
         self._box = box
@@ -98,6 +102,8 @@ class GivenAsync(Source):
 
 
 class Fresh(Source):
+    """A new sandbox for each call."""
+
     after_loss = "The next call gets a new one."
 
     def __init__(self, options: Options, policy: ToolPolicy) -> None:
@@ -139,7 +145,7 @@ def recorder_of(source: Source) -> "Recorder | None":
     """The way to the audit log and the hooks, even before there is a sandbox."""
     box = source.current()
     if box and box._supervisor and not box._proxy:
-        recording = box._supervisor.link.recording
+        recording = box._supervisor.guest.recording
         return recording.recorder if recording else None
     if (options := source.facts().options).audit or options.hooks:
         from fumehood.audit.recorder import Recorder

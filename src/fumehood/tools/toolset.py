@@ -160,7 +160,7 @@ class Toolset:
             reply = self._source.run(work)
         except Exception as error:
             if recorder := self._record(request, error):
-                recorder._settle_blocking()
+                recorder.settle_blocking()
             reply = self._explain(request, error)
         return self._result(request, reply)
 

@@ -11,7 +11,7 @@ from fumehood.backends import registry
 from fumehood.backends.base import container_options
 from fumehood.backends.docker import EngineReport, engine_report
 from fumehood.cli.doctor import probes
-from fumehood.client import places
+from fumehood.client import endpoints
 from fumehood.client.background import call
 from fumehood.errors import FumehoodError, ProtectionWarning
 from fumehood.options import Options
@@ -57,7 +57,7 @@ def examine_all(options: Options) -> Iterator[Report]:
     names = [options.backend] if options.backend != "auto" else list(_LOCAL)
     if options.backend == "auto" and container_options(options):
         names = ["docker"]
-    if not set(names) <= {*registry.names(), *places.ELSEWHERE}:
+    if not set(names) <= {*registry.names(), *endpoints.ELSEWHERE}:
         registry.get(options.backend)  # A misspelt name is the user's error, and not a finding.
     # The config file may ask for what installs, runs or writes something.
     unasked: dict[str, Any] = {name: getattr(Options(), name) for name in _NOT_FOR_PROBES}

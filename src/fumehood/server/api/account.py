@@ -1,17 +1,24 @@
 """Routes about the key itself: what it may do, and what it has done."""
 
 import asyncio
+import os
+from collections import deque
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from aiohttp import web
 
-from fumehood.server import records
+from fumehood.audit import chain
 from fumehood.server.api import schemas
 from fumehood.server.api.routes import query_of, route
 from fumehood.server.api.schemas import answer, array, count, of
 from fumehood.server.gateway import TENANT
-from fumehood.server.tenant import BY_ID
+from fumehood.server.tenant import BY_ID, NAME_LABEL
 
 _QUOTAS = ("max_running", "max_sandboxes", "max_snapshots", "max_snapshot_space", "rate", "burst")
+WINDOW = 16 << 20
+"""How much of the log's end is searched."""
 
 
 @route(
@@ -60,14 +67,51 @@ async def audit(request: web.Request) -> web.Response:
     limit = query_of(request, "limit")
     before = query_of(request, "before")
     name = query_of(request, "sandbox")
-    subject = None if name is None else records.Subject(name)
+    subject = None if name is None else Subject(name)
     if name and name.startswith(BY_ID):  # All who had its name before had gone when it was made.
         managed = tenant.get(name)
-        recording = managed.supervisor and managed.supervisor.link.recording
+        recording = managed.supervisor and managed.supervisor.guest.recording
         running_as = recording.recorder.sandbox if recording else None
-        subject = records.Subject(managed.record.name, managed.record.created, running_as)
+        subject = Subject(managed.record.name, managed.record.created, running_as)
     async with tenant.reading_audit:
         found = await asyncio.to_thread(
-            records.latest, tenant.audit_path, tenant.owner, subject, before, limit
+            latest, tenant.audit_path, tenant.owner, subject, before, limit
         )
     return web.json_response({"records": found})
+
+
+class Subject(NamedTuple):
+    """The sandboxes that started under `name`, no earlier than `since`."""
+
+    name: str
+    since: float = 0.0
+    running_as: str | None = None
+    """The audit's id for one whose start may be too far back to be found."""
+
+
+def latest(
+    path: Path, owner: str, subject: Subject | None, before: int, limit: int
+) -> list[dict[str, Any]]:
+    """The last `limit` records with a `seq` under `before`, oldest first. It blocks."""
+    found: deque[dict[str, Any]] = deque(maxlen=limit)
+    name, since, running_as = subject or Subject("")
+    label, starts = f"{NAME_LABEL}={name}", {running_as} - {None}
+    try:
+        with open(path, "rb") as file:
+            file.seek(max(os.fstat(file.fileno()).st_size - WINDOW, 0))
+            lines = file.read(WINDOW).splitlines()
+    except FileNotFoundError:
+        return []
+    for line in lines:
+        record = chain.parse(line, path.name) if owner.encode() in line else None
+        if not record or record.get("tenant") != owner:
+            continue
+        if label in record.get("labels", ()) and _time_of(record) >= since:
+            starts.add(record.get("sandbox"))
+        if record["seq"] < before and (subject is None or record.get("sandbox") in starts):
+            found.append(record)
+    return list(found)
+
+
+def _time_of(record: dict[str, Any]) -> float:
+    return datetime.fromisoformat(record["time"]).timestamp()

@@ -1,23 +1,48 @@
-"""The route that says what has changed in a sandbox's workspace, since a snapshot."""
+"""The route that says what has changed in a sandbox's workspace, since a snapshot.
+
+The listings of the two snapshots are sorted, so they are read in step.
+"""
 
 import asyncio
+import hashlib
+import heapq
+import itertools
+import os
+import stat
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from aiohttp import web
 
-from fumehood.errors import ConfigError, RateLimited
+from fumehood.errors import ConfigError, FumehoodError, RateLimited
+from fumehood.long_json import Text
 from fumehood.manager import ManagedSandbox
 from fumehood.server import answers
-from fumehood.server.api import differences, shapes
+from fumehood.server.api import shapes
 from fumehood.server.api.routes import BOX, body_of, route
 from fumehood.server.api.schemas import answer, array, given, of, ref
 from fumehood.server.gateway import TENANT
 from fumehood.server.tenant import Tenant
+from fumehood.snapshots.database import Database, Row
+from fumehood.wire import listing
+from fumehood.workspace import names, risky
+from fumehood.workspace.changes import Edit
+from fumehood.workspace.contents import Spool, Version, same
+from fumehood.workspace.patch import readable
+from fumehood.workspace.patterns import Patterns
 
 _MOST_PATTERNS = 32
 _LONGEST_PATTERN = 256
 _under_way: WeakKeyDictionary[Tenant, asyncio.Task[Any]] = WeakKeyDictionary()
+MAX_CHANGES = 1000
+MAX_FILE = 1 << 20
+"""The largest whose lines are compared."""
+MAX_READ = 8 << 20
+MAX_RECORDS = 500_000
+
+_NAMELESS = (listing.DATA, listing.DIGEST)
 
 
 @route(
@@ -69,6 +94,134 @@ async def _compare(
     now = await managed.snapshot(tenant.scratch_snapshot)
     try:
         async with tenant.snapshots.session() as session:
-            return await session.run(differences.between, session.database, before, now.id, exclude)
+            return await session.run(between, session.database, before, now.id, exclude)
     finally:
         await tenant.snapshots.delete(now.id)
+
+
+@dataclass
+class _File:
+    snapshot: Row
+    mode: int
+    """As git has it."""
+    size: int
+    target: bytes = b""
+    pieces: list[tuple[int, bytes]] = field(default_factory=list)
+    """Offsets and digests, if it is small enough to read."""
+    fingerprint: bytes = b""
+
+    @property
+    def identity(self) -> object:
+        return self.mode, self.size, self.target, self.fingerprint
+
+
+def between(database: Database, before: str | None, after: str, exclude: list[str]) -> Any:
+    """The answer to `POST diff`. With no `before`, every file is new. It blocks."""
+    patterns, spool = Patterns(exclude), Spool.temporary()
+    old_files = _files(database, database.use(before), patterns) if before else iter(())
+    new_files = _files(database, database.use(after), patterns)
+    both = heapq.merge(
+        ((place, 0, file) for place, file in old_files),
+        ((place, 1, file) for place, file in new_files),
+    )
+    changes: list[dict[str, Any]] = []
+    total = 0
+    for place, found in itertools.groupby(both, lambda it: it[0]):
+        sides = {side: file for _, side, file in found}
+        old, new = sides.get(0), sides.get(1)
+        if old and new and old.identity == new.identity:
+            continue
+        if len(changes) < MAX_CHANGES:
+            path, patch = os.fsdecode(b"/".join(place)), None
+            sizes = [file.size for file in sides.values()]
+            if max(sizes) <= MAX_FILE and spool.size + sum(sizes) <= MAX_READ:
+                edit = Edit(path, _read(database, old, spool), _read(database, new, spool))
+                if same(edit.old, edit.new):  # Zeros, where the other has a hole.
+                    continue
+                patch = _valid("".join(readable(edit)))
+            reason = risky.by_name(path)
+            changes.append(
+                {
+                    "path": _valid(path),
+                    "kind": "modified" if old and new else "added" if new else "deleted",
+                    "risky": reason is not None,
+                    "reason": reason,
+                    "patch": patch and Text(patch),
+                }
+            )
+        total += 1
+    return {"changes": changes, "total": total}
+
+
+def _files(
+    database: Database, snapshot: Row, patterns: Patterns
+) -> Iterator[tuple[tuple[bytes, ...], _File]]:
+    """Those that count, with the names that lead to each from the workspace."""
+    trail: list[bytes] = []
+    counts: list[bool] = []
+    for (kind, depth, _, _, _, name, _), file in _entries(database, snapshot):
+        trail[depth:] = [name]
+        if not depth:
+            counts[:] = [name == b"workspace"]
+            continue
+        is_folder = kind == listing.FOLDER
+        counts[depth:] = [counts[depth - 1] and _counts(trail[1:], is_folder, patterns)]
+        if file and counts[depth]:
+            yield tuple(trail[1:]), file
+
+
+def _counts(trail: list[bytes], is_folder: bool, patterns: Patterns) -> bool:
+    path = os.fsdecode(b"/".join(trail))
+    if (rest := names.inside_git(path)) is not None:
+        return rest == "hooks" if is_folder else names.is_git_setting(path)
+    return not patterns.verdict(path, folder=is_folder)
+
+
+def _entries(database: Database, snapshot: Row) -> Iterator[tuple["listing.Record", _File | None]]:
+    """Each entry, once all its pieces have been seen."""
+    shared: list[_File] = []
+    entry: listing.Record | None = None
+    file: _File | None = None
+    records = (it for page in database.pages(snapshot) for it in listing.records(page))
+    for count, record in enumerate(records):
+        if count >= MAX_RECORDS:
+            raise FumehoodError(
+                f"there are over {MAX_RECORDS:,} files and pieces of files to compare; move some"
+                " to /tmp"
+            )
+        kind, _, mode, _, size, _, payload = record
+        if kind in _NAMELESS:
+            assert file
+            file.fingerprint = hashlib.sha256(
+                b"%b%b%d" % (file.fingerprint, payload, size)
+            ).digest()
+            if file.size <= MAX_FILE:
+                file.pieces.append((size, payload))
+            continue
+        if entry:
+            yield entry, file
+        entry, file = record, None
+        if kind in (listing.FILE, listing.SHARED_FILE):
+            file = _File(snapshot, 0o100755 if mode & 0o100 else 0o100644, size)
+            shared += [file] * (kind == listing.SHARED_FILE)
+        elif kind == listing.OTHER_NAME:
+            file = shared[size]
+        elif kind == listing.LINK:
+            file = _File(snapshot, stat.S_IFLNK, len(payload), payload)
+    if entry:
+        yield entry, file
+
+
+def _read(database: Database, file: _File | None, spool: Spool) -> Version | None:
+    if file is None:
+        return None
+    data = bytearray(file.target or file.size)
+    for offset, digest in file.pieces:
+        piece, _ = database.chunk(file.snapshot, digest)
+        data[offset : offset + len(piece)] = piece
+    return spool.add(file.mode, [bytes(data)])
+
+
+def _valid(text: str) -> str:
+    """Some languages refuse JSON with half a surrogate pair, as a stray byte would give."""
+    return os.fsencode(text).decode(errors="backslashreplace")

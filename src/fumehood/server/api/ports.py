@@ -2,7 +2,7 @@
 
 from aiohttp import web
 
-from fumehood.client.ports import port_number
+from fumehood.client.network import port_number
 from fumehood.errors import ConfigError
 from fumehood.options import Options, values
 from fumehood.server import bodies, previews

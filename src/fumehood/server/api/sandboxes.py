@@ -181,7 +181,7 @@ async def all_stats(request: web.Request) -> web.Response:
         if supervisor := managed.supervisor:
             with suppress(FumehoodError, OSError):
                 async with asyncio.timeout(_USAGE_SECONDS):
-                    usage = await supervisor.link.boundary.usage()
+                    usage = await supervisor.guest.boundary.usage()
                 shown = shapes.picked(usage, _USAGE)
                 found[managed.record.name] = shown | {"time": time.time()}
 

@@ -16,6 +16,7 @@ from fumehood.errors import ConfigError, FumehoodError, SandboxPaused
 from fumehood.server.api import shapes
 from fumehood.server.gateway import SERVICE, TENANT, key_in
 from fumehood.server.tenant import Tenant
+from fumehood.tasks import Tasks
 
 PROTOCOL = "fumehood.terminal"
 KEY_PREFIX = "fumehood.key."
@@ -62,9 +63,7 @@ async def attach(request: web.Request) -> web.StreamResponse:
         ending = await _Terminal(socket, process).run()
     finally:
         # In a pause the kill waits for the resume, which this request must not.
-        killing = asyncio.create_task(_kill(process))
-        _killings.add(killing)
-        killing.add_done_callback(_killings.discard)
+        _killings.start(_kill(process))
     await socket.send_str(ending)
     await socket.close()
     return socket
@@ -127,7 +126,7 @@ class _Terminal:
                 await self._process.write(data)
 
 
-_killings: set[asyncio.Task[None]] = set()
+_killings = Tasks()
 
 
 async def _kill(process: AsyncProcess) -> None:

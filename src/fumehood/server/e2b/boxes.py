@@ -23,6 +23,7 @@ from fumehood.server.refusals import Refused
 from fumehood.server.service import Service, log
 from fumehood.server.tenant import Tenant
 from fumehood.supervisor.core import Supervisor
+from fumehood.tasks import Tasks
 
 DEFAULT_SECONDS = 300
 
@@ -32,6 +33,8 @@ _T = TypeVar("_T")
 
 
 class Box:
+    """One sandbox that was made through E2B's API, and its deadline."""
+
     def __init__(self, boxes: "Boxes", managed: ManagedSandbox) -> None:
         self.managed = managed
         self.id = managed.record.id
@@ -59,7 +62,7 @@ class Box:
         if self._parts_of is not supervisor:
             parts = self._parts = {}
             self._parts_of = supervisor
-            supervisor.link.after_end(lambda: self._drop_parts(parts))
+            supervisor.guest.after_end(lambda: self._drop_parts(parts))
         if make not in self._parts:
             self._parts[make] = make(supervisor)
         found: _T = self._parts[make]
@@ -70,7 +73,7 @@ class Box:
         if self.paused and not self.terms.auto_resume:
             raise gone(self.id, "as it is paused; connect to it first")
         supervisor = self.managed.supervisor
-        if self.paused or not (supervisor and supervisor.link.alive):
+        if self.paused or not (supervisor and supervisor.guest.alive):
             try:
                 await self.connect(seconds_to_live(tenant, None) if self.paused else 0)
             except Refused:
@@ -130,7 +133,7 @@ class Box:
         elif self._boxes.is_open and (due := self._due()) is not None:
             wait = min(max(due - time.time(), at_least), _LONGEST_SLEEP)
             self._timer = asyncio.get_running_loop().call_later(
-                wait, lambda: self._boxes.spawn(self._expire())
+                wait, lambda: self._boxes.tasks.start_for_caller(self._expire())
             )
 
     def _due(self) -> float | None:
@@ -178,7 +181,7 @@ class Box:
                 finally:
                     self.arm()
 
-        return await asyncio.shield(self._boxes.spawn(step()))
+        return await asyncio.shield(self._boxes.tasks.start_for_caller(step()))
 
     def _drop_parts(self, parts: dict[object, Any]) -> None:
         if self._parts is parts:
@@ -186,11 +189,13 @@ class Box:
 
 
 class Boxes:
+    """All of them, by id."""
+
     def __init__(self, service: Service) -> None:
         self.known: dict[str, Box] = {}
         self.is_open = False
         self._service = service
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self.tasks = Tasks()
         before = service.manager.on_change
 
         def on_change(managed: ManagedSandbox) -> None:
@@ -232,13 +237,6 @@ class Boxes:
             for name in names:
                 with suppress(FumehoodError):
                     self.of(tenant.get(name))
-
-    def spawn(self, work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        task.add_done_callback(lambda _: task.cancelled() or task.exception())
-        return task
 
 
 BOXES = web.AppKey("e2b_boxes", Boxes)

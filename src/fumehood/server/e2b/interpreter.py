@@ -4,8 +4,8 @@ import asyncio
 import codecs
 import time
 import uuid
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib import resources
@@ -16,10 +16,12 @@ from aiohttp import web
 from fumehood import long_json
 from fumehood.client import commands
 from fumehood.errors import ConfigError, FumehoodError
+from fumehood.long_json import Base64, Text
 from fumehood.ops import processes
 from fumehood.options.values import quoted
+from fumehood.result import Display, Result
 from fumehood.server import answers, bodies
-from fumehood.server.e2b import access, results, terms
+from fumehood.server.e2b import access, terms
 from fumehood.server.e2b.processes import require_folder
 from fumehood.server.gateway import TENANT
 from fumehood.server.refusals import Refused
@@ -36,6 +38,20 @@ _STREAMS = ("stdout", "stderr")
 _CELL = "cell"
 
 Line = dict[str, Any]
+_NAMES = {
+    "text/plain": "text",
+    "text/html": "html",
+    "text/markdown": "markdown",
+    "text/latex": "latex",
+    "image/svg+xml": "svg",
+    "image/png": "png",
+    "image/jpeg": "jpeg",
+    "application/pdf": "pdf",
+    "application/javascript": "javascript",
+    "application/json": "json",
+    "application/x-e2b-data+json": "data",
+    "application/x-e2b-chart+json": "chart",
+}
 
 
 @dataclass
@@ -114,7 +130,7 @@ async def execute(request: web.Request) -> web.StreamResponse:
         timeout=request[TENANT].policy.limits["timeout"],
     )
     if context.language == "python":
-        launch = replace(launch, env={**launch.env, "FUMEHOOD_FORMATS": _formats()})
+        launch = replace(launch, env={**launch.env, "FUMEHOOD_FORMATS": _formats_driver()})
     entrance = await access.entrance_of(request)
     cell = processes.StartCell(_CELL, context.name, launch, followable=True)
     response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
@@ -170,7 +186,7 @@ def _language(body: dict[str, Any]) -> str:
 
 
 @cache
-def _formats() -> str:
+def _formats_driver() -> str:
     return resources.files("fumehood").joinpath("guest/drivers/e2b_formats.py").read_text()
 
 
@@ -190,10 +206,10 @@ async def _run(
                 yield line
         result = await entrance.perform(processes.Wait(_CELL))
         entrance.tell(processes.Forget(_CELL))
-        for line in results.lines(result):
+        for line in lines(result):
             yield line
     except FumehoodError as error:
-        yield results.error_line(type(error).__name__, str(error))
+        yield error_line(type(error).__name__, str(error))
     yield {"type": "end_of_execution"}
 
 
@@ -224,3 +240,43 @@ async def _output(entrance: Entrance) -> AsyncGenerator[Line, None]:
                     yield {"type": name, "text": text, "timestamp": time.time_ns()}
     finally:
         entrance.tell(processes.DropReader(_CELL, "e2b"))
+
+
+def lines(result: Result) -> Iterator[dict[str, Any]]:
+    # A value with rich formats has been displayed, and is the last display with its text.
+    texts = [it for it in result.displays if "text/plain" in it.formats]
+    same = [it for it in texts if it.formats["text/plain"] == result.value]
+    main = same[-1] if same and len(same[-1].formats) > 1 else None
+    value = {} if result.value is None else {"text": Text(_unquoted(result.value))}
+    for display in result.displays:
+        formats = _formats(display) | (value if display is main else {})
+        yield {"type": "result", "is_main_result": display is main, **formats}
+    if value and not main:
+        yield {"type": "result", "is_main_result": True, **value}
+    if error := result.error:
+        yield error_line(error.name, error.message, error.traceback)
+    elif result.exit_code:
+        yield error_line("ExitCode", str(result.exit_code), f"ExitCode: {result.exit_code}\n")
+
+
+def error_line(name: str, value: str, traceback: str = "") -> dict[str, Any]:
+    return {"type": "error", "name": name, "value": Text(value), "traceback": Text(traceback)}
+
+
+def _formats(display: Display) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for mime, data in display.formats.items():
+        value: Any = Base64(data) if isinstance(data, bytes) else Text(data)
+        with suppress(FumehoodError):  # JSON that is broken, or over our limits, is left out.
+            if isinstance(data, str) and mime.endswith(("/json", "+json")):
+                value = bodies.parse_json(f'{{"it":{data}}}'.encode())["it"]
+            if mime in _NAMES:
+                found[_NAMES[mime]] = value
+            else:
+                found.setdefault("extra", {})[mime] = value
+    return found
+
+
+def _unquoted(text: str) -> str:
+    """E2B gives a string's text without its quotes."""
+    return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text

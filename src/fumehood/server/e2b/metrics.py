@@ -17,13 +17,15 @@ _SHORTEST_SPAN = 0.1
 
 
 class History:
+    """The latest samples of one run of a sandbox."""
+
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
         self._samples: deque[dict[str, Any]] = deque(maxlen=_KEPT)
         self._last: tuple[float, float] | None = None
         self._turn = asyncio.Lock()
         self._sampler = asyncio.create_task(self._keep_sampling())
-        supervisor.link.after_end(self._stop)
+        supervisor.guest.after_end(self._stop)
 
     async def read(self) -> list[dict[str, Any]]:
         await self._sample()
@@ -33,7 +35,7 @@ class History:
         self._sampler.cancel()
 
     async def _keep_sampling(self) -> None:
-        while self._supervisor.link.alive:
+        while self._supervisor.guest.alive:
             await asyncio.sleep(_EVERY_SECONDS)
             with suppress(FumehoodError, OSError):
                 await self._sample()
@@ -44,7 +46,7 @@ class History:
             if supervisor.paused or (self._last and time.monotonic() - self._last[0] < 1):
                 return
             if not self._last:  # A rate needs two readings.
-                usage = await supervisor.link.boundary.usage()
+                usage = await supervisor.guest.boundary.usage()
                 before = time.monotonic(), usage.cpu_time or 0.0
                 await asyncio.sleep(_SHORTEST_SPAN)
             then, spent = self._last or before

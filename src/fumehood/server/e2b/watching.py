@@ -123,7 +123,7 @@ class Watchers(dict[str, Watcher]):
     def __init__(self, supervisor: Supervisor) -> None:
         super().__init__()
         self._supervisor = supervisor
-        supervisor.link.after_end(self._close_all)
+        supervisor.guest.after_end(self._close_all)
 
     async def add(self, message: Message) -> str:
         path = path_in(message)
@@ -134,7 +134,7 @@ class Watchers(dict[str, Watcher]):
         id = secrets.token_hex(8)
         watcher = self[id] = Watcher(self._supervisor, path, message)
         try:
-            with self._supervisor.link.patience():
+            with self._supervisor.guest.patience():
                 await watcher.wait_until_ready()
         except BaseException:
             self.pop(id).close()
@@ -148,7 +148,7 @@ class Watchers(dict[str, Watcher]):
 
     def _close_all(self) -> None:
         for watcher in self.values():
-            watcher.close(self._supervisor.link.gone())
+            watcher.close(self._supervisor.guest.gone())
 
 
 @routes.unary("CreateWatcher")

@@ -32,6 +32,8 @@ def give_up(reason: str) -> NoReturn:
 
 
 class Leases:
+    """Which replica has which key, as far as this one knows."""
+
     def __init__(self, cluster: Cluster, address: str) -> None:
         self.identity = f"fumehood-replica-{secrets.token_hex(8)}"
         self.peers: dict[str, str] = {}

@@ -34,6 +34,8 @@ class Unreached(Exception):
 
 
 class Peers:
+    """The way to the other replicas."""
+
     def __init__(self, identity: bytes, folder: Path) -> None:
         self.server_context = _context(ssl.PROTOCOL_TLS_SERVER, identity, folder)
         client_context = _context(ssl.PROTOCOL_TLS_CLIENT, identity, folder)

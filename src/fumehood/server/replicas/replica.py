@@ -54,6 +54,8 @@ async def connected(
 
 
 class Replica:
+    """This server, as one of several that share the keys."""
+
     def __init__(
         self, keys: FollowedKeys, store: SharedStore, leases: Leases, others: peers.Peers
     ) -> None:

@@ -49,6 +49,8 @@ class _Entry:
 
 
 class SharedStore:
+    """The records of named sandboxes, where every replica can read them."""
+
     def __init__(self, folder: Path, state: Cluster, sandboxes: Cluster, leases: Leases) -> None:
         self.folder = folder
         self._state = state

@@ -19,6 +19,8 @@ from fumehood import home, locks
 
 
 class Entry:
+    """One environment in the cache."""
+
     def __init__(self, key: str) -> None:
         self._folder = home.packages_folder() / key
 

@@ -11,15 +11,17 @@ from fumehood import home
 from fumehood.backends import launch
 from fumehood.errors import ConfigError
 from fumehood.options.mounts import PACKAGE_FOLDERS
-from fumehood.supervisor.link import HELLO_SECONDS, Link
+from fumehood.supervisor.guest_connection import HELLO_SECONDS, GuestConnection
 from fumehood.wire.channels import ChannelClosed
 
 _ZIPS = "pip-v1"
 
 
 class Installing:
-    def __init__(self, link: Link, has_environment: bool) -> None:
-        self._link = link
+    """Readies one sandbox to use and to install packages."""
+
+    def __init__(self, guest: GuestConnection, has_environment: bool) -> None:
+        self._guest = guest
         self._has_environment = has_environment
         self._sites = [PACKAGE_FOLDERS["python"]] if has_environment else []
         self._found_pip: bool | None = None
@@ -32,7 +34,7 @@ class Installing:
                 commands = [f"{site}/bin" for site in self._sites]
                 if self._has_environment:
                     commands.append(f"{PACKAGE_FOLDERS['node_modules']}/.bin")
-                reply = await self._link.call(
+                reply = await self._guest.call(
                     "packages.prepare", sites=self._sites, commands=commands
                 )
                 self._found_pip = bool(reply.get("has_pip"))
@@ -47,19 +49,19 @@ class Installing:
 
     async def preload(self, modules: tuple[str, ...]) -> None:
         """In this sandbox alone. A native template has powers that no package may have."""
-        with self._link.channel("packages.preload", sites=self._sites, modules=modules) as channel:
-            with self._link.patience(HELLO_SECONDS):
+        with self._guest.channel("packages.preload", sites=self._sites, modules=modules) as channel:
+            with self._guest.patience(HELLO_SECONDS):
                 await channel.receive()
-            failed = (await self._link.reply(channel)).get("failed")
+            failed = (await self._guest.reply(channel)).get("failed")
         if isinstance(failed, dict):
             raise ConfigError(launch.preload_failure(failed.get("module"), failed.get("message")))
 
     async def _add_pip(self, archive: bytes) -> None:
-        with self._link.channel("packages.add_pip") as channel:
-            with suppress(ChannelClosed), self._link.patience():
+        with self._guest.channel("packages.add_pip") as channel:
+            with suppress(ChannelClosed), self._guest.patience():
                 await channel.send(archive)
             channel.end()
-            await self._link.reply(channel)
+            await self._guest.reply(channel)
 
 
 def _pip_zip() -> bytes:

@@ -24,6 +24,7 @@ from fumehood.errors import (
     SandboxPaused,
 )
 from fumehood.supervisor.clock import Clock
+from fumehood.tasks import Tasks
 from fumehood.wire import frames
 from fumehood.wire.channels import Channel, ChannelClosed, Switch
 
@@ -49,17 +50,11 @@ Service = Callable[[Channel, dict[str, Any]], None]
 Saving = Callable[[], Coroutine[Any, Any, None]]
 
 _T = TypeVar("_T")
-_tasks: set[asyncio.Task[Any]] = set()
+_tasks = Tasks()
 _unnoticed = ContextVar("unnoticed", default=False)
 
 
-def _keep(task: asyncio.Task[Any]) -> None:
-    """The loop holds only weak references to tasks."""
-    _tasks.add(task)
-    task.add_done_callback(_tasks.discard)
-
-
-class Link:
+class GuestConnection:
     """The host's end of one guest's stream. The boundary lives for as long as it does."""
 
     def __init__(self, boundary: Boundary) -> None:
@@ -71,7 +66,7 @@ class Link:
         """Saves the sandbox's work if it ends by anything but `close`."""
         self.kept: str | None = None
         """The id that the work was saved under."""
-        self.remains: asyncio.Task[Link | None] | None = None
+        self.remains: asyncio.Task[GuestConnection | None] | None = None
         """After a sudden end, a sandbox that has its files, and lasts until they are saved."""
         self.untouched = True
         """Whether nothing has been asked of the guest yet."""
@@ -95,8 +90,7 @@ class Link:
         self._clean_ups: list[Callable[[], object]] = []
         self._silent_beats = 0
         self._heartbeat = self.loop.call_later(HEARTBEAT_SECONDS, self._beat)
-        self._life = self.loop.create_task(self._live())
-        _keep(self._life)
+        self._life = _tasks.start(self._live())
 
     @property
     def alive(self) -> bool:
@@ -207,7 +201,7 @@ class Link:
             with suppress(FumehoodError, OSError):
                 await self.call(op, **arguments)
 
-        _keep(self.loop.create_task(call_quietly()))
+        _tasks.start(call_quietly())
 
     @contextmanager
     def channel(self, op: str, **arguments: object) -> Iterator[Channel]:
@@ -255,7 +249,7 @@ class Link:
             self.abort(ending)
         elif self.alive and not self._winding_down:
             self._winding_down = ending
-            _keep(self.loop.create_task(self._save_and_abort(self.before_end, ending)))
+            _tasks.start(self._save_and_abort(self.before_end, ending))
 
     def abort(self, ending: Ending = CLOSED) -> None:
         """Fail every call now, and start to destroy the sandbox."""
@@ -291,28 +285,26 @@ class Link:
         finally:
             self.abort(ending)
 
-    async def _reopen(self) -> "Link | None":
+    async def _reopen(self) -> "GuestConnection | None":
         with suppress(FumehoodError):
             if boundary := await self.boundary.reopen():
-                link = Link(boundary)
-                link._winding_down = self.ending
+                guest = GuestConnection(boundary)
+                guest._winding_down = self.ending
                 with suppress(FumehoodError):  # Its calls then fail.
-                    await link.greet()
-                return link
+                    await guest.greet()
+                return guest
         return None
 
     async def _save_remains(self, save: Saving) -> None:
         try:
             await save()
         finally:
-            if self.remains and (link := await self.remains):
-                link.abort()
-                await link.close()
+            if self.remains and (guest := await self.remains):
+                guest.abort()
+                await guest.close()
 
     async def see_through(self, change: Coroutine[Any, Any, _T]) -> _T:
-        task = self.loop.create_task(change)
-        _keep(task)
-        return await asyncio.shield(task)
+        return await asyncio.shield(_tasks.start(change))
 
     async def _pause(self) -> bool:
         async with self._pausing:
@@ -362,8 +354,7 @@ class Link:
         if self.before_end and self.ending is not CLOSED:
             if not self._winding_down:
                 self.remains = self.loop.create_task(self._reopen())
-            self._saving = self.loop.create_task(self._save_remains(self.before_end))
-            _keep(self._saving)
+            self._saving = _tasks.start(self._save_remains(self.before_end))
         self._heartbeat.cancel()
         for pump in pumps:
             pump.cancel()
