@@ -29,6 +29,8 @@ class Entry:
 
 
 class AttemptLog:
+    """The latest `KEPT` entries, and whoever watches for new ones."""
+
     def __init__(self) -> None:
         self.watchers: list[Callable[[Entry], object]] = []
         """Each is given every entry once it is decided, and must neither block nor raise."""

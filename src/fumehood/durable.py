@@ -8,19 +8,19 @@ from pathlib import Path
 
 
 @contextmanager
-def drafted(place: Path, draft: Path | None = None, *, flush: bool = True) -> Iterator[Path]:
-    """A free path, at which to make a file or a folder. It becomes `place`, or is removed.
+def drafted(target: Path, draft: Path | None = None, *, flush: bool = True) -> Iterator[Path]:
+    """A free path, at which to make a file or a folder. It becomes `target`, or is removed.
 
     With `flush` it also outlasts a power cut. Of a folder, that covers one level.
     """
-    draft = draft or place.with_name(f".{os.urandom(8).hex()}.draft")
+    draft = draft or target.with_name(f".{os.urandom(8).hex()}.draft")
     try:
         yield draft
         if flush:
             sync(*(draft.iterdir() if draft.is_dir() else ()), draft)
-        draft.replace(place)
+        draft.replace(target)
         if flush:
-            sync(place.parent)
+            sync(target.parent)
     finally:
         if draft.is_dir():
             shutil.rmtree(draft, ignore_errors=True)
@@ -28,8 +28,8 @@ def drafted(place: Path, draft: Path | None = None, *, flush: bool = True) -> It
             draft.unlink(missing_ok=True)
 
 
-def replace(place: Path, data: bytes, *, flush: bool = True) -> None:
-    with drafted(place, flush=flush) as draft:
+def replace(target: Path, data: bytes, *, flush: bool = True) -> None:
+    with drafted(target, flush=flush) as draft:
         create(draft, [data])
 
 

@@ -35,6 +35,8 @@ class Text(Long):
 
 
 class Base64(Long):
+    """Bytes, written as a string of base64."""
+
     def __init__(self, data: bytes) -> None:
         self._data = data
         self.size = len(data)

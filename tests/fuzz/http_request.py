@@ -8,8 +8,7 @@ from urllib.parse import unquote, urljoin, urlsplit
 import h11
 
 from fumehood.firewall import messages, paths
-from fumehood.firewall.policy import Policy
-from fumehood.firewall.refusal import Refusal
+from fumehood.firewall.policy import Policy, Refusal
 
 COVERS = ["firewall.paths", "firewall.messages"]
 _HOST = "example.com"

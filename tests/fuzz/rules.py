@@ -9,8 +9,7 @@ from fuzz._inputs import assert_one_line
 from fumehood import ConfigError
 from fumehood.firewall.policy import Policy
 from fumehood.options import network_rules, parse_option
-from fumehood.options.network_addresses import closed_block, destination
-from fumehood.options.network_hosts import address_of, canonical_host
+from fumehood.options.network_hosts import address_of, canonical_host, closed_block, destination
 
 COVERS = [f"options.network_{it}" for it in ("rules", "hosts", "addresses")] + ["firewall.policy"]
 SEEDS = [

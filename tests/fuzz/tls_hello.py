@@ -8,9 +8,9 @@ import ssl
 
 from fuzz._inputs import damaged, fitting, lines, pieces, raw, rows, unsigned
 
-from fumehood.firewall import sniff
+from fumehood.firewall import connection
 
-COVERS = ["firewall.sniff"]
+COVERS = ["firewall.connection"]
 _USUAL = [[10, "\0\2\0\x17"], [13, "\0\2\4\3"], [16, "\0\3\2h2"], [21, "\0\0"]]
 SEEDS = [
     lines(["name", "example.com"], *_USUAL),
@@ -26,7 +26,7 @@ def check(data):
     opening = _opening(list(rows(data)))
     if not opening:
         return False
-    kind, late = sniff.protocol(opening), sniff.LateOpening()
+    kind, late = connection.protocol_of(opening), connection.LateOpening()
     if kind in ("tls", "http") and len(opening) < 2048:
         assert any(late.turns_out_web(piece) for piece in pieces(opening, data))
     name = _by_us([opening])
@@ -37,7 +37,7 @@ def check(data):
 
 
 def _by_us(arrivals):
-    hello = sniff.Hello()
+    hello = connection.Hello()
     try:
         return next((it for it in map(hello.feed, arrivals) if it is not None), None)
     except ValueError:

@@ -7,7 +7,7 @@ import pytest
 from docker_engine import docker
 
 import fumehood
-from fumehood.backends.docker import lent
+from fumehood.backends.docker import fallback
 from fumehood.backends.docker.images import our_image
 
 pytestmark = pytest.mark.backends("docker", "gvisor")
@@ -108,7 +108,7 @@ def test_an_image_whose_python_is_missing_or_unfit_is_lent_ours(
 @pytest.mark.backends("docker")
 async def test_a_missing_volume_is_filled_by_two_at_once(options, testbed, monkeypatch):
     name = f"fumehood-test-{uuid.uuid4().hex}"
-    monkeypatch.setattr(lent, "volume_name", lambda: name)
+    monkeypatch.setattr(fallback, "volume_name", lambda: name)
     keywords = {**options, "image": testbed("BUSYBOX_IMAGE")}
     boxes = await asyncio.gather(*(fumehood.AsyncSandbox(**keywords).start() for _ in range(2)))
     for box in boxes:

@@ -6,6 +6,7 @@ import signal
 import stat
 import sys
 import venv
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -54,6 +55,14 @@ def test_racing_clients_get_one_daemon_and_one_sandbox(home, tmp_path):
     assert [it.state for it in fumehood.list_sandboxes()] == ["stopped"]
     assert daemon_of(home) is None
     assert (home / "state/holder/log").read_text() == ""
+
+
+def test_each_sandbox_follows_the_index_of_its_own_client(home, monkeypatch):
+    with ExitStack() as stack:
+        for name in ("first", "second"):  # The first keeps the daemon, which it started, alive.
+            monkeypatch.setenv("PIP_INDEX_URL", index := f"https://{name}.example.com/simple")
+            box = stack.enter_context(Sandbox.open(name, allow=["@pip"]))
+            assert box.exec("echo $PIP_INDEX_URL").stdout == f"{index}\n"
 
 
 @pytest.mark.slow

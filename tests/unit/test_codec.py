@@ -135,8 +135,9 @@ def test_a_newer_version_is_refused():
 def test_internal_fields_stay_at_home():
     internal = {field.name for field in fields(Options)} - {*codec.NAMES, "asked", "engine"}
     internal -= {"python"}  # The holder needs it, and a server ignores it.
-    options = replace(Options(), **dict.fromkeys(internal - {"provider_keys"}, "canary"))
+    options = replace(Options(), **dict.fromkeys(internal - {"provider_keys", "routing"}, "canary"))
     assert "canary" not in json.dumps([codec.to_wire(options), codec.to_stored(options)])
-    with_key = replace(options, provider_keys={"https://api.example.com": "canary"})
-    assert "canary" in json.dumps(codec.to_wire(with_key))  # The daemon needs it.
-    assert "canary" not in json.dumps(codec.to_stored(with_key))
+    for name in ("provider_keys", "routing"):
+        held = replace(options, **{name: {"name": "canary"}})
+        assert "canary" in json.dumps(codec.to_wire(held))  # The daemon needs it.
+        assert "canary" not in json.dumps(codec.to_stored(held))

@@ -11,7 +11,7 @@ import pytest
 import zstandard
 from network_servers import CODINGS, STORED
 
-from fumehood.firewall.refusal import Refusal
+from fumehood.firewall.policy import Refusal
 from fumehood.firewall.reply import Reply
 
 KEY = b"sk-test-0123456789abcdef"

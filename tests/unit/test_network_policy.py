@@ -14,12 +14,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fumehood import ConfigError, Credential
-from fumehood.firewall import dial, paths, presets, sniff, tls, trust
+from fumehood.firewall import connection, dial, paths, presets, tls, trust
 from fumehood.firewall.authority import Authority
-from fumehood.firewall.ceiling import CappedPolicy
 from fumehood.firewall.masking import Masker, Secrets
 from fumehood.firewall.pipes import PacedPipe, SocketPipe
-from fumehood.firewall.policy import Policy
+from fumehood.firewall.policy import CappedPolicy, Policy
 from fumehood.firewall.turns import STEP, TURN, Turns
 from fumehood.options import parse_option, resolve
 from fumehood.options.network_hosts import canonical_host
@@ -214,23 +213,23 @@ def test_the_server_name_is_found_across_records(size):
     hello = outgoing.read()[5:]
     parts = [hello[start : start + size] for start in range(0, len(hello), size)]
     records = b"".join(b"\x16\x03\x01" + len(part).to_bytes(2) + part for part in parts)
-    reader = sniff.Hello()
+    reader = connection.Hello()
     names = [reader.feed(records[start : start + 1]) for start in range(len(records))]
     assert (set(names[:-1]), names[-1], reader.opening) == ({None}, "a.test", records)
 
 
 def test_http_that_starts_slowly_or_oddly_is_noticed():
-    watch = sniff.LateOpening()
+    watch = connection.LateOpening()
     pieces = [b"\r\nget /", b"x" * 100_000, b" HTTP/1", b".1\r\n"]
     assert [watch.turns_out_web(piece) for piece in pieces] == [False, False, False, True]
-    assert not sniff.LateOpening().turns_out_web(b"GET key\r\n")
+    assert not connection.LateOpening().turns_out_web(b"GET key\r\n")
 
 
 @pytest.mark.parametrize("ending", [b"1" + b" " * 99, b"0" * 99 + b"1"])
 def test_a_padded_version_is_still_http(ending):
     line = b"GET /%s HTTP/1.%s" % (b"x" * 40, ending)
-    watch = sniff.LateOpening()
-    assert sniff.protocol(line + b"\r\n") == "http"
+    watch = connection.LateOpening()
+    assert connection.protocol_of(line + b"\r\n") == "http"
     assert [watch.turns_out_web(piece) for piece in (line, b"\r\n")] == [False, True]
 
 

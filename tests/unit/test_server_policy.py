@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from fumehood import ConfigError, Credential, PolicyDenied
 from fumehood.attempts import AttemptLog
-from fumehood.firewall.ceiling import CappedPolicy
 from fumehood.firewall.gate import Gate
+from fumehood.firewall.policy import CappedPolicy
 from fumehood.firewall.policy import Policy as Firewall
 from fumehood.manager import codec
 from fumehood.options import Options, parse_option, python, remote, resolve
@@ -169,6 +169,10 @@ def test_an_option_that_is_not_listed_is_closed():
     for name, value in {"storage": "ab", "workspace": "/", "granted_images": ("x",)}.items():
         with pytest.raises(PolicyDenied, match=name):
             policy_of().vet_options(Options(**{name: value}))
+    routed = Options(routing={"https_proxy": "http://proxy.example.com"})
+    with pytest.raises(PolicyDenied, match="routing"):
+        policy_of().vet_options(routed)
+    assert policy_of().enforce(routed).routing is None
     assert policy_of().vet_options(Options(owner="other", backend="remote")).owner == "k"
 
 

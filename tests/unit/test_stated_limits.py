@@ -13,10 +13,9 @@ from fuzz._inputs import lines
 
 from fumehood import ConfigError, Credential, PolicyDenied, Script, Tokens, verify_token
 from fumehood.client import commands
-from fumehood.firewall import messages, paths, sniff
-from fumehood.firewall.policy import Policy
-from fumehood.firewall.refusal import Refusal
-from fumehood.manager import codec, member
+from fumehood.firewall import connection, messages, paths
+from fumehood.firewall.policy import Policy, Refusal
+from fumehood.manager import codec, managed
 from fumehood.options import network_rules, packages, parse_option, resolve
 from fumehood.options.network_hosts import canonical_host
 from fumehood.rpc import line
@@ -92,7 +91,7 @@ def hello(size):
     """In four records, each with a header of five bytes."""
     opening = tls_hello._opening([[21, "\0" * (size - 71)]])
     assert len(opening) == size
-    return sniff.Hello().feed(opening)
+    return connection.Hello().feed(opening)
 
 
 def tree_record(depth=1, name=1, target=1):
@@ -148,7 +147,11 @@ OTHERS = {
         lambda seconds: Tokens(SECRET, audience="a", lifetime=seconds),
         ConfigError,
     ),
-    "kept with a sandbox": (M, lambda it: member.checked_extra({"a": "a" * (it - 9)}), ConfigError),
+    "kept with a sandbox": (
+        M,
+        lambda it: managed.checked_extra({"a": "a" * (it - 9)}),
+        ConfigError,
+    ),
     "sent hooks": (32, sent_hooks, ConfigError),
     "host name": (253, lambda length: canonical_host(host_name(length)), ValueError),
     "request head": (64 * K, request, Refusal),

@@ -21,9 +21,8 @@ from fumehood.wire.frames import ProtocolError
 from fumehood.workspace import comparison, store
 from fumehood.workspace.apply import apply, undo
 from fumehood.workspace.changes import Edit
-from fumehood.workspace.hunks import hunks
 from fumehood.workspace.ignored import Ignored
-from fumehood.workspace.patch import patch
+from fumehood.workspace.patch import hunks, patch
 from fumehood.workspace.target import Target
 
 

@@ -33,6 +33,8 @@ _HEADER = struct.Struct(">BI")
 
 
 class ConnectError(FumehoodError):
+    """A failed call, with one of the codes of `STATUSES`."""
+
     def __init__(self, code: str, message: str) -> None:
         super().__init__(message)
         self.code = code

@@ -64,6 +64,8 @@ async def forget(ids: list[str]) -> None:
 
 
 class LocalEngine:
+    """A Docker engine, as a source of images for the cache."""
+
     def __init__(self, endpoint: str | None = None) -> None:
         self._endpoint = endpoint
 

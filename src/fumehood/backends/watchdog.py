@@ -14,6 +14,8 @@ _pipes: set[int] = set()
 
 
 class Watchdog:
+    """One waiting process. `dismiss` ends it without the call."""
+
     def __init__(
         self, function: Callable[..., None], *words: str, keep: Sequence[int] = ()
     ) -> None:

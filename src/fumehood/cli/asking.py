@@ -25,6 +25,8 @@ _CLEAN_LINE = "\x1b[0m\x1b[?25h\r\n\x1b[J"
 
 
 class Asker:
+    """Puts the firewall's questions to the user."""
+
     def __init__(self, turns: Sequence[threading.Lock]) -> None:
         """`turns` are held by whoever passes the code's input or output."""
         self.is_wanted: Callable[[], bool] = lambda: True

@@ -33,6 +33,8 @@ class Failed(Exception):
 
 @dataclasses.dataclass
 class Step:
+    """The outcome of one step."""
+
     name: str
     ok: bool
     seconds: float

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from fumehood.cli import tables
+from fumehood.cli import terminal
 from fumehood.cli.filters import Filters, filter_flags
 from fumehood.cli.flags import json_flag
 from fumehood.cli.naming import Site, place_flags, print_json, print_lines
@@ -40,11 +40,11 @@ def command(everything: bool, quiet: bool, as_json: bool, **flags: Any) -> None:
                 it.name,
                 it.state,
                 it.backend,
-                tables.when(it.created),
+                terminal.when(it.created),
                 ",".join(f"{name}={text}" for name, text in it.labels.items()),
             )
             for it in shown
         )
-        print_lines(tables.table(_HEADING, rows))
+        print_lines(terminal.table(_HEADING, rows))
         if len(shown) < len(found) and os.isatty(1):
             say(f"and {len(found) - len(shown)} stopped; -a lists them")

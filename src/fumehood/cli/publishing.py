@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 
 class Publication(NamedTuple):
+    """An address of the host, and the sandbox's port that it leads to."""
+
     host: str
     host_port: int
     port: int

@@ -9,8 +9,7 @@ from fumehood.cli.terminal import say
 from fumehood.errors import ConfigError
 from fumehood.firewall import presets
 from fumehood.firewall.policy import Policy
-from fumehood.options import Options, network_rules
-from fumehood.options import network_addresses as addresses
+from fumehood.options import Options, network_hosts, network_rules
 from fumehood.options.network_hosts import authority
 from fumehood.result import Attempt
 
@@ -65,7 +64,7 @@ def closed_kind(rule: str) -> str | None:
     parsed = network_rules.parse(rule)
     if parsed.host == "localhost":
         return "a loopback"
-    closed = addresses.closed_block(parsed.range.network_address) if parsed.range else None
+    closed = network_hosts.closed_block(parsed.range.network_address) if parsed.range else None
     return closed[1] if closed else None
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from fumehood.cli import naming, tables
+from fumehood.cli import naming, terminal
 from fumehood.cli.flags import completer, json_flag
 from fumehood.cli.naming import Site, place_flags
 from fumehood.cli.terminal import write_all
@@ -73,7 +73,7 @@ def ls(name: str | None, quiet: bool, as_json: bool, **flags: Any) -> None:
     elif quiet:
         naming.print_lines(it.id for it in found)
     else:
-        naming.print_lines(tables.table(_HEADING, map(_row, found)))
+        naming.print_lines(terminal.table(_HEADING, map(_row, found)))
 
 
 @place_flags
@@ -203,8 +203,8 @@ def _row(it: Snapshot) -> tuple[str, ...]:
         it.id,
         it.name or "-",
         it.source or "-",
-        tables.when(it.created),
-        tables.size(it.size),
+        terminal.when(it.created),
+        terminal.size(it.size),
         str(it.files),
-        "-" if it.expires is None else tables.when(it.expires),
+        "-" if it.expires is None else terminal.when(it.expires),
     )

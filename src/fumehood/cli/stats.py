@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from fumehood.cli import naming, tables
+from fumehood.cli import naming, terminal
 from fumehood.cli.filters import Filters, filter_flags
 from fumehood.cli.flags import completer, json_flag
 from fumehood.cli.terminal import write_all
@@ -56,7 +56,7 @@ def command(names: tuple[str, ...], no_stream: bool, as_json: bool, **flags: Any
                 exit_code, samples = meter.read(wanted, must_exist=bool(given))
             if is_live and not exit_code:
                 write_all(1, _CLEAR)
-            naming.print_lines(tables.table(_HEADING, map(meter.row, samples)))
+            naming.print_lines(terminal.table(_HEADING, map(meter.row, samples)))
             if exit_code or not is_live:
                 return exit_code
             time.sleep(_EVERY_SECONDS)
@@ -92,8 +92,8 @@ class _Meter:
             sample["state"],
             "-" if share is None else f"{share:.0%}",
             "-" if seconds is None else f"{seconds:.2f} s",
-            f"{tables.size(sample['memory'])} / {tables.size(sample['memory_limit'])}",
-            f"{tables.size(sample['disk'])} / {tables.size(sample['disk_limit'])}",
+            f"{terminal.size(sample['memory'])} / {terminal.size(sample['memory_limit'])}",
+            f"{terminal.size(sample['disk'])} / {terminal.size(sample['disk_limit'])}",
             "-" if sample["processes"] is None else str(sample["processes"]),
         )
 

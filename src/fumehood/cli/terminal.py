@@ -5,12 +5,17 @@ import contextlib
 import os
 import re
 import select
+import time
+from collections.abc import Iterable, Sequence
 
 # Colours, erasing a line, moving the cursor a little and hiding it: what progress bars need.
 # The rest can set the clipboard or the title, or make the terminal type an answer.
 _HARMLESS = r"\x1b\[(?:[0-9;:]{0,64}m|[0-9]{0,3}[A-DGK]|\?25[hl])"
 _CONTROL = rf"({_HARMLESS})|[\x00-\x06\x0b\x0c\x0e-\x1f\x7f-\x9f]"
 _UNFINISHED = r"\x1b(?:\[[0-9;:?]{0,64})?\Z"
+
+_LONGEST_CELL = 120
+_SPANS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
 
 
 def printable(text: str) -> str:
@@ -62,3 +67,31 @@ class Output:
         text = re.sub(_CONTROL, lambda found: found[1] or f"\\x{ord(found[0]):02x}", text)
         self._styled |= "\x1b" in text
         return text.encode()
+
+
+def table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
+    cells = [heading, *([_cell(text) for text in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def size(count: float | None) -> str:
+    if count is None:
+        return "-"
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.{0 if unit == 'B' else 1}f} {unit}"
+        count /= 1024
+    return f"{count:.1f} TiB"
+
+
+def when(moment: float) -> str:
+    """Such as `5m ago` or `in 29d`."""
+    ago = time.time() - moment
+    span = next((f"{abs(ago) // it:.0f}{unit}" for unit, it in _SPANS if abs(ago) >= it), None)
+    return "now" if span is None else f"{span} ago" if ago > 0 else f"in {span}"
+
+
+def _cell(text: str) -> str:
+    shown = printable(text[: _LONGEST_CELL + 1])
+    return shown if len(shown) <= _LONGEST_CELL else f"{shown[: _LONGEST_CELL - 3]}..."

@@ -37,6 +37,7 @@ _KEPT = r"""(?xi) PATH | HOME | USER | LOGNAME | LANG | LC_\w+ | TZ | LD_LIBRARY
     | UV_(DEFAULT_INDEX|INDEX|(EXTRA_)?INDEX_URL)
 """
 _ROUTES = r"(?i)(HTTPS?|ALL)_PROXY|(PIP|UV)_\w*INDEX(_URL)?|NPM_CONFIG_REGISTRY"
+_ROUTING = r"(?i)\w+_PROXY|PIP_|UV_|NPM_|XDG_CONFIG_HOME"
 _START_SECONDS = 180.0
 _LONGEST_LOG = 1 << 20
 
@@ -58,7 +59,8 @@ def is_running() -> bool:
 
 def _prepare(options: Options) -> Options:
     """Do what depends on this process's environment, which the daemon does not have."""
-    options = replace(options, python=python.ours())
+    routing = {name: it for name, it in _kept_variables().items() if re.match(_ROUTING, name)}
+    options = replace(options, python=python.ours(), routing=routing)
     if options.allow or options.packages or options.image:
         _warn_of_logins()
     if options.has_mounts:
@@ -144,12 +146,16 @@ def _start(folder: Path) -> None:
 
 
 def _environment(folder: Path) -> dict[str, str]:
-    kept = {
+    home = {"FUMEHOOD_HOME": str(folder.parents[1])} if os.getenv("FUMEHOOD_HOME") else {}
+    return _kept_variables() | home
+
+
+def _kept_variables() -> dict[str, str]:
+    return {
         name: value
         for name, value in os.environ.items()
         if re.fullmatch(_KEPT, name) and not _has_login(name)
     }
-    return kept | ({"FUMEHOOD_HOME": str(folder.parents[1])} if os.getenv("FUMEHOOD_HOME") else {})
 
 
 def _after_fork() -> None:

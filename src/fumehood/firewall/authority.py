@@ -20,6 +20,8 @@ _LIFE = 397 * _DAY  # The longest that every client accepts.
 
 
 class Authority:
+    """Issues certificates for the hosts whose TLS the firewall opens."""
+
     def __init__(self) -> None:
         self._key = ec.generate_private_key(ec.SECP256R1())
         self._server_key = ec.generate_private_key(ec.SECP256R1())

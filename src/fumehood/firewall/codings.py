@@ -16,6 +16,8 @@ _ZSTD_STEP = 128  # Its output cannot be capped, and four bytes can stand for 12
 
 
 class Decoder(ABC):
+    """Expands one compressed body."""
+
     has_large_window = True
     unread = 0
     """How many of the last bytes that it was fed may say more than it has given out."""

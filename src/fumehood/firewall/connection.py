@@ -10,14 +10,14 @@ which. Then the client's first bytes decide:
 
 import asyncio
 import logging
+import re
 import ssl
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
-from fumehood.firewall import relay, sniff
+from fumehood.firewall import relay
 from fumehood.firewall.pipes import ChannelPipe, Filter, Pipe, splice
-from fumehood.firewall.policy import WEB_PORTS
-from fumehood.firewall.refusal import Refusal
+from fumehood.firewall.policy import WEB_PORTS, Refusal
 from fumehood.firewall.route import Route
 from fumehood.firewall.tls import TlsPipe
 from fumehood.firewall.turns import TURN
@@ -32,8 +32,23 @@ _OPENING_SECONDS = 0.25  # For the rest of an opening that could be HTTP's, and 
 _LINGER_SECONDS = 2.0
 _DRAIN_SECONDS = 10.0
 
+Protocol = Literal["tls", "http", "other"]
+
+LONGEST_OPENING = 64 << 10
+ACCESS_DENIED = b"\x15\x03\x03\x00\x02\x02\x31"  # A fatal TLS alert.
+
+_SURELY_HTTP = 2048  # A line that has looked like a request for this long is taken for one.
+_HANDSHAKE = 0x16
+_CLIENT_HELLO = 1
+_SERVER_NAME = 0
+_HTTP2_PREFACE = b"PRI * HTTP/2.0"
+_ENDS_LIKE_HTTP = re.compile(rb"(?i)\sHTTP/[0-9.]+\s*$")
+_STARTS_LIKE_HTTP = re.compile(rb"[A-Z]{0,20}|[A-Z]{3,20} ([/*h][ -~]*\r?)?")
+
 
 class Connection:
+    """Finds out what a client speaks, and has it decided on and carried."""
+
     def __init__(self, gate: "Gate", channel: Channel, place: tuple[str, int] | None) -> None:
         self._gate = gate
         self._channel = channel
@@ -130,7 +145,7 @@ class Connection:
         policy, host, port = self._gate.policy, self._route.host, self._route.port
         return policy.checks_requests(host, port) or policy.has_credential(host, port)
 
-    async def _protocol(self) -> sniff.Protocol:
+    async def _protocol(self) -> Protocol:
         route, client = self._route, self._client
         only_web = self._gate.policy.checks_requests(route.host, route.port)
         # On 80 no server speaks first, and the host's proxy may refuse a tunnel there.
@@ -143,7 +158,7 @@ class Connection:
                 while protocol is None and (data := await client.read()):
                     opening += data
                     await self._gate.turns.take()
-                    protocol = sniff.protocol(opening)
+                    protocol = protocol_of(opening)
         client.unread(opening)
         return protocol or "other"
 
@@ -166,7 +181,7 @@ class Connection:
         return waits[0] in done
 
     async def _check_server_name(self) -> None:
-        host, hello, name = self._route.host, sniff.Hello(), None
+        host, hello, name = self._route.host, Hello(), None
         try:
             async with asyncio.timeout(relay.HEAD_SECONDS):
                 while name is None:
@@ -207,7 +222,7 @@ class Connection:
         if self._gate.policy.checks_requests(route.host, route.port):
             raise Refusal(f"{where} has request rules, so only HTTP may be sent to it")
         route.tunnel = "other"
-        watch, unchecked = sniff.LateOpening(), route.port in WEB_PORTS
+        watch, unchecked = LateOpening(), route.port in WEB_PORTS
 
         def check(data: bytes) -> bytes:
             nonlocal unchecked
@@ -233,13 +248,107 @@ class Connection:
         """Refuse in the client's own protocol, if there is a way to."""
         if self._tunnelled or (self._relay and self._relay.replying):
             return False
-        protocol: sniff.Protocol | None = "http"
+        protocol: Protocol | None = "http"
         if not self._relay:
             async with asyncio.timeout(_OPENING_SECONDS):
                 opening = await self._client.peek()
-            protocol = sniff.protocol(opening) if opening else None
+            protocol = protocol_of(opening) if opening else None
         if protocol in ("http", "tls"):
-            words = refusal.response() if protocol == "http" else sniff.ACCESS_DENIED
+            words = refusal.response() if protocol == "http" else ACCESS_DENIED
             async with asyncio.timeout(_LINGER_SECONDS):
                 await self._client.write(words)
         return protocol in ("http", "tls")
+
+
+def protocol_of(opening: bytes) -> Protocol | None:
+    """None where more bytes are needed to tell."""
+    if opening[0] == _HANDSHAKE:
+        return None if len(opening) < 2 else "tls" if opening[1] == 3 else "other"
+    line, ended, _ = opening.lstrip().partition(b"\n")
+    if ended:
+        is_http = _ENDS_LIKE_HTTP.search(_ending(line))
+        return "http" if is_http and not line.startswith(_HTTP2_PREFACE) else "other"
+    if not _STARTS_LIKE_HTTP.fullmatch(line):
+        return "other"
+    return None if len(opening) < _SURELY_HTTP else "http"
+
+
+def _ending(line: bytes) -> bytes:
+    """The last bytes of `line`. Servers accept a padded version, so padding is cut short."""
+    bare = line.rstrip()
+    stem = bare.rstrip(b"0123456789.")
+    return stem[-16:] + bare[len(stem) :][:3] + line[len(bare) :][:1]
+
+
+class LateOpening:
+    """Watches a stream taken for neither, in case its opening was only slow to come."""
+
+    def __init__(self) -> None:
+        self._seen: bytes | None = b""
+
+    def turns_out_web(self, data: bytes) -> bool:
+        if self._seen is None:
+            return False
+        seen = self._seen + data
+        if protocol_of(seen) in ("tls", "http"):
+            return True
+        # A request line shows at its end, so the middle of a long one need not be kept.
+        line = seen.lstrip()
+        self._seen = None if b"\n" in line else line[:32] + _ending(line[32:])
+        return False
+
+
+class Hello:
+    """Reads a ClientHello, which may be cut across any number of records. The time is linear."""
+
+    def __init__(self) -> None:
+        self.opening = bytearray()
+        """All that it was fed."""
+        self._message = bytearray()
+        self._start = 0
+
+    def feed(self, data: bytes) -> str | None:
+        """The server's name: "" if it has none, and None if more bytes are needed.
+
+        Raises `ValueError` for a hello that is malformed, or that servers could read in two ways.
+        """
+        self.opening += data
+        opening, message = self.opening, self._message
+        while len(message) < (size := 4 + int.from_bytes(message[1:4])):
+            head = opening[self._start : self._start + 5]
+            end = self._start + 5 + int.from_bytes(head[3:])
+            if end > LONGEST_OPENING or (head and head[0] != _HANDSHAKE):
+                raise ValueError("that is not a hello")
+            if end > len(opening):
+                return None
+            message += opening[self._start + 5 : end]
+            self._start = end
+        if message[0] != _CLIENT_HELLO:
+            raise ValueError("that is not a hello")
+        return _server_name(memoryview(message[4:size]))
+
+
+def _server_name(hello: memoryview) -> str:
+    rest = hello[34:]  # After the version and the random bytes.
+    for width in (1, 2, 1):  # The session, the ciphers and the compression methods.
+        _, rest = _vector(rest, width)
+    extensions, rest = _vector(rest, 2) if rest else (rest, rest)
+    names, is_ambiguous = [], bool(rest)
+    while extensions:
+        kind = int.from_bytes(extensions[:2])
+        body, extensions = _vector(extensions[2:], 2)
+        if kind == _SERVER_NAME:
+            entries, more = _vector(body, 2)
+            name, others = _vector(entries[1:], 2)
+            is_ambiguous |= bool(more or others or entries[0])
+            names.append(str(name, "ascii"))
+    if is_ambiguous or len(names) > 1:
+        raise ValueError("the hello is ambiguous")
+    return names[0] if names else ""
+
+
+def _vector(data: memoryview, width: int) -> tuple[memoryview, memoryview]:
+    end = width + int.from_bytes(data[:width])
+    if end > len(data):
+        raise ValueError("the hello is cut short")
+    return data[width:end], data[end:]

@@ -15,7 +15,7 @@ from urllib.parse import unquote, urlsplit
 import aiohappyeyeballs
 
 from fumehood.firewall.pipes import Pipe, SocketPipe
-from fumehood.firewall.refusal import Unreachable
+from fumehood.firewall.policy import Unreachable
 from fumehood.firewall.tls import TlsPipe, verifying_context
 from fumehood.firewall.turns import seen_through
 from fumehood.options.network_hosts import Address, address_of, authority, split_authority
@@ -69,6 +69,8 @@ async def connect(addresses: Sequence[Address], port: int) -> Pipe:
 
 @dataclass(frozen=True)
 class Proxy:
+    """The proxy that the host's own traffic goes through."""
+
     host: str
     port: int
     secure: bool

@@ -6,14 +6,13 @@ What only a connection needs (h11, cryptography) loads at the first one, not as 
 import asyncio
 import inspect
 import os
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from fumehood.attempts import AttemptLog, Entry
-from fumehood.firewall.idle import IdleConnections
-from fumehood.firewall.policy import Policy
-from fumehood.firewall.refusal import Unreachable
+from fumehood.firewall.pipes import IdleConnections
+from fumehood.firewall.policy import CappedPolicy, Policy, Unreachable
 from fumehood.firewall.turns import Turns, seen_through
 from fumehood.options import Options
 from fumehood.options.network_credentials import Credential
@@ -29,13 +28,15 @@ if TYPE_CHECKING:
 
 Ask = Callable[[Entry], Awaitable[bool]]
 
-PLACEDAEMON = "fumehood-placeholder"
+PLACEHOLDER = "fumehood-placeholder"
 _SECRET_SECONDS = 30.0
 _LARGE_DECODERS = 4
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
 
 
 class Gate:
+    """Takes each of a sandbox's connections, and holds what they share."""
+
     def __init__(self, log: AttemptLog) -> None:
         self.log = log
         self.policy = Policy()
@@ -50,10 +51,7 @@ class Gate:
         self.turns = Turns()
         self.decoding = asyncio.Semaphore(_LARGE_DECODERS)
         """Held for each reply whose decoder takes megabytes."""
-        self.proxy_variables = {
-            name: os.environ.get(name, os.environ.get(name.upper(), "")).strip()
-            for name in _PROXY_VARIABLES
-        }
+        self.proxy_variables = _proxy_variables(os.environ)
         self._trusted = self._trusted_for_indexes = b""
         self._max_connections = 0
         self._connections: set[Connection] = set()
@@ -80,20 +78,19 @@ class Gate:
     async def apply(self, options: Options) -> None:
         """Put the network options in force all at once, or raise `ConfigError` and change none."""
         allow: Iterable[str | Rule] = options.allow
+        host = os.environ if options.routing is None else options.routing
         deny, variables, extra_files = options.deny, {}, []
         if any(rule.startswith("@") for rule in options.allow + deny):
             from fumehood.firewall import presets
 
-            allowed = await asyncio.to_thread(presets.expand, options.allow, options.env)
-            denied = await asyncio.to_thread(presets.expand, deny, options.env)
+            allowed = await asyncio.to_thread(presets.expand, options.allow, options.env, host)
+            denied = await asyncio.to_thread(presets.expand, deny, options.env, host)
             allow, deny = allowed.allow, tuple(denied.rules)
             variables, extra_files = allowed.variables, allowed.certificate_files
         if options.ceiling is None:
             policy = Policy(allow, deny, options.hosts, options.credentials)
         else:
-            from fumehood.firewall.ceiling import CappedPolicy, expanded
-
-            ceiling = await expanded(options.ceiling)
+            ceiling = await _expanded(options.ceiling)
             policy = CappedPolicy(ceiling, allow, deny, options.hosts, options.credentials)
         # Only the new ones, so that `allow=[]` can shut a sandbox that has credentials.
         policy.require_allowed(it for it in policy.credentials if it not in self.policy.credentials)
@@ -106,8 +103,9 @@ class Gate:
         own = self.authority.certificate if policy.opens_tls else b""
 
         self.policy, self.certificates = policy, certificates + own
+        self.proxy_variables = _proxy_variables(host)
         self._trusted, self._trusted_for_indexes = trusted, certificates
-        self.variables = variables | {it.env: PLACEDAEMON for it in policy.credentials if it.env}
+        self.variables = variables | {it.env: PLACEHOLDER for it in policy.credentials if it.env}
         self.max_upload, self._max_connections = options.max_upload, options.max_connections
         self._fetching = {it: self._fetching.get(it, asyncio.Lock()) for it in policy.credentials}
         for connection in list(self._connections):
@@ -217,3 +215,16 @@ def _place(request: dict[str, Any]) -> tuple[str, int] | None:
     if not isinstance(host, str) or type(port) is not int or not 0 < port < 65536:
         raise ValueError
     return canonical_host(host), port
+
+
+def _proxy_variables(host: Mapping[str, str]) -> dict[str, str]:
+    return {name: host.get(name, host.get(name.upper(), "")).strip() for name in _PROXY_VARIABLES}
+
+
+async def _expanded(ceiling: tuple[str, ...]) -> Iterable[str | Rule]:
+    """With presets as the host knows them. The sandbox's `env` has no say here."""
+    if not any(rule.startswith("@") for rule in ceiling):
+        return ceiling
+    from fumehood.firewall import presets
+
+    return (await asyncio.to_thread(presets.expand, ceiling, {})).allow

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import h11
 
-from fumehood.firewall.refusal import Refusal
+from fumehood.firewall.policy import Refusal
 from fumehood.options.network_hosts import canonical_host, parse_port, split_authority
 
 Headers = list[tuple[bytes, bytes]]
@@ -54,16 +54,16 @@ def target_of(request: h11.Request) -> Target:
         raise Refusal("the request gives the length of its body in two ways", 400)
     text = request.target.decode()
     if request.method == b"CONNECT":
-        return Target("", place=place_of(text, 443))
+        return Target("", place=host_and_port(text, 443))
     found = _TARGET.fullmatch(text)
     if not found or not (found[2] or found[3]):
         raise Refusal("the request's target is malformed", 400)
     secure = (found[1] or "").lower() == "https"
-    place = place_of(found[2], 443 if secure else 80) if found[2] else None
+    place = host_and_port(found[2], 443 if secure else 80) if found[2] else None
     return Target(found[3] or "/", found[4] or "", place, secure)
 
 
-def place_of(text: str, usual_port: int) -> tuple[str, int]:
+def host_and_port(text: str, usual_port: int) -> tuple[str, int]:
     host, port = split_authority(text)
     try:
         if not text.isascii():  # The server gets it as it is, and may take it for another name.

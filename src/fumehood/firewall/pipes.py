@@ -3,7 +3,7 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import cast
 
 from fumehood.firewall.turns import TURN, Turns
@@ -13,6 +13,10 @@ Filter = Callable[[bytes], bytes]
 
 _READ_AHEAD = 256 << 10
 _FLUSH_SECONDS = 30.0
+
+# Well under any server's own patience, so that one is not taken just as the server drops it.
+_KEPT_SECONDS = 1.0
+_MOST = 8
 
 
 class Pipe(ABC):
@@ -220,3 +224,37 @@ async def _copy(source: Pipe, sink: Pipe, change: Filter | None) -> None:
         except BrokenPipeError:
             return
     await sink.end()
+
+
+class IdleConnections:
+    """One sandbox's. They are never shared."""
+
+    def __init__(self) -> None:
+        self._kept: dict[Pipe, tuple[Hashable, asyncio.Task[None]]] = {}
+
+    def keep(self, key: Hashable, pipe: Pipe) -> None:
+        if len(self._kept) >= _MOST:
+            pipe.close()
+            return
+        # A task and not a timer, so that a loop which shuts down closes it too.
+        expiry = asyncio.create_task(asyncio.sleep(_KEPT_SECONDS))
+        expiry.add_done_callback(lambda _: self._expire(pipe, expiry))
+        self._kept[pipe] = (key, expiry)
+
+    def take(self, key: Hashable) -> Pipe | None:
+        for pipe, (own_key, expiry) in self._kept.items():
+            if own_key == key and pipe.quiet:
+                del self._kept[pipe]
+                expiry.cancel()
+                return pipe
+        return None
+
+    def clear(self) -> None:
+        for pipe, (_, expiry) in list(self._kept.items()):
+            self._expire(pipe, expiry)
+
+    def _expire(self, pipe: Pipe, expiry: asyncio.Task[None]) -> None:
+        if pipe in self._kept and self._kept[pipe][1] is expiry:
+            del self._kept[pipe]
+            expiry.cancel()
+            pipe.close()

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 from fumehood.errors import ConfigError
 from fumehood.firewall import paths
-from fumehood.options import network_addresses as addresses
-from fumehood.options import network_rules
+from fumehood.options import network_hosts, network_rules
 from fumehood.options.network_credentials import Credential
 from fumehood.options.network_hosts import Address, address_of, authority
 from fumehood.options.network_rules import ANY, Rule
@@ -19,6 +18,8 @@ _MOST_PORTS = 64  # The guest listens on half as many, and each is judged agains
 
 @dataclass(frozen=True)
 class Verdict:
+    """Whether something is allowed, and why."""
+
     allowed: bool
     reason: str
     rule: str | None = None
@@ -26,6 +27,8 @@ class Verdict:
 
 
 class Policy:
+    """The rules in force. What no rule allows is refused."""
+
     def __init__(
         self,
         allow: Iterable[str | Rule] = (),
@@ -83,13 +86,13 @@ class Policy:
 
     def address(self, host: str, port: int, address: Address) -> Verdict:
         """Whether an allowed `host` may be dialled at `address`."""
-        meanings = {address, addresses.destination(address)}
+        meanings = {address, network_hosts.destination(address)}
         subject = host if address_of(host) else f"{host} is at {address}, which"
         for rule in self._deny:
             applies = not rule.is_request_rule and _covers_port(rule, port, denying=True)
             if applies and rule.range and any(meaning in rule.range for meaning in meanings):
                 return Verdict(False, f"{subject} is denied by the rule {rule}")
-        closed = addresses.closed_block(address)
+        closed = network_hosts.closed_block(address)
         if not closed or (self.pins.get(host) == str(address) and self._pin_opens(host, port)):
             return Verdict(True, "")
         block, kind = closed
@@ -191,7 +194,7 @@ class Policy:
             reads = any(not it.methods or {ANY, "GET"} & set(it.methods) for it in narrow)
             return narrow if reads else narrow + [rule for rule in rules if rule.preset]
         address = address_of(self.pins.get(host, host)) if self.is_index(host) else None
-        if address and addresses.closed_block(address):  # `*` is only the public internet.
+        if address and network_hosts.closed_block(address):  # `*` is only the public internet.
             return [rule for rule in rules if rule.host != ANY]
         return rules
 
@@ -273,3 +276,73 @@ def _request_rule_for(host: str, port: int, method: str, path: str) -> str | Non
         return None if ANY in path else str(network_rules.parse(f"{method} {where}{escaped}"))
     except ValueError:
         return None
+
+
+class CappedPolicy(Policy):
+    """Lets out only what a ceiling allows too, whatever the rules or an `ask` say."""
+
+    def __init__(
+        self,
+        ceiling: Iterable[str | Rule],
+        allow: Iterable[str | Rule] = (),
+        deny: Iterable[str] = (),
+        hosts: Mapping[str, str] | None = None,
+        credentials: Iterable[Credential] = (),
+    ) -> None:
+        """Whoever sets the ceiling must have vetted `hosts`: a pin opens its address in both."""
+        super().__init__(allow, deny, hosts, credentials)
+        self._ceiling = Policy(ceiling, hosts=hosts)
+
+    @property
+    def opens_tls(self) -> bool:
+        return super().opens_tls or self._ceiling.opens_tls
+
+    def connection(self, host: str, port: int) -> Verdict:
+        return _refusal(self._ceiling.connection(host, port)) or super().connection(host, port)
+
+    def request(self, host: str, port: int, method: str, path: str, sends: bool = False) -> Verdict:
+        above = self._ceiling.request(host, port, method, path, sends)
+        return _refusal(above) or super().request(host, port, method, path, sends)
+
+    def address(self, host: str, port: int, address: Address) -> Verdict:
+        above = self._ceiling.address(host, port, address)
+        return _refusal(above) or super().address(host, port, address)
+
+    def checks_requests(self, host: str, port: int) -> bool:
+        return super().checks_requests(host, port) or self._ceiling.checks_requests(host, port)
+
+    def names(self, host: str, *, asked: bool = False) -> bool:
+        return super().names(host, asked=asked) and self._ceiling.names(host)
+
+
+def _refusal(verdict: Verdict) -> Verdict | None:
+    """It suggests no rule, so no one is asked to approve it."""
+    return None if verdict.allowed else Verdict(False, f"in the key's ceiling, {verdict.reason}")
+
+
+class Refusal(Exception):
+    """Ends a connection. The reason is shown to the code, so it holds nothing of the host's."""
+
+    def __init__(self, reason: str, status: int = 403, rule: str | None = None) -> None:
+        self.reason = reason.encode("ascii", "backslashreplace").decode()
+        self.status = status
+        self.rule = rule
+
+    @classmethod
+    def of(cls, verdict: Verdict) -> "Refusal":
+        return cls(verdict.reason, rule=verdict.rule)
+
+    def response(self) -> bytes:
+        """The status line has the reason too, since that is all that many clients show."""
+        text = f"fumehood: {self.reason}"
+        return (
+            f"HTTP/1.1 {self.status} {text}\r\nContent-Type: text/plain\r\n"
+            f"Content-Length: {len(text) + 1}\r\nConnection: close\r\n\r\n{text}\n"
+        ).encode()
+
+
+class Unreachable(Refusal):
+    """It was allowed, and failed."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason, 502)

@@ -24,6 +24,8 @@ from fumehood.errors import ConfigError
 from fumehood.options import network_rules
 from fumehood.options.network_credentials import Credential
 
+Variables = Mapping[str, str]
+
 APT_FOLDER = "/etc/apt"
 _URL = re.compile(r"(https?://)(?:([^/\s]*)@)?([^/\s\"']+)([^\s\"']*)")
 # A cache would take half of a small disk, and is lost with the sandbox.
@@ -39,6 +41,8 @@ _READING = ("GET", "HEAD")
 
 @dataclass
 class Expansion:
+    """What a list of rules comes to, once its presets are spelled out."""
+
     rules: list[str] = field(default_factory=list)
     """With whole hosts in the presets' places, as `deny` takes them."""
     allow: list[network_rules.Rule] = field(default_factory=list)
@@ -75,13 +79,14 @@ class Expansion:
             self.certificate_files.append(path)
 
 
-def expand(rules: Iterable[str], env: Mapping[str, str]) -> Expansion:
+def expand(rules: Iterable[str], env: Variables, host: Variables | None = None) -> Expansion:
+    """`env` is the sandbox's variables, and `host` the host's, if not this process's."""
     expansion = Expansion()
     for rule in rules:
         if rule in _PRESETS:
             add_to, remedy = _PRESETS[rule]
             before = len(expansion.rules)
-            add_to(expansion, env)
+            add_to(expansion, env, os.environ if host is None else host)
             if len(expansion.rules) == before:
                 raise ConfigError(f"{rule} found no host here; {remedy}, or list hosts in `allow`")
             hosts = map(network_rules.parse, expansion.rules[before:])
@@ -92,12 +97,12 @@ def expand(rules: Iterable[str], env: Mapping[str, str]) -> Expansion:
     return expansion
 
 
-def _pip(expansion: Expansion, env: Mapping[str, str]) -> None:
-    settings = _pip_settings()
+def _pip(expansion: Expansion, env: Variables, host: Variables) -> None:
+    settings = _pip_settings(host)
 
     def setting(name: str, *others: str) -> str:
         names = ("PIP_" + name.upper().replace("-", "_"), *others)
-        given = (source.get(it) for source in (env, os.environ) for it in names)
+        given = (source.get(it) for source in (env, host) for it in names)
         return next(filter(None, given), settings.get(name, ""))
 
     index = setting("index-url", "UV_DEFAULT_INDEX", "UV_INDEX_URL")
@@ -110,14 +115,14 @@ def _pip(expansion: Expansion, env: Mapping[str, str]) -> None:
     if not index or (default and f"//{default[0]}/" in f"{index}/ {extra}/"):
         expansion.rules += default
     expansion.variables |= _PIP_VARIABLES
-    expansion.trust(os.environ.get("PIP_CERT") or settings.get("cert"))
+    expansion.trust(host.get("PIP_CERT") or settings.get("cert"))
 
 
-def _pip_settings() -> dict[str, str]:
-    named = os.environ.get("PIP_CONFIG_FILE", "")
+def _pip_settings(host: Variables) -> dict[str, str]:
+    named = host.get("PIP_CONFIG_FILE", "")
     if named == os.devnull:
         return {}
-    user_folder = os.environ.get("XDG_CONFIG_HOME") or "~/.config"
+    user_folder = host.get("XDG_CONFIG_HOME") or "~/.config"
     files = ["/etc/xdg/pip/pip.conf", "/etc/pip.conf", "~/.pip/pip.conf"]
     files += ["~/Library/Application Support/pip/pip.conf", f"{user_folder}/pip/pip.conf"]
     sections: dict[str, dict[str, str]] = {"global": {}, "install": {}}
@@ -151,13 +156,13 @@ def _pip_default_hosts() -> list[str]:
     return []
 
 
-def _npm(expansion: Expansion, env: Mapping[str, str]) -> None:
+def _npm(expansion: Expansion, env: Variables, host: Variables) -> None:
     settings = {}
-    user_file = _npm_variables(os.environ).get("userconfig") or os.path.expanduser("~/.npmrc")
+    user_file = _npm_variables(host).get("userconfig") or os.path.expanduser("~/.npmrc")
     for line in _text(user_file).splitlines():
         key, _, value = line.partition("=")
         settings[key.strip()] = value.strip().strip("\"'")
-    settings |= _npm_variables(os.environ)
+    settings |= _npm_variables(host)
     expansion.trust(settings.get("cafile"))
     settings |= _npm_variables(env)
     expansion.variables |= _NPM_VARIABLES
@@ -192,7 +197,7 @@ def _npm_default() -> str:
     return ""
 
 
-def _apt(expansion: Expansion, env: Mapping[str, str]) -> None:
+def _apt(expansion: Expansion, env: Variables, host: Variables) -> None:
     more = glob.glob(f"{APT_FOLDER}/sources.list.d/*")
     for path in (f"{APT_FOLDER}/sources.list", *sorted(more)):
         if not path.endswith((".list", ".sources")):

@@ -14,7 +14,7 @@ from fumehood.firewall.codings import PIECE
 from fumehood.firewall.masking import FrameMasker
 from fumehood.firewall.messages import Headers, Target, value_of
 from fumehood.firewall.pipes import PacedPipe, Pipe, splice
-from fumehood.firewall.refusal import Refusal, Unreachable
+from fumehood.firewall.policy import Refusal, Unreachable
 from fumehood.firewall.reply import Reply
 from fumehood.firewall.route import Route
 from fumehood.firewall.turns import TURN
@@ -134,7 +134,7 @@ class Relay:
             route.aim(*target.place)
             await route.admit()
         header = value_of(request, b"host").decode("latin-1")
-        named = messages.place_of(header, route.port) if header else None
+        named = messages.host_and_port(header, route.port) if header else None
         if named and not (self._is_proxy or self._secure):
             await route.follow_alias(named[0])
         for place in (target.place, named):

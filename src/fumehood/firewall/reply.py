@@ -5,15 +5,15 @@ so its head waits until that is known. A secret that comes later breaks the repl
 """
 
 import time
+from collections import deque
 from collections.abc import Collection, Iterator
 
 import h11
 
 from fumehood.firewall import codings, messages
-from fumehood.firewall.codings import PIECE
+from fumehood.firewall.codings import PIECE, Decoder
 from fumehood.firewall.masking import Masker
-from fumehood.firewall.refusal import Refusal
-from fumehood.firewall.screening import Screen
+from fumehood.firewall.policy import Refusal
 
 _PAUSE_SECONDS = 0.02
 _HEAD_WAIT_SECONDS = 1.0  # Only for a body of no stated length, which may be a live stream.
@@ -21,6 +21,8 @@ _MOST_HELD = 4 * PIECE
 
 
 class Reply:
+    """One response on its way to the client."""
+
     def __init__(self, client: h11.Connection, host: str, secrets: Collection[bytes]) -> None:
         self.secrets = secrets
         self._masker = Masker(secrets)
@@ -123,3 +125,54 @@ class Reply:
 
     def _unreadable(self) -> Refusal:
         return Refusal(f"{self._host} compressed its reply so that it cannot be masked", 502)
+
+
+class Screen:
+    """Holds a compressed body back until it is known to hide no secret."""
+
+    def __init__(self, decoder: Decoder, secrets: Collection[bytes]) -> None:
+        self.held = bytearray()
+        self._decoder = decoder
+        self._content = Masker(secrets)
+        self._wrapping = Masker(secrets)  # A format's names and comments are not in its content.
+        self._fed = self._decoded = self._cleared = 0
+        self._marks: deque[tuple[int, int]] = deque()
+        """The first so many bytes of the body tell only the first so many of its content."""
+
+    @property
+    def found(self) -> bool:
+        return self._content.found or self._wrapping.found
+
+    def feed(self, data: bytes) -> Iterator[None]:
+        """Yields between steps, since a little data can take long."""
+        self.held += data
+        self._fed += len(data)
+        self._wrapping.feed(data)
+        for piece in self._decoder.feed(data):
+            self._decoded += len(piece)
+            self._content.feed(piece)
+            if self.found:
+                return
+            yield
+        if self._marks and self._marks[-1][1] == self._decoded:
+            self._marks.pop()
+        self._marks.append((self._fed - self._decoder.unread, self._decoded))
+
+    def pause(self) -> None:
+        self._content.pause()
+        self._wrapping.pause()
+
+    def finish(self) -> bool:
+        """Whether all of the body could be read."""
+        self._content.finish()
+        self._wrapping.finish()
+        return not self._decoder.unread
+
+    def release(self) -> bytes:
+        """What can be passed on, unless a secret is `found`."""
+        while self._marks and self._marks[0][1] <= self._decoded - self._content.held:
+            self._cleared = self._marks.popleft()[0]
+        kept = max(self._fed - self._cleared, self._wrapping.held)
+        released = bytes(self.held[: max(len(self.held) - kept, 0)])
+        del self.held[: len(released)]
+        return released

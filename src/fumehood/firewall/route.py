@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Literal
 from fumehood.attempts import Entry
 from fumehood.firewall import dial
 from fumehood.firewall.pipes import Pipe
-from fumehood.firewall.policy import Verdict
-from fumehood.firewall.refusal import Refusal, Unreachable
+from fumehood.firewall.policy import Refusal, Unreachable, Verdict
 from fumehood.firewall.tls import TlsPipe, verifying_context
 from fumehood.options.network_hosts import Address, address_of, authority
 from fumehood.options.values import format_size
@@ -25,6 +24,8 @@ _ALIASES = {"localhost", "127.0.0.1"}
 
 
 class Route:
+    """The server that one connection asks for, and whether it may have it."""
+
     def __init__(self, gate: "Gate") -> None:
         self.gate = gate
         self.host = ""

@@ -12,6 +12,8 @@ _RECORD = 16 << 10
 
 
 class TlsPipe(Pipe):
+    """The plain text of a TLS connection that runs over another pipe."""
+
     def __init__(self, inner: Pipe, context: ssl.SSLContext, server: str | None) -> None:
         self._inner = inner
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()

@@ -12,7 +12,7 @@ from ..shared.new_file import ENTERING, READING, TEMPORARY_PREFIX
 from ..wire.channels import ChannelClosed
 from . import loop, watching
 from .files import as_line
-from .paths import Place
+from .paths import ResolvedPath
 from .state import Refusal
 
 TYPE_CHECKING = False
@@ -25,10 +25,10 @@ _PREFIX = "user.e2b."
 _MOST_METADATA = 16 << 10
 _SETTLE_SECONDS = 2.0
 _PLAIN_EVENTS = {
-    watching._MODIFY: "WRITE",
-    watching._ATTRIB: "CHMOD",
-    watching._MOVED_FROM: "RENAME",
-    watching._DELETE: "REMOVE",
+    watching.MODIFY: "WRITE",
+    watching.ATTRIB: "CHMOD",
+    watching.MOVED_FROM: "RENAME",
+    watching.DELETE: "REMOVE",
 }
 
 
@@ -55,7 +55,7 @@ class _Entries:
         return [path, *facts, target, mode_behind, metadata]
 
     def at(self, path: str, roots: list[str]) -> list[Any]:
-        with Place(path, roots, follow=False) as place:
+        with ResolvedPath(path, roots, follow=False) as place:
             return self.of(place.folder, place.name, path)
 
 
@@ -82,13 +82,13 @@ async def entries(channel: Channel, request: dict[str, Any]) -> None:
         finally:
             os.close(folder)
 
-    with Place(request["path"], request["roots"]) as place:
+    with ResolvedPath(request["path"], request["roots"]) as place:
         top = place.open()
     await walk(top, request["path"], request["depth"])
 
 
 async def label(channel: Channel, request: dict[str, Any]) -> None:
-    with Place(request["path"], request["roots"]) as place:
+    with ResolvedPath(request["path"], request["roots"]) as place:
         fd = place.open()
     try:
         for key, value in request["metadata"].items():
@@ -97,7 +97,7 @@ async def label(channel: Channel, request: dict[str, Any]) -> None:
         os.close(fd)
 
 
-class _Watch(watching._Watch):
+class _Watch(watching.Watch):
     """Its rows are an event, a path from the top, and the entry there if one was asked for."""
 
     def __init__(self, channel: Channel, request: dict[str, Any], fd: int) -> None:
@@ -120,15 +120,15 @@ class _Watch(watching._Watch):
         self._mask = mask
         await super()._hear(number, mask, name)
         self._mask = 0
-        self._is_upload = name.startswith(TEMPORARY_PREFIX) and bool(mask & watching._MOVED_FROM)
+        self._is_upload = name.startswith(TEMPORARY_PREFIX) and bool(mask & watching.MOVED_FROM)
 
     async def _say(self, kind: str, path: str, is_folder: bool) -> None:
         if kind in ("ready", "overflow"):
             events = [kind.upper()]
-        elif self._is_upload and self._mask & watching._MOVED_TO:
+        elif self._is_upload and self._mask & watching.MOVED_TO:
             # We write a file aside and rename it, where envd writes it in place.
             events = ["CREATE", "WRITE"] if kind == "created" else ["WRITE"]
-        elif kind == "created" or self._mask & watching._MOVED_TO:
+        elif kind == "created" or self._mask & watching.MOVED_TO:
             events = ["CREATE"]
         else:
             events = [it for bit, it in _PLAIN_EVENTS.items() if self._mask & bit] or ["REMOVE"]
@@ -143,7 +143,7 @@ class _Watch(watching._Watch):
 
 
 async def watch(channel: Channel, request: dict[str, Any]) -> None:
-    fd = watching._checked(linux.libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC))
+    fd = watching.checked(linux.libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC))
     watcher = _Watch(channel, request, fd)
     probes = loop.Task(_until_closed(watcher))
     try:

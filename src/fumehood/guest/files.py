@@ -1,4 +1,4 @@
-"""File calls. Each resolves its path with `Place`, and then acts on one name in an open folder."""
+"""File calls. Each makes a `ResolvedPath`, and then acts on one name in an open folder."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ..shared import linux
 from ..shared.new_file import NewFile
 from ..wire import frames
 from . import loop, usage
-from .paths import Place, failure
+from .paths import ResolvedPath, failure
 from .state import Refusal
 
 TYPE_CHECKING = False
@@ -25,7 +25,7 @@ _ROWS_AT_ONCE = 256
 
 async def write(channel: Channel, request: dict[str, Any]) -> None:
     room = usage.Room(request)
-    with Place(request["path"], request.get("roots", ()), make_folders=True) as place:
+    with ResolvedPath(request["path"], request.get("roots", ()), make_folders=True) as place:
         mode = _mode_to_keep(place)
         file = NewFile(place.folder, place.name, 0o666 if mode is None else mode)
         try:
@@ -41,7 +41,7 @@ async def write(channel: Channel, request: dict[str, Any]) -> None:
 
 
 async def read(channel: Channel, request: dict[str, Any]) -> None:
-    with Place(request["path"], request["roots"]) as place:
+    with ResolvedPath(request["path"], request["roots"]) as place:
         fd = place.open()
     try:
         info = os.fstat(fd)
@@ -61,12 +61,12 @@ async def read(channel: Channel, request: dict[str, Any]) -> None:
 
 
 async def describe(channel: Channel, request: dict[str, Any]) -> dict[str, Any]:
-    with Place(request["path"], request["roots"], follow=request["follow"]) as place:
+    with ResolvedPath(request["path"], request["roots"], follow=request["follow"]) as place:
         return {"entry": _entry(place.folder, place.name, place.path)}
 
 
 async def entries(channel: Channel, request: dict[str, Any]) -> None:
-    with Place(request["path"], request["roots"]) as place:
+    with ResolvedPath(request["path"], request["roots"]) as place:
         fd = place.open()
         prefix = place.path.rstrip("/") + "/"
     try:
@@ -87,7 +87,7 @@ async def entries(channel: Channel, request: dict[str, Any]) -> None:
 
 
 async def mkdir(channel: Channel, request: dict[str, Any]) -> None:
-    with Place(request["path"], request["roots"], make_folders=request["parents"]) as place:
+    with ResolvedPath(request["path"], request["roots"], make_folders=request["parents"]) as place:
         try:
             os.mkdir(place.name, dir_fd=place.folder)
         except FileExistsError:
@@ -98,19 +98,19 @@ async def mkdir(channel: Channel, request: dict[str, Any]) -> None:
 async def remove(channel: Channel, request: dict[str, Any]) -> None:
     from . import removal
 
-    with Place(request["path"], request["roots"], follow=False) as place:
+    with ResolvedPath(request["path"], request["roots"], follow=False) as place:
         if place.holds_a_root:
             raise Refusal("root")
         await removal.remove(place.folder, place.name, recursive=request["recursive"])
 
 
 async def move(channel: Channel, request: dict[str, Any]) -> dict[str, Any]:
-    with Place(request["path"], request["roots"], follow=False) as source:
+    with ResolvedPath(request["path"], request["roots"], follow=False) as source:
         if source.holds_a_root:
             raise Refusal("root")
         source.stat()
         try:
-            with Place(
+            with ResolvedPath(
                 request["destination"], request["roots"], follow=False, make_folders=True
             ) as destination:
                 if destination.holds_a_root:
@@ -124,7 +124,7 @@ async def move(channel: Channel, request: dict[str, Any]) -> dict[str, Any]:
 
 
 async def chmod(channel: Channel, request: dict[str, Any]) -> None:
-    with Place(request["path"], request["roots"]) as place:
+    with ResolvedPath(request["path"], request["roots"]) as place:
         # It may be unreadable, and `chmod` by name would follow a link that was swapped in.
         fd = os.open(place.name, os.O_PATH | os.O_NOFOLLOW, dir_fd=place.folder)
     try:
@@ -139,7 +139,7 @@ def as_line(row: list[Any]) -> bytes:
     return frames.encode_message({"row": row}) + b"\n"
 
 
-async def _move(source: Place, destination: Place, room: usage.Room) -> None:
+async def _move(source: ResolvedPath, destination: ResolvedPath, room: usage.Room) -> None:
     try:
         os.rename(
             source.name, destination.name, src_dir_fd=source.folder, dst_dir_fd=destination.folder
@@ -162,7 +162,7 @@ def _entry(folder: int, name: str, path: str) -> list[Any]:
     return [path, kind, info.st_size, stat.S_IMODE(info.st_mode), info.st_mtime, target]
 
 
-def _mode_to_keep(place: Place) -> int | None:
+def _mode_to_keep(place: ResolvedPath) -> int | None:
     """The mode of the file that a write would replace, if it may. None if there is none."""
     try:
         mode = place.stat().st_mode

@@ -25,7 +25,7 @@ _CREATING = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _MOST_COVERED = 5
 
 
-class Places:
+class Roots:
     """Where the listing's roots are in this sandbox, and what under them is no part of it."""
 
     def __init__(self, mounts: list[str]) -> None:
@@ -48,7 +48,7 @@ class Places:
 class Filler:
     """Always call `close`."""
 
-    def __init__(self, places: Places) -> None:
+    def __init__(self, places: Roots) -> None:
         self.path = b""
         self._places = places
         self._names: list[bytes] = []

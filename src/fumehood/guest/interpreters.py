@@ -34,6 +34,8 @@ _interpreters: dict[tuple[str, str], Interpreter] = {}
 
 
 class Interpreter:
+    """The guest's end of one interpreter's process."""
+
     def __init__(self, language: str, request: dict[str, Any]) -> None:
         self.language = language
         self.child = child = children.take()
@@ -119,6 +121,8 @@ class Interpreter:
 
 
 class CellOutput(processes.Output):
+    """An interpreter's output, for as long as one cell runs."""
+
     def release(self) -> None:
         self._task.cancel()  # The pipe is the interpreter's, and outlasts the cell.
 
@@ -268,13 +272,11 @@ async def run(channel: Channel, request: dict[str, Any]) -> dict[str, Any]:
             raise Refusal("pids") from None
     interpreter = _interpreters[key]
     interpreter.wake()
-    cell = interpreter.cell = processes._running[request["id"]] = Cell(
-        channel, request, interpreter
-    )
+    cell = interpreter.cell = processes.running[request["id"]] = Cell(channel, request, interpreter)
     try:
         return {**await cell.run(), "fresh": fresh}
     finally:
-        del processes._running[request["id"]]
+        del processes.running[request["id"]]
         cell.clean_up()
         if cell.exit_code is None or interpreter.child.ended.is_set:
             _interpreters.pop(key).close()
@@ -283,7 +285,7 @@ async def run(channel: Channel, request: dict[str, Any]) -> dict[str, Any]:
 
 
 async def interrupt(channel: Channel, request: dict[str, Any]) -> None:
-    cell = processes._running.get(request["id"])
+    cell = processes.running.get(request["id"])
     if isinstance(cell, Cell):
         cell.interrupt()
 

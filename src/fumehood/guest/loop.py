@@ -42,7 +42,7 @@ class Task:
         self.done = True
         self._coroutine.close()
 
-    def _step(self) -> None:
+    def step(self) -> None:
         global _current
         self._queued = False
         if not self.done:
@@ -62,6 +62,8 @@ _SUSPEND = _Suspend()
 
 
 class Event:
+    """Like `asyncio.Event`."""
+
     def __init__(self) -> None:
         self.is_set = False
         self._waiters: list[Task] = []
@@ -136,7 +138,7 @@ def run(main: Task) -> None:
     """Until `main` is done."""
     while True:
         while _ready:
-            _ready.popleft()._step()
+            _ready.popleft().step()
         if main.done:
             return
         timeout = None

@@ -34,10 +34,10 @@ async def rejoin_when_told(news: int, stream: int, pumps: list[loop.Task]) -> No
 
 def _let_go_of_jobs(marker: str) -> None:
     """Commands run on, unheard. Cells end with their channels, and so do services."""
-    for name, job in list(processes._running.items()):
+    for name, job in list(processes.running.items()):
         if type(job) is processes.Job and not job.channel.closed and not name.startswith("service"):
             job.channel.on_close = None
             # The new supervisor may choose the same id.
             job.request["id"] = f"{marker} {name}"
-            processes._running[job.request["id"]] = processes._running.pop(name)
-    processes._tags.clear()
+            processes.running[job.request["id"]] = processes.running.pop(name)
+    processes.tags.clear()

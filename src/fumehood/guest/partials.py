@@ -6,7 +6,7 @@ import os
 
 from ..shared import new_file
 from . import removal
-from .paths import Place
+from .paths import ResolvedPath
 from .state import Refusal
 
 TYPE_CHECKING = False
@@ -24,7 +24,7 @@ async def sweep(channel: Channel, request: dict[str, Any]) -> None:
             name = note[: -len(new_file.NOTE)]
             try:
                 path = os.path.join(os.readlink(f"{home}/{note}"), name)
-                with Place(path, request["roots"], follow=False) as place:
+                with ResolvedPath(path, request["roots"], follow=False) as place:
                     await removal.remove(place.folder, place.name, recursive=True)
             except (OSError, Refusal):
                 pass  # It has gone, or the code made the note up.

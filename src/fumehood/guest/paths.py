@@ -28,7 +28,7 @@ def failure(number: int) -> OSError:
     return OSError(number, os.strerror(number))
 
 
-class Place:
+class ResolvedPath:
     """Where a path leads: `name` in the open `folder`. It need not exist. Use it in `with`.
 
     Whoever acts on `name` must not follow a link there.
@@ -80,7 +80,7 @@ class Place:
             self._count_swap()
             self._walk([self.name], follow=True)
 
-    def __enter__(self) -> Place:
+    def __enter__(self) -> ResolvedPath:
         return self
 
     def __exit__(self, *exception: object) -> None:

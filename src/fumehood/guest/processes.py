@@ -7,12 +7,13 @@ message with the pid, then output, and closes the channel with a report of how t
 from __future__ import annotations
 
 import os
+import struct
 
 from ..shared import linux
 from ..shared.linux import signal
 from ..wire import frames
 from ..wire.channels import ChannelClosed
-from . import children, job, loop, scripts, terminals, trees, usage
+from . import children, job, loop, scripts, trees, usage
 from .state import Refusal
 
 TYPE_CHECKING = False
@@ -26,9 +27,12 @@ _MAX_LEFT_IN_PIPE = 1 << 20
 _QUICK_SECONDS = 0.01
 _FEW_BYTES = 1024
 
-_running: dict[str, Job] = {}
-_tags: dict[str, int] = {}
+running: dict[str, Job] = {}
+tags: dict[str, int] = {}
 _started = 0
+
+_END_OF_INPUT = b"\x04"
+_SET_LOCK, _GET_NUMBER = 0x40045431, 0x80045430  # TIOCSPTLCK and TIOCGPTN.
 
 
 class Output:
@@ -95,6 +99,8 @@ class Output:
 
 
 class Job:
+    """One command or script, with every process that it starts."""
+
     def __init__(
         self,
         channel: Channel,
@@ -173,10 +179,10 @@ class Job:
             pass
 
     def _open_terminal(self) -> None:
-        self.terminal, other_side, self.request["terminal"] = terminals.open_pair()
+        self.terminal, other_side, self.request["terminal"] = _open_terminal()
         # While we hold the other side, reading cannot fail for want of a process that has it.
         self._inputs |= {self.terminal, other_side}
-        terminals.resize(self.terminal, *self.request["tty"])
+        _resize_terminal(self.terminal, *self.request["tty"])
         output = Output(self.channel, frames.STDOUT, os.dup(self.terminal), self.request["room"])
         self._outputs.append(output)
 
@@ -190,7 +196,7 @@ class Job:
             self._tasks.append(loop.Task(self._enforce_timeout()))
         while piece := await self.channel.receive():
             if self.terminal is not None:
-                await self._write(self.terminal, piece[1] or terminals.END_OF_INPUT)
+                await self._write(self.terminal, piece[1] or _END_OF_INPUT)
             elif piece[1]:
                 await self._write(self.child.stdin, piece[1])
             elif self.child.stdin in self._inputs:
@@ -223,14 +229,14 @@ async def spawn(channel: Channel, request: dict[str, Any]) -> dict[str, Any]:
         current = Job(channel, request, _started)
     except BlockingIOError:
         raise Refusal("pids") from None
-    _running[request["id"]] = current
-    _tags[request["id"]] = current.child.tag
-    if len(_tags) > _REMEMBERED:
-        del _tags[next(iter(_tags))]
+    running[request["id"]] = current
+    tags[request["id"]] = current.child.tag
+    if len(tags) > _REMEMBERED:
+        del tags[next(iter(tags))]
     try:
         return await current.run()
     finally:
-        del _running[request["id"]]
+        del running[request["id"]]
         current.clean_up()
         if not request["last"]:
             loop.Task(_tidy(request))
@@ -238,12 +244,12 @@ async def spawn(channel: Channel, request: dict[str, Any]) -> dict[str, Any]:
 
 async def kill(channel: Channel, request: dict[str, Any]) -> None:
     """Signal a job's whole tree. After SIGKILL, the reply means that all of it is dead."""
-    current = _running.get(request["id"])
+    current = running.get(request["id"])
     if request.get("limit"):
         if current:
             current.stop(request["limit"])
         return
-    tag = current.child.tag if current else _tags.get(request["id"])
+    tag = current.child.tag if current else tags.get(request["id"])
     if tag is None:
         return
     leader = current.child.pid if current and not current.child.ended.is_set else None
@@ -260,14 +266,14 @@ async def stop_all(channel: Channel, request: dict[str, Any]) -> None:
 
 
 async def resize(channel: Channel, request: dict[str, Any]) -> None:
-    current = _running.get(request["id"])
+    current = running.get(request["id"])
     if current and current.terminal is not None:
-        terminals.resize(current.terminal, request["rows"], request["columns"])
+        _resize_terminal(current.terminal, request["rows"], request["columns"])
 
 
 def stop_everything(limit: str) -> None:
     """Kill all code, background processes too, because the sandbox has passed a limit."""
-    for current in _running.values():
+    for current in running.values():
         current.stop(limit)
     trees.kill_all()
 
@@ -277,5 +283,28 @@ async def _tidy(request: dict[str, Any]) -> None:
     if "script" in request:
         scripts.remove(request["script"])
     # A sandbox that has run one job is most often about to be destroyed.
-    if _started > 1 and not _running and not job.can_start_directly(request):
+    if _started > 1 and not running and not job.can_start_directly(request):
         children.keep_one_ready()
+
+
+def _open_terminal() -> tuple[int, int, str]:
+    """Our side (non-blocking), the job's side, and the path by which the job opens that."""
+    import fcntl
+
+    # Not `openpty`: before 2.33, glibc gives the terminal to the real uid, and the keeper's is 0.
+    ours = os.open("/dev/ptmx", os.O_RDWR | os.O_NOCTTY | os.O_NONBLOCK)
+    try:
+        fcntl.ioctl(ours, _SET_LOCK, bytes(4))
+        (number,) = struct.unpack("I", fcntl.ioctl(ours, _GET_NUMBER, bytes(4)))
+        path = f"/dev/pts/{number}"
+        return ours, os.open(path, os.O_RDWR | os.O_NOCTTY), path
+    except OSError:
+        os.close(ours)
+        raise
+
+
+def _resize_terminal(terminal: int, rows: int, columns: int) -> None:
+    import fcntl
+    import termios
+
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("HHHH", rows, columns, 0, 0))

@@ -16,7 +16,7 @@ from ..shared.new_file import ENTERING, READING
 from ..wire import frames, tree
 from . import children, job, loop, trees
 from .files import as_line
-from .paths import Place, failure
+from .paths import ResolvedPath, failure
 from .state import Refusal
 
 TYPE_CHECKING = False
@@ -72,11 +72,11 @@ def _glob(request: dict[str, Any]) -> Iterator[list[Any]]:
     start = "/" if request["glob"].startswith("/") else ""
     while len(names) > 1 and not re.search(r"[*?[]", names[0]):
         start += names.pop(0) + "/"
-    with Place(request["path"], request["roots"]) as place:
+    with ResolvedPath(request["path"], request["roots"]) as place:
         if not stat.S_ISDIR(place.stat().st_mode):
             raise failure(errno.ENOTDIR)
     try:
-        with Place(os.path.join(request["path"], start), request["roots"]) as place:
+        with ResolvedPath(os.path.join(request["path"], start), request["roots"]) as place:
             top = place.open()
         for _, entry, path in _walk(top, start, names, {0}, 0):
             if not request["glob"].endswith("/") or entry.is_dir(follow_symlinks=False):
@@ -91,7 +91,7 @@ def _grep(request: dict[str, Any]) -> Iterator[list[Any]]:
         pattern = re.compile(source, re.IGNORECASE if request["ignore_case"] else 0)
     except (re.error, RecursionError, OverflowError) as error:
         raise Refusal("pattern", str(error)) from None
-    with Place(request["path"], request["roots"]) as place:
+    with ResolvedPath(request["path"], request["roots"]) as place:
         top = place.open()
     if not stat.S_ISDIR(os.fstat(top).st_mode):
         yield from _matches(top, "", pattern)

@@ -19,7 +19,7 @@ from ..shared.new_file import ENTERING, READING
 from ..wire import listing
 from ..wire.tree import MAX_DEPTH
 from . import loop, standstill, state, trees, usage
-from .filling import Filler, Places
+from .filling import Filler, Roots
 from .paths import failure
 
 TYPE_CHECKING = False
@@ -42,7 +42,7 @@ _ZEROS = bytes(listing.PIECE)
 async def send(channel: Channel, request: dict[str, Any]) -> dict[str, Any] | None:
     """The supervisor sends the last listing. All stands still until it closes the channel."""
     still = standstill.of_pause or standstill.Standstill()
-    sender = _Sender(channel, Places(request["mounts"]))
+    sender = _Sender(channel, Roots(request["mounts"]))
     try:
         await still.begin()
         await sender.send()
@@ -58,7 +58,7 @@ async def send(channel: Channel, request: dict[str, Any]) -> dict[str, Any] | No
 
 
 async def fill(channel: Channel, request: dict[str, Any]) -> dict[str, Any]:
-    filler, room = Filler(Places(request["mounts"])), usage.Room(request)
+    filler, room = Filler(Roots(request["mounts"])), usage.Room(request)
     try:
         while (page := await channel.receive()) and page[1]:
             records = list(listing.records(page[1]))
@@ -118,7 +118,7 @@ class _Previous:
 
 
 class _Sender:
-    def __init__(self, channel: Channel, places: Places) -> None:
+    def __init__(self, channel: Channel, places: Roots) -> None:
         self.path = b""
         self._channel = channel
         self._places = places

@@ -12,7 +12,7 @@ from ..shared.sizes import BLOCK
 from ..shared.unpacking import Unpacker
 from ..wire import tree
 from . import loop, removal, usage
-from .paths import Place, failure
+from .paths import ResolvedPath, failure
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 async def put(channel: Channel, request: dict[str, Any]) -> dict[str, Any]:
     room = usage.Room(request)
-    with Place(request["path"], request["roots"], make_folders=True) as place:
+    with ResolvedPath(request["path"], request["roots"], make_folders=True) as place:
         unpacker = Unpacker(place.folder, place.name, file_name=request["name"], umask=_umask())
         try:
             while (piece := await channel.receive()) and piece[1]:
@@ -46,7 +46,7 @@ async def get(channel: Channel, request: dict[str, Any]) -> dict[str, Any]:
         while (piece := await channel.receive()) and piece[1]:
             pieces.append(piece[1])
         only = os.fsdecode(b"".join(pieces)).split("\0")[:-1]
-    with Place(request["path"], request["roots"]) as place:
+    with ResolvedPath(request["path"], request["roots"]) as place:
         root = place.open()
     batches = Packer(request["max_file"]).batches(root, only)
     try:
@@ -61,7 +61,9 @@ async def get(channel: Channel, request: dict[str, Any]) -> dict[str, Any]:
     return {}
 
 
-async def move_by_copying(source: Place, destination: Place, room: usage.Room) -> None:
+async def move_by_copying(
+    source: ResolvedPath, destination: ResolvedPath, room: usage.Room
+) -> None:
     """Between file systems. The copy takes its name only once it is whole."""
     folder, copy = destination.folder, noted_name(destination.folder)
     try:

@@ -26,6 +26,8 @@ _last_made = _last_issued = _FIRST_TAG + 1
 
 
 class Process:
+    """What /proc says of one process."""
+
     def __init__(self, pid: int, fields: list[bytes]) -> None:
         self.pid = pid
         self.parent = int(fields[1])

@@ -11,7 +11,7 @@ from ..shared import linux
 from ..shared.new_file import TEMPORARY_PREFIX
 from . import loop
 from .files import as_line
-from .paths import Place
+from .paths import ResolvedPath
 from .state import Refusal
 
 TYPE_CHECKING = False
@@ -20,9 +20,9 @@ if TYPE_CHECKING:
 
     from ..wire.channels import Channel
 
-_MODIFY, _ATTRIB, _MOVED_FROM, _MOVED_TO, _CREATE, _DELETE = 0x2, 0x4, 0x40, 0x80, 0x100, 0x200
+MODIFY, ATTRIB, MOVED_FROM, MOVED_TO, CREATE, DELETE = 0x2, 0x4, 0x40, 0x80, 0x100, 0x200
 _OVERFLOW, _IGNORED, _IS_FOLDER = 0x4000, 0x8000, 0x40000000
-_WANTED = _MODIFY | _ATTRIB | _MOVED_FROM | _MOVED_TO | _CREATE | _DELETE
+_WANTED = MODIFY | ATTRIB | MOVED_FROM | MOVED_TO | CREATE | DELETE
 _EVENT = struct.Struct("iIII")
 
 # The kernel counts watches for each user of the host, and names take the guest's own memory.
@@ -30,7 +30,9 @@ _MAX_FOLDERS = 8192
 _MAX_NAMES = 200_000
 
 
-class _Watch:
+class Watch:
+    """Turns inotify's events for one folder, or one tree, into those of a channel."""
+
     def __init__(self, channel: Channel, request: dict[str, Any], fd: int) -> None:
         self._channel = channel
         self._roots = request["roots"]
@@ -43,7 +45,7 @@ class _Watch:
         self._last: list[Any] = []
 
     async def run(self, path: str) -> None:
-        with Place(path, self._roots) as place:
+        with ResolvedPath(path, self._roots) as place:
             self._top = place.path
             if stat.S_ISDIR(place.stat().st_mode):
                 os.close(place.open())  # Below the top, an unreadable folder is passed over.
@@ -76,15 +78,15 @@ class _Watch:
                 await self._changed(path, mask, is_folder)
 
     async def _changed(self, path: str, mask: int, is_folder: bool) -> None:
-        if mask & (_DELETE | _MOVED_FROM):
+        if mask & (DELETE | MOVED_FROM):
             self._known.discard(path)
-            if is_folder and mask & _MOVED_FROM:
+            if is_folder and mask & MOVED_FROM:
                 self._forget_tree(path)
             await self._say("deleted", path, is_folder)
-        elif mask & (_CREATE | _MOVED_TO):
+        elif mask & (CREATE | MOVED_TO):
             if self._learn(path):
                 await self._say("created", path, is_folder)
-            elif mask & _MOVED_TO:
+            elif mask & MOVED_TO:
                 await self._say("modified", path, is_folder)
             if is_folder and self._recursive:
                 await self._add_tree(path, announce=True)
@@ -97,7 +99,7 @@ class _Watch:
         while queue:
             folder = queue.pop()
             try:
-                with Place(folder, self._roots, follow=False) as place:
+                with ResolvedPath(folder, self._roots, follow=False) as place:
                     fd = place.open()
             except (OSError, Refusal):
                 continue  # It has gone, cannot be read, or has become a link.
@@ -126,7 +128,7 @@ class _Watch:
 
     def _listen(self, fd: int, path: str) -> None:
         number = linux.libc.inotify_add_watch(self._fd, b"/proc/self/fd/%d" % fd, _WANTED)
-        self._folders[_checked(number)] = path
+        self._folders[checked(number)] = path
         if len(self._folders) > _MAX_FOLDERS:
             raise Refusal("watches")
 
@@ -151,14 +153,14 @@ class _Watch:
 
 
 async def watch(channel: Channel, request: dict[str, Any]) -> None:
-    fd = _checked(linux.libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC))
+    fd = checked(linux.libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC))
     try:
-        await _Watch(channel, request, fd).run(request["path"])
+        await Watch(channel, request, fd).run(request["path"])
     finally:
         os.close(fd)
 
 
-def _checked(result: int) -> int:
+def checked(result: int) -> int:
     try:
         return linux.checked(result, "inotify")
     except OSError as error:

@@ -21,6 +21,8 @@ _NAME_KEYS = ("io.containerd.image.name", "org.opencontainers.image.ref.name")
 
 
 class Loaded(NamedTuple):
+    """The image that an archive held."""
+
     id: str
     digest: str
     """The archive's own."""

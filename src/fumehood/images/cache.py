@@ -26,6 +26,8 @@ _PARTS = ("layers", "images", "names", "pins", "partial", "locks", "drafts")
 
 
 class Record(NamedTuple):
+    """Which image a name stands for, and where that came from."""
+
     name: str
     id: str
     source: str

@@ -20,6 +20,8 @@ _HELPER_SECONDS = 120
 
 @dataclass(frozen=True)
 class Login:
+    """A password or a token for one registry."""
+
     username: str = ""
     password: str = field(default="", repr=False)
     identity_token: str = field(default="", repr=False)

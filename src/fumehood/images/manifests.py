@@ -26,6 +26,8 @@ _BASELINES = (None, "", "v1", "v8")
 
 
 class Descriptor(NamedTuple):
+    """Names one blob."""
+
     digest: str
     size: int
 
@@ -38,6 +40,8 @@ class Descriptor(NamedTuple):
 
 
 class Config(NamedTuple):
+    """The parts of an image's configuration that we use."""
+
     id: str
     layers: list[str]
     """The digests of the layers once expanded."""

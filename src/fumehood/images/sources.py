@@ -12,19 +12,26 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Protocol
 
 from fumehood.errors import ConfigError, PolicyDenied, would_need
-from fumehood.images import cache
+from fumehood.images import cache, layers
 from fumehood.images.image import Image, held, pinned
-from fumehood.images.work import BadImage, Progress, Work
+from fumehood.images.work import BadImage, Progress, Work, size_setting
 from fumehood.options import Options
 from fumehood.options.images import Reference, is_archive, is_digest, matches, reference
+from fumehood.options.values import format_size
 
 if TYPE_CHECKING:
     from fumehood.images.archives import Loaded
 
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 
+_VARIABLE = "FUMEHOOD_IMAGE_QUOTA"
+_DEFAULT = "20g"
+_BLOCK = 4096  # Charged for each entry, so that empty files and folders count too.
+
 
 class LocalEngine(Protocol):
+    """What is needed of a container engine to take images from it."""
+
     async def identify(self, name: str) -> str | None:
         """The engine's id for an image. None if it has none, or if there is no engine."""
 
@@ -103,11 +110,11 @@ def canonical(name: str) -> str:
 
 
 async def pull(name: str, work: Work) -> Image:
-    from fumehood.images import pulling, quota
+    from fumehood.images import pulling
 
     if is_digest(name):
         raise ConfigError(f"no local engine has the image {name}; write NAME@{name} to pull it")
-    async with _adding(name), quota.applied(work):
+    async with _adding(name), _under_quota(work):
         id, digests = await pulling.pull(_reference(name), work)
         return _record(name, id, "registry", work, digests)
 
@@ -233,3 +240,36 @@ def _once(name: str) -> Progress:
             sys.stderr.write(unsaid.pop())
 
     return progress
+
+
+@asynccontextmanager
+async def _under_quota(work: Work) -> AsyncIterator[None]:
+    """An owner's pulls take turns, and each gets the room that is left. The host's user has all."""
+    if not work.owner:
+        yield
+        return
+    quota = size_setting(_VARIABLE, _DEFAULT)
+    async with cache.locked("owner", work.owner):
+        work.narrow(
+            quota - await work.in_thread(_used_by, work.owner),
+            f"it would take this key's images past {format_size(quota)}; ask the server's "
+            f"operator to run `fumehood image prune --all`, or to raise {_VARIABLE}",
+        )
+        yield
+
+
+def _used_by(owner: str) -> int:
+    """Each image counts whole, as a back end may copy it. So does what failed pulls left."""
+    records = {
+        record.id: record for record in cache.records("names").values() if record.owner == owner
+    }
+    images = [image for record in records.values() if (image := held(record))]
+    in_images = [diff_id for image in images for diff_id in image.layers]
+    strays = layers.brought_by(owner).difference(in_images)
+    downloads = (cache.folder() / "partial").glob(f"{cache.key(owner)}-*")
+    return (
+        sum(layers.cost_of(diff_id)[0] for diff_id in in_images)
+        + sum(image.entries * _BLOCK for image in images)
+        + sum(size + entries * _BLOCK for size, entries in map(layers.cost_of, strays))
+        + sum(path.stat().st_size + _BLOCK for path in downloads)
+    )

@@ -35,6 +35,8 @@ _REMEDY = "save or build it again"
 
 @dataclass(slots=True, eq=False)
 class Entry:
+    """One member of an archive, without its name or content."""
+
     kind: str
     mode: int = 0o755
     uid: int = 0

@@ -15,7 +15,7 @@ from yarl import URL
 from fumehood.errors import PolicyDenied
 from fumehood.images import logins
 from fumehood.images.work import BadImage, shown
-from fumehood.options.network_addresses import closed_block
+from fumehood.options.network_hosts import closed_block
 
 _MOST_REDIRECTS = 10
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=30, sock_read=60)

@@ -33,6 +33,8 @@ class _Folder:
 
 
 class Tree:
+    """The files of an image, as its layers so far leave them."""
+
     def __init__(self, on_implied: Callable[[], None]) -> None:
         self._root = _Folder()
         self._on_implied = on_implied

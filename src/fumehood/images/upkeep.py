@@ -16,6 +16,8 @@ from fumehood.options import images as names
 
 
 class Removed(NamedTuple):
+    """What a removal took from the cache."""
+
     names: list[str]
     images: list[str]
     freed: int

@@ -24,6 +24,8 @@ class BadImage(Exception):
 
 
 class Work:
+    """The adding of one image. Each step reports here, and is stopped at a limit."""
+
     def __init__(self, architecture: str, owner: str = "", progress: Progress | None = None):
         self.architecture = architecture
         self.owner = owner

@@ -34,8 +34,12 @@ def to_wire(options: Options, refer: Refer | None = None) -> dict[str, Any]:
         for name in NAMES
         if (value := getattr(options, name)) != getattr(DEFAULTS, name) or name in options.asked
     }
-    keys = {"provider_keys": dict(options.provider_keys)} if options.provider_keys else {}
-    return _document(options, _Encoder(refer, secrets=True).encode(said)) | keys
+    document = _document(options, _Encoder(refer, secrets=True).encode(said))
+    if options.provider_keys:
+        document["provider_keys"] = dict(options.provider_keys)
+    if options.routing is not None:
+        document["routing"] = dict(options.routing)
+    return document
 
 
 def from_wire(document: object, resolve: Resolve | None = None) -> Options:
@@ -95,8 +99,11 @@ def _options(document: object, decoder: "_Decoder") -> Options:
             "the sandbox's options are in a form that this fumehood does not know; upgrade it"
         )
     keys = found.get("provider_keys", {})
-    if not isinstance(keys, dict) or not all(isinstance(it, str) for it in keys.values()):
+    routing = found.get("routing")
+    if not _is_texts(keys):
         raise ConfigError("a provider's key is not text; set its variable again")
+    if routing is not None and not _is_texts(routing):
+        raise ConfigError("the client's variables for proxies are not text; upgrade fumehood")
     decoded = decoder.decode(encoded)
     return Options(
         **decoded,
@@ -104,7 +111,12 @@ def _options(document: object, decoder: "_Decoder") -> Options:
         engine=engine,
         python=python.from_json(found.get("python")),
         provider_keys=keys,
+        routing=routing,
     )
+
+
+def _is_texts(found: object) -> bool:
+    return isinstance(found, dict) and all(isinstance(it, str) for it in found.values())
 
 
 class _Encoder:

@@ -61,6 +61,8 @@ class Settings:
         taken.pop("timeout", None)
         taken["env"] = {**self.options.env, **given.env}
         taken["functions"] = {**self.options.functions, **given.functions}
+        if given.routing is not None:
+            taken["routing"] = given.routing
         own = self.options.python
         if given.python and not (own and os.path.exists(own.executable)):
             taken["python"] = given.python  # Its creator's has gone, or was never recorded.

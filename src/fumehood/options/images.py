@@ -24,6 +24,8 @@ _name = values.word(
 
 
 class Reference(NamedTuple):
+    """An image's name, in its parts."""
+
     registry: str
     repository: str
     tag: str | None

@@ -138,6 +138,9 @@ class Internals:
     """For a back end: fetch, build and remove nothing, and refuse if that would be needed."""
     provider_keys: Mapping[str, str] = field(default_factory=dict, repr=False)
     """For the daemon: the client's keys, by their API's address. They are never stored."""
+    routing: Mapping[str, str] | None = field(default=None, repr=False)
+    """For the daemon: the client's variables for proxies and package indexes. They are never
+    stored. None stands for this process's own."""
     ceiling: tuple[str, ...] | None = field(default=None, repr=False)
     """On a server, the key's own rules. The firewall lets out only what these allow too."""
     process_ceiling: float | None = field(default=None, repr=False)

@@ -44,6 +44,8 @@ _URL = re.compile(r"(?:([A-Za-z][\w+]*)://(?:[^/]*@)?)?([^/?#]*)([^?#]*)(.*)")
 
 @dataclass(frozen=True)
 class Rule:
+    """One rule, parsed. `str` gives its one spelling."""
+
     host: str
     """`*`, `*.name`, a name, an address or a range."""
     port: int | str | None = None

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 
 class HostPython(NamedTuple):
+    """Where one Python of the host is installed."""
+
     executable: str
     version: str
     prefixes: tuple[str, ...]

@@ -7,11 +7,12 @@ from typing import Any
 from fumehood.backends.base import Ending
 from fumehood.ops import Notice, Operation, Stream, Upload
 from fumehood.ops.sandbox import Port
+from fumehood.options.table import select
 from fumehood.protections import Protection
 from fumehood.store import LogEntry
 from fumehood.store.records import Record, State
 
-OWN = frozenset(("credentials", "env", "tokens", "hooks", "functions"))
+OWN = frozenset(select(lambda it: it.secret and it.sent_to != "nobody"))
 """The options that each client brings, since they are not stored whole."""
 Labels = Mapping[str, str | None] | None
 MISSING = "there is no sandbox named"

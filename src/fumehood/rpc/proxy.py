@@ -13,6 +13,7 @@ from fumehood.manager import codec
 from fumehood.ops import Notice, Operation, Reply, Stream, sandbox
 from fumehood.options import Options
 from fumehood.options.rate_limiter import RateLimiter
+from fumehood.options.table import select
 from fumehood.protections import Protections
 from fumehood.rpc import messages
 from fumehood.rpc.answering import Answering
@@ -32,12 +33,13 @@ if TYPE_CHECKING:
     from fumehood.supervisor.review import BaseReview
 
 # The client's own, whatever the serving side has.
-_ALWAYS_MINE = ("functions", "hooks", "rate_limiter", "url", "api_key", "credentials", "tokens")
+_ALWAYS_MINE = (*OWN - {"env"}, "rate_limiter", *select(lambda it: it.sent_to == "nobody"))
 _MINE_IF_ASKED = ("env", "timeout")
 # Another machine must not name a path of this one.
 _MINE_IF_FAR = (
-    *("backend", "audit", "workspace", "workspace_mode", "mounts", "unsafe_mounts"),
-    *("trust", "kernel", "engine", "kubeconfig", "withhold", "audit_include", "tenant"),
+    "engine",
+    "mounts",
+    *select(lambda it: it.key == "closed" or it.sent_to == "daemon"),
 )
 
 

@@ -19,6 +19,7 @@ from fumehood.firewall import trust
 from fumehood.options import Options
 from fumehood.options.network_hosts import address_of
 from fumehood.options.remote import INSECURE
+from fumehood.options.table import select
 from fumehood.rpc.connection import NotNow
 from fumehood.rpc.proxy import Endpoint
 from fumehood.rpc.websocket import LONGEST_MESSAGE, PATH, WebSocketTransport
@@ -26,10 +27,7 @@ from fumehood.rpc.websocket import LONGEST_MESSAGE, PATH, WebSocketTransport
 DIAL_SECONDS = 15.0
 
 _LONGEST_ERROR = 4096
-_KEPT_HERE = (
-    *("backend", "trust", "workspace", "workspace_mode", "withhold"),
-    *("rate_limiter", "tenant", "spares", "max_running"),
-)
+_KEPT_HERE = select(lambda it: it.sent_to == "daemon")
 _UNSET = Options()
 
 

@@ -1,4 +1,4 @@
-"""The keys that a server knows. The file holds a hash of each, and what its daemon may do."""
+"""The keys that a server knows. The file holds a hash of each, and what its holder may do."""
 
 import hashlib
 import json
@@ -25,6 +25,8 @@ _LISTS = ("allow", "deny", "grants", "former_grants")
 
 @dataclass(frozen=True, kw_only=True)
 class Key:
+    """One API key, with its limits, rules and grants."""
+
     name: str
     id: str = ""
     """The owner of its sandboxes, snapshots and records."""

@@ -131,6 +131,7 @@ class Policy:
             isolation=max(options.isolation, defaults.isolation, key=STRENGTHS.index),
             allowed_images=defaults.allowed_images,
             ceiling=self.ceiling,
+            routing=None,
             process_ceiling=self.limits["max_processes"],
             deny=self._denied(options.deny),
             credentials=self._with_credentials(options),

@@ -1,13 +1,12 @@
 """Whether a network rule fits under a key's. This only refuses early, and by name.
 
-What a sandbox reaches is decided by `fumehood.firewall.ceiling`, for each connection.
+What a sandbox reaches is decided by `fumehood.firewall.policy`, for each connection.
 """
 
 from collections.abc import Collection
 
 from fumehood.firewall.policy import WEB_PORTS
-from fumehood.options import network_addresses as addresses
-from fumehood.options import network_rules
+from fumehood.options import network_hosts, network_rules
 from fumehood.options.network_rules import ANY, Rule
 
 
@@ -28,7 +27,7 @@ def _holds_host(above: Rule, rule: Rule) -> bool:
         if above.host == ANY:
             return rule.host != "localhost"
         return above.host.startswith("*.") and rule.host.endswith(above.host[1:])
-    closed = addresses.closed_block(rule.range.network_address)
+    closed = network_hosts.closed_block(rule.range.network_address)
     widest = closed[0].prefixlen if closed and rule.range.prefixlen >= closed[0].prefixlen else 0
     if above.range is None:
         return above.host == ANY and not widest

@@ -78,6 +78,8 @@ def expand(packed: bytes, decompressor: zstandard.ZstdDecompressor) -> bytes | N
 
 
 class Database:
+    """One connection, with the leases that it has taken."""
+
     def __init__(self, folder: Path, stack: ExitStack) -> None:
         """`stack` closes it, and ends its leases."""
         if os.name != "posix":

@@ -1,9 +1,8 @@
 """What is kept of named sandboxes, besides their files: records in SQLite, and logs."""
 
-from fumehood.store.base import RecordStore
 from fumehood.store.database import Store, StoreBusy, default_folder, find_record, list_records
 from fumehood.store.logs import LogEntry, read_log
-from fumehood.store.records import Record, check_name
+from fumehood.store.records import Record, RecordStore, check_name
 
 __all__ = [
     "LogEntry",

@@ -13,6 +13,8 @@ _LONGEST_TEXT = 32 << 10
 
 @dataclass(frozen=True)
 class LogEntry:
+    """One entry of a named sandbox's log."""
+
     time: float
     source: str
     """`fumehood`, `setup`, or the name of a service."""

@@ -1,10 +1,12 @@
 """One named sandbox, as it is stored."""
 
+import builtins
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, Protocol
 
 from fumehood.errors import ConfigError
 from fumehood.options.values import quoted
@@ -62,3 +64,36 @@ class Leftover:
     owner: str
     sandbox: str
     options_json: str
+
+
+class RecordStore(Protocol):
+    """What a manager needs of wherever its records are kept. `Store` is the usual one."""
+
+    folder: Path
+    """For the logs."""
+
+    async def open(self) -> None: ...
+    async def close(self) -> None: ...
+    async def refill_reserve(self) -> None: ...
+
+    def new_id(self, owner: str) -> str: ...
+    def find(self, owner: str, name: str) -> Record | None: ...
+    def by_id(self, id: str) -> Record | None: ...
+    def list(self, owner: str | None) -> builtins.list[Record]: ...
+    def leftovers(self) -> builtins.list[Leftover]: ...
+
+    async def fence(self, record: Record) -> None:
+        """Before each start: end whatever an earlier writer of the store left running of it."""
+
+    async def commit(
+        self,
+        *,
+        add: Iterable[Record] = (),
+        change: Mapping[str, Mapping[str, object]] | None = None,
+        delete: Iterable[Record] = (),
+        leave: Iterable[Leftover] = (),
+        settle: Iterable[Leftover] = (),
+        durable: bool = True,
+        frees_room: bool = False,
+    ) -> None:
+        """If it raises, nothing has changed."""

@@ -42,6 +42,8 @@ class ChannelClosed(Exception):
 
 
 class Channel:
+    """One call: its request, data both ways, and its reply."""
+
     def __init__(self, switch: Switch, number: int) -> None:
         self.number = number
         self.closed = False
@@ -94,7 +96,7 @@ class Channel:
         if not self.closed:
             self._switch.post(frames.CLOSE, 0, self.number, frames.encode_message(reply or {}))
             self.on_close = None
-            self._finish(None)
+            self.finish(None)
 
     async def _send_frame(self, payload: bytes, lane: int) -> None:
         cost = len(payload) + _FRAME_COST
@@ -112,7 +114,7 @@ class Channel:
         self._credit -= cost
         self._switch.post(frames.DATA, lane, self.number, payload)
 
-    def _accept(self, kind: int, lane: int, payload: bytes) -> None:
+    def receive_frame(self, kind: int, lane: int, payload: bytes) -> None:
         if kind == frames.DATA:
             self._peer_credit -= len(payload) + _FRAME_COST
             if self._peer_credit < 0:
@@ -123,10 +125,10 @@ class Channel:
             if self._credit > self._window:
                 raise ProtocolError("a channel was given more credit than it had used")
         else:
-            self._finish(frames.decode_message(payload))
+            self.finish(frames.decode_message(payload))
         self._changed.set()
 
-    def _finish(self, reply: dict[str, Any] | None) -> None:
+    def finish(self, reply: dict[str, Any] | None) -> None:
         self.closed = True
         self.reply = reply
         self._switch.forget(self)
@@ -183,7 +185,7 @@ class Switch:
             elif kind == frames.OPEN:
                 self._opened(number, frames.decode_message(payload))
             elif number in self.channels:
-                self.channels[number]._accept(kind, lane, payload)
+                self.channels[number].receive_frame(kind, lane, payload)
             elif not 0 < number <= self._last_of(number):
                 # A frame for a channel that once existed merely crossed our CLOSE.
                 raise ProtocolError("a frame named a channel that was never opened")
@@ -209,7 +211,7 @@ class Switch:
         self.ended = True
         for channel in list(self.channels.values()):
             if not channel.closed:
-                channel._finish(None)
+                channel.finish(None)
         self.take()
 
     def forget(self, channel: Channel) -> None:

@@ -13,7 +13,7 @@ from fumehood.errors import ConfigError
 from fumehood.options import Options
 from fumehood.options.values import format_size
 from fumehood.wire import tree
-from fumehood.workspace import gitfiles, names, remade
+from fumehood.workspace import gitfiles, names
 from fumehood.workspace.changes import Edit
 from fumehood.workspace.contents import Spool, Version
 from fumehood.workspace.folder import checked_root, is_within, join, read_start, walk
@@ -34,6 +34,8 @@ class Mark(NamedTuple):
 
 
 class Baseline:
+    """The workspace's files as they went in, or as an apply has since left them."""
+
     def __init__(self, options: Options) -> None:
         """Survey the folder. Raises `ConfigError` if it cannot be a workspace."""
         assert options.workspace is not None
@@ -73,7 +75,6 @@ class Baseline:
 
     def as_json(self) -> dict[str, Any]:
         """All but `contents`, once the copy has gone in."""
-        ignored = self.ignored
         return {
             "root": self.root,
             "files": {
@@ -88,12 +89,7 @@ class Baseline:
             "withhold": self.withhold,
             "withheld": [(it.path, it.reason) for it in self.withheld],
             "hidden": sorted(self.hidden),
-            "ignored": {
-                "rules": {folder: os.fsdecode(text) for folder, text in ignored._texts.items()},
-                "repositories": sorted(ignored._repositories),
-                "tracked": sorted(ignored._tracked_files),
-                "object_format": ignored.object_format,
-            },
+            "ignored": self.ignored.as_json(),
             "mark": self.mark._asdict(),
             "journals": self.journals,
         }
@@ -115,13 +111,7 @@ class Baseline:
         self.withhold, self.hidden = tuple(stored["withhold"]), set(stored["hidden"])
         self.withheld = tuple(Withheld(*it) for it in stored["withheld"])
         self.mark, self.journals = Mark(**stored["mark"]), list(stored["journals"])
-        self.ignored = ignored = Ignored.__new__(Ignored)
-        rules = stored["ignored"]
-        ignored._texts = {folder: os.fsencode(text) for folder, text in rules["rules"].items()}
-        ignored._patterns, ignored._folders = {}, {"": False}
-        ignored._repositories = set(rules["repositories"])
-        ignored._tracked_files = set(rules["tracked"])
-        ignored.object_format = rules["object_format"]
+        self.ignored = Ignored.from_json(stored["ignored"])
         return self
 
     def contents(self) -> Iterator[bytes]:
@@ -150,7 +140,7 @@ class Baseline:
             if "pyvenv.cfg" in held:
                 places = (path.rpartition("/") for path in self.files)
                 folders = [name for parent, _, name in places if parent == folder]
-        return remade.is_remade(folder, files, folders) and not self.ignored.tracks(folder)
+        return names.is_remade(folder, files, folders) and not self.ignored.tracks(folder)
 
     def has_files_in(self, folder: str) -> bool:
         return folder in self.files and any(

@@ -10,7 +10,7 @@ from fumehood.errors import ConfigError
 from fumehood.options.values import quoted
 from fumehood.workspace.contents import Version
 from fumehood.workspace.folder import is_within, parents
-from fumehood.workspace.remade import REASON
+from fumehood.workspace.names import REMADE
 
 Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -35,6 +35,8 @@ class Change:
 
 
 class Edit(NamedTuple):
+    """One path's change. A side is None where there is no file."""
+
     path: str
     old: Version | None
     new: Version | None
@@ -114,7 +116,7 @@ class ChangeSet:
             if edit.risk is None or edit.path in exact:
                 return True
             places = exact.intersection(parents(edit.path)) if edit.remade else ()
-            return edit.risk == REASON and any(is_within(it, str(edit.remade)) for it in places)
+            return edit.risk == REMADE and any(is_within(it, str(edit.remade)) for it in places)
 
         asked = self.under(names).edits
         paths = {it.path for it in asked if is_allowed(it) and (not it.waits or it.path in exact)}

@@ -22,7 +22,7 @@ from fumehood.options import Options
 from fumehood.options.values import format_size
 from fumehood.wire import tree
 from fumehood.wire.frames import ProtocolError
-from fumehood.workspace import names, remade
+from fumehood.workspace import names
 from fumehood.workspace.baseline import Baseline
 from fumehood.workspace.changes import ChangeSet, Edit
 from fumehood.workspace.contents import Spool, Version, same
@@ -148,7 +148,7 @@ class Comparison:
                 top,
                 nothing if baseline.has_files_in(top) else None,
                 nothing if top in self._visited else None,
-                remade.REASON,
+                names.REMADE,
                 unread=True,
                 ignored=baseline.ignored.folder(top),
                 remade=top,

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cached_property
+from typing import Any, Self
 
 from fumehood.workspace import gitfiles
 from fumehood.workspace.folder import join, parents, read_start
@@ -28,6 +29,25 @@ class Ignored:
         # The workspace may be a part of a repository. That one's rules could ignore all of it.
         if (top := gitfiles.top_above(root)) != root:
             self._read_repository(top, f"{os.path.relpath(root, top)}/", "")
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "rules": {folder: os.fsdecode(text) for folder, text in self._texts.items()},
+            "repositories": sorted(self._repositories),
+            "tracked": sorted(self._tracked_files),
+            "object_format": self.object_format,
+        }
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        """It reads nothing of the folder, and can `learn` no more."""
+        self = cls.__new__(cls)
+        self._texts = {folder: os.fsencode(text) for folder, text in stored["rules"].items()}
+        self._patterns, self._folders = {}, {"": False}
+        self._repositories = set(stored["repositories"])
+        self._tracked_files = set(stored["tracked"])
+        self.object_format = stored["object_format"]
+        return self
 
     def learn(self, folder: str, names: Iterable[str]) -> None:
         """Take note of the rules in `folder`, which holds `names`. Parents come first."""

@@ -12,7 +12,7 @@ from contextlib import suppress
 from stat import S_ISLNK, S_ISREG
 
 from fumehood.errors import ConfigError
-from fumehood.workspace import ignored, indirect, moves, names, remade
+from fumehood.workspace import ignored, indirect, moves, names
 from fumehood.workspace.baseline import Baseline
 from fumehood.workspace.changes import Edit
 from fumehood.workspace.contents import Spool, Version, same
@@ -155,7 +155,7 @@ class Judge:
         if refusal := names.refusal(edit.path):
             return f"never applied: {refusal}"
         if edit.remade:
-            return remade.REASON
+            return names.REMADE
         spelled = names.folded(edit.path)
         if self._withheld and not self._withheld.isdisjoint((spelled, *parents(spelled))):
             return "that path was withheld, so the sandbox has not seen what you have there"

@@ -29,6 +29,8 @@ _ID = re.compile("[0-9a-f]{8}")
 
 
 class Store:
+    """A folder of change sets, each under an id, which expire after `KEEP_DAYS`."""
+
     def __init__(self, name: str, called: str) -> None:
         self._name = name
         self._called = called

@@ -22,6 +22,8 @@ VERSION = 1
 
 
 class StoredBaseline:
+    """One baseline's folder, which several processes may share."""
+
     def __init__(self, key: str, whose: dict[str, str] | None = None) -> None:
         self._folder = state_folder() / "baselines" / key
         self._whose = whose or {"name": "a named sandbox"}

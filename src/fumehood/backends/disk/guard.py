@@ -38,6 +38,8 @@ _FREEZE_SECONDS = 10
 
 
 class Guard:
+    """Measures one sandbox's folders until it ends, and stops it if they hold too much."""
+
     def __init__(self, terms: dict[str, Any], owner: int, first: int) -> None:
         """`first` is a pidfd of the sandbox's first process."""
         self._cap: int = terms["cap"]

@@ -76,6 +76,8 @@ class Stopper:
 
 
 class Suspect:
+    """The processes of the sandbox that a guard watches, to look into and to hold still."""
+
     def __init__(self, first: int, freezer: str | None) -> None:
         self.first = first
         self.freezer = Freezer(freezer) if freezer else Stopper(first)

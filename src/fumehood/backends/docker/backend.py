@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from fumehood.backends import agent, seccomp
 from fumehood.backends.base import LIMITS, Backend, Boundary
-from fumehood.backends.docker import accounts, lent, mounts, roots
+from fumehood.backends.docker import accounts, fallback, mounts, roots
 from fumehood.backends.docker.boundary import ContainerBoundary, NoPython, unknown_runtime
 from fumehood.backends.docker.container import remove_orphans
 from fumehood.backends.docker.endpoint import Endpoint, find_endpoint
@@ -59,9 +59,9 @@ class DockerBackend(Backend):
                     await boundary.storage.open()
                 plan = await self._plan(engine, options, boundary.storage, lend)
                 if fill and options.as_found:
-                    raise would_need("fill the volume with the lent Python again", "docker")
+                    raise would_need("fill the volume with the fallback Python again", "docker")
                 if fill:
-                    await lent.fill(engine)
+                    await fallback.fill(engine)
                 await boundary.start(plan)
             except BaseException as error:
                 await boundary.destroy()
@@ -69,7 +69,7 @@ class DockerBackend(Backend):
                     raise
                 if options.image is None and not plan.has_used_root:
                     raise
-                lend, fill = True, plan.lends_python
+                lend, fill = True, plan.uses_fallback
             else:
                 return boundary
 
@@ -87,7 +87,7 @@ class DockerBackend(Backend):
         from fumehood.backends.docker import layers
 
         async with Engine.connected() as engine:
-            removed = await remove_orphans(engine) + await lent.remove_outdated(engine)
+            removed = await remove_orphans(engine) + await fallback.remove_outdated(engine)
             removed += await roots.remove_unnamed(engine) + await accounts.remove_unused(engine)
             return removed + await layers.remove_unused(engine)
 
@@ -112,8 +112,8 @@ class DockerBackend(Backend):
             user = mounts.user_for(options.binds, engine.report)
         else:
             user = await resolve_user(engine, image, options.user)
-        lend = lend or (options.image is not None and lent.is_needed(image))
-        if options.as_found and lend and not await engine.find(f"volumes/{lent.volume_name()}"):
+        lend = lend or (options.image is not None and fallback.is_needed(image))
+        if options.as_found and lend and not await engine.find(f"volumes/{fallback.volume_name()}"):
             raise would_need(f"fill a volume with a Python for {image.name}", "docker")
         return Plan(options, engine.report, image, user, lend)
 

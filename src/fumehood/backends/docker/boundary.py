@@ -13,10 +13,11 @@ from typing import Any
 
 from fumehood.backends import image_settings, launch
 from fumehood.backends.base import WORKSPACE, Boundary, Capture, Ending, Usage
-from fumehood.backends.docker import lent, mounts, roots
+from fumehood.backends.docker import fallback, mounts, roots
 from fumehood.backends.docker.attach import AttachStream
 from fumehood.backends.docker.container import (
     Container,
+    end_container,
     owner_labels,
     prepare_to_kill,
     remove,
@@ -26,7 +27,6 @@ from fumehood.backends.docker.images import archive_of
 from fumehood.backends.docker.plan import Plan
 from fumehood.backends.docker.promises import protections_of
 from fumehood.backends.docker.storage import Storage
-from fumehood.backends.docker.watchdog import end_container
 from fumehood.backends.text import one_line
 from fumehood.backends.watchdog import Watchdog
 from fumehood.errors import BackendUnavailable, ConfigError
@@ -271,14 +271,14 @@ class ContainerBoundary(Boundary):
                 answer = await self.stream.read()
         except TimeoutError:
             raise NoPython("its python3 did not start in time") from None
-        if answer == lent.FIT:
+        if answer == fallback.FIT:
             return
         if not answer:
             ending = await self.why_ended()
             if ending.limit:
                 return  # No other Python would do better, and the caller names the limit.
-            if f"status {lent.UNFIT_STATUS}" in ending.reason and not plan.has_used_root:
-                lent.remember_need(plan.image)
+            if f"status {fallback.UNFIT_STATUS}" in ending.reason and not plan.has_used_root:
+                fallback.remember_need(plan.image)
         raise NoPython("its python3 cannot run the guest")
 
     async def _hand_over_volumes(self, plan: Plan) -> None:
@@ -326,7 +326,7 @@ def _explain_refusal(error: EngineRefused, plan: Plan) -> ConfigError | BackendU
         return ConfigError(f"the engine could not make a mount: {error.detail}; {_MOUNT_REMEDY}")
     if re.search(r"python3[\\\"`:].*(not found|no such file)", detail):
         if not plan.has_used_root:  # Or one sandbox's doing would be held against the image.
-            lent.remember_need(plan.image)
+            fallback.remember_need(plan.image)
         return NoPython(f"the image {plan.image.name} could not start Python: {error.detail}")
     if re.search(r"unknown (or invalid )?runtime|runtime .*not installed", detail):
         return unknown_runtime(plan.runtime, plan.engine.runtimes)

@@ -24,6 +24,8 @@ _MARK_LABEL = "fumehood.mark"
 _REMOVAL_SECONDS = 30
 _ABANDONED_SECONDS = 24 * 3600
 
+_ATTEMPTS = 30
+
 
 class Container:
     """Named before it exists, so that it can be removed even if the engine's reply is lost."""
@@ -167,3 +169,20 @@ async def remove(engine: Engine, path: str) -> None:
                 ) from error
         await asyncio.sleep(pause)
         pause = min(pause * 1.5, 0.5)
+
+
+def end_container(address: str, container: str, started: str) -> None:
+    """`started` tells this run of the container from a later one."""
+    asyncio.run(_end(address, container, started))
+
+
+async def _end(address: str, container: str, started: str) -> None:
+    for _ in range(_ATTEMPTS):
+        with contextlib.suppress(BackendUnavailable):
+            async with Engine.connected(address) as engine:
+                found = await engine.find(f"containers/{container}/json")
+                if found and found["State"]["StartedAt"] == started and is_up(found):
+                    await prepare_to_kill(engine, f"containers/{container}")
+                    await engine.call("POST", f"containers/{container}/kill")
+                return
+        await asyncio.sleep(2)

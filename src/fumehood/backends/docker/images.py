@@ -35,6 +35,8 @@ if hasattr(os, "register_at_fork"):
 
 @dataclass(frozen=True)
 class Image:
+    """An image as the engine has it."""
+
     name: str
     id: str
     path: str = ""
@@ -46,6 +48,8 @@ class Image:
 
 @dataclass(frozen=True)
 class User:
+    """Whom the code runs as, by number."""
+
     uid: int = SANDBOX_UID
     gid: int = SANDBOX_UID
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from fumehood.backends import agent, binds, launch, seccomp
 from fumehood.backends.base import WORKSPACE
-from fumehood.backends.docker import lent, mounts
+from fumehood.backends.docker import fallback, mounts
 from fumehood.backends.docker.container import SCRATCH_LABEL, owner_labels, uses_host_kernel
 from fumehood.backends.docker.engine import EngineReport
 from fumehood.backends.docker.images import Image, User
@@ -55,14 +55,14 @@ class Plan:
     engine: EngineReport
     image: Image
     user: User
-    lends_python: bool = False
+    uses_fallback: bool = False
     lasting_volume: str | None = None
     """The name of a /workspace that the container's death leaves behind."""
 
     @property
     def tests_python(self) -> bool:
         """Whether the container starts by saying if the image's Python can run the guest."""
-        return (self.options.image is not None or self.has_used_root) and not self.lends_python
+        return (self.options.image is not None or self.has_used_root) and not self.uses_fallback
 
     @property
     def keeps_root(self) -> bool:
@@ -133,15 +133,15 @@ class Plan:
         )
         # Last, so that nothing the code wrote can stand in for the guest's python3.
         environment["PATH"] = f"{self.image.path or _DEFAULT_PATH}:{self.home}/.local/bin"
-        if self.lends_python:
-            environment["PATH"] += f":{lent.FOLDER}/bin"
+        if self.uses_fallback:
+            environment["PATH"] += f":{fallback.FOLDER}/bin"
         if options.binds and options.user is None:
             environment["USER"] = "sandbox"  # The image may have no name for the folder's owner.
         return {
             "Image": self.image.id,
             # The image's PYTHONHOME and PYTHONPATH are not meant for a Python that we lend.
-            "Entrypoint": [lent.PYTHON, "-E"] if self.lends_python else ["python3"],
-            "Cmd": ["-c", (lent.FITNESS_TEST if self.tests_python else "") + launch.BOOTSTRAP],
+            "Entrypoint": [fallback.PYTHON, "-E"] if self.uses_fallback else ["python3"],
+            "Cmd": ["-c", (fallback.FITNESS_TEST if self.tests_python else "") + launch.BOOTSTRAP],
             "Healthcheck": {"Test": ["NONE"]},
             "Env": [f"{name}={value}" for name, value in environment.items()],
             "User": self._first_user,
@@ -281,9 +281,9 @@ class Plan:
             if self.lasting_volume and mount["Target"] == WORKSPACE:
                 mount["Source"], labels = self.lasting_volume, labels | owner_labels()
             mount["VolumeOptions"] = {"NoCopy": True, "Labels": labels}
-        if self.lends_python:
-            name = lent.volume_name()
-            found.append({**volume, "Source": name, "Target": lent.FOLDER, "ReadOnly": True})
+        if self.uses_fallback:
+            name = fallback.volume_name()
+            found.append({**volume, "Source": name, "Target": fallback.FOLDER, "ReadOnly": True})
         return found + [mounts.settings(bind) for bind in self.options.binds]
 
     @property

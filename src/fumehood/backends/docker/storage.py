@@ -35,6 +35,8 @@ def volume_name(storage: str, part: str) -> str:
 
 
 class Storage:
+    """A named sandbox's files on the engine, which one container at a time may use."""
+
     def __init__(self, engine: Engine, name: str) -> None:
         if not re.fullmatch(r"[0-9a-f]{1,64}", name):
             raise ConfigError("the name of a sandbox's storage must be lower-case hex")

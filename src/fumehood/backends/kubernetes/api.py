@@ -37,6 +37,8 @@ class Refused(BackendUnavailable):
 
 
 class Cluster:
+    """Calls to the API, with a new login when the old one has lapsed."""
+
     def __init__(self, paths: str, login: Login, namespace: str | None) -> None:
         self.namespace = namespace or login.namespace
         self.context = login.context

@@ -24,6 +24,8 @@ _logger = logging.getLogger("fumehood")
 
 
 class ExecStream:
+    """The guest's stream, over the WebSocket of an `exec`."""
+
     def __init__(self, socket: aiohttp.ClientWebSocketResponse) -> None:
         self.other_words = b""
         self._socket = socket

@@ -31,6 +31,8 @@ _CERTIFICATES = ("certificate-authority", "client-certificate", "client-key")
 
 @dataclass(frozen=True)
 class Login:
+    """One context's credentials, and a session that uses them."""
+
     settings: Any
     session: aiohttp.ClientSession
     context: str | None

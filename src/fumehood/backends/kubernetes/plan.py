@@ -92,6 +92,8 @@ def canary(options: Options, name: str) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Plan:
+    """One pod: its manifest, its guest's setup, and what it then enforces."""
+
     options: Options
     name: str
 

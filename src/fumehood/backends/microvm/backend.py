@@ -35,10 +35,10 @@ class MicroVMBackend(Backend):
         from fumehood.backends.microvm import host
 
         host.check_platform()
-        from fumehood.backends.microvm import starting
+        from fumehood.backends.microvm import boundary
 
         try:
-            return await starting.start(options)
+            return await boundary.start(options)
         except OSError as error:
             raise BackendUnavailable(
                 f"cannot make the microVM: {error.strerror} ({str(error.filename or '')[:200]!r});"
@@ -55,8 +55,8 @@ class MicroVMBackend(Backend):
         from fumehood.backends.microvm import keeping, storage
 
         if options.capture is not None:
-            place = storage.folder_of("captures", options.capture)
-            await in_thread(lambda: keeping.remove(place))
+            target = storage.folder_of("captures", options.capture)
+            await in_thread(lambda: keeping.remove(target))
 
     async def collect_garbage(self) -> list[str]:
         """A machine ends with its owner, so only drafts and saved machines can be left."""

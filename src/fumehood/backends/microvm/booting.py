@@ -39,6 +39,8 @@ _CHECK_KERNEL = "check `kernel` and `image`"
 
 @dataclass(frozen=True)
 class Recipe:
+    """All that decides what a machine is like once it has booted."""
+
     options: Options
     kernel: Kernel
     root: Root
@@ -63,7 +65,7 @@ async def cold(recipe: Recipe, disks: Sequence[int]) -> Qemu:
 
 async def warm(recipe: Recipe, disks: Sequence[int]) -> Qemu:
     """From the saved machine, which is made first if there is none."""
-    place = keeping.cached("saved") / _name_of(recipe, disks[: len(recipe.root.disks)])
+    target = keeping.cached("saved") / _name_of(recipe, disks[: len(recipe.root.disks)])
 
     async def save(folder: Path) -> None:
         keeping.sweep(folder.parent, seconds=SAVED_SECONDS, most=MOST_SAVED - 1)
@@ -77,17 +79,17 @@ async def warm(recipe: Recipe, disks: Sequence[int]) -> Qemu:
             await in_thread(lambda: os.fsync(file.fileno()))
 
     with suppress(FileNotFoundError):
-        if not 0 <= time.time() - place.stat().st_mtime < SAVED_SECONDS:
-            keeping.remove(place)
-    was_there = place.exists()
+        if not 0 <= time.time() - target.stat().st_mtime < SAVED_SECONDS:
+            keeping.remove(target)
+    was_there = target.exists()
     try:
-        return await resume(await keeping.once(place, save) / "state", recipe.shape, disks)
+        return await resume(await keeping.once(target, save) / "state", recipe.shape, disks)
     except (BackendUnavailable, FileNotFoundError):
-        keeping.remove(place)
+        keeping.remove(target)
         if not was_there:
             raise
     # It was damaged, or removed just now. Nothing has run, so the disks are as they were.
-    return await resume(await keeping.once(place, save) / "state", recipe.shape, disks)
+    return await resume(await keeping.once(target, save) / "state", recipe.shape, disks)
 
 
 async def resume(state: Path, shape: Shape, disks: Sequence[int]) -> Qemu:
@@ -116,13 +118,13 @@ async def require_kvm(kernel: Kernel, *, remember: bool = True) -> None:
 
     this_boot = Path("/proc/sys/kernel/random/boot_id").read_text()
     name = keeping.name_for(this_boot, host.stamp(host.program("qemu"), kernel.path))
-    place = keeping.cached("probes") / name
+    target = keeping.cached("probes") / name
     if remember:
         with suppress(FileNotFoundError):
-            failed = (place / "failure").stat()
+            failed = (target / "failure").stat()
             if failed.st_size and time.time() - failed.st_mtime > _RETRY_KVM_SECONDS:
-                keeping.remove(place)
-        failure = (await keeping.once(place, probe) / "failure").read_text()
+                keeping.remove(target)
+        failure = (await keeping.once(target, probe) / "failure").read_text()
     else:
         failure = await _why_not(kernel, "kvm")
     if failure:

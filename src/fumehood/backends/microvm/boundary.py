@@ -1,20 +1,21 @@
-"""One running machine, as the layers above see it."""
+"""One running machine, as the layers above see it, and the steps that start it."""
 
 import asyncio
 import os
 import time
 from collections.abc import Awaitable
-from contextlib import ExitStack, suppress
+from contextlib import AsyncExitStack, ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from fumehood import durable
 from fumehood.backends import seccomp
-from fumehood.backends.base import Boundary, Capture, Ending, Usage
-from fumehood.backends.microvm import keeping, plan, storage
+from fumehood.backends.base import Boundary, Capture, CaptureUnfit, Ending, Usage
+from fumehood.backends.microvm import booting, host, keeping, kernels, plan, roots, storage
 from fumehood.backends.microvm.qemu import Broken, Qemu, printable
 from fumehood.backends.microvm.roots import Root
-from fumehood.errors import ConfigError, FumehoodError, SandboxGone
+from fumehood.errors import BackendUnavailable, ConfigError, FumehoodError, SandboxGone
 from fumehood.options import Options
 from fumehood.tasks import in_thread
 from fumehood.wire.frames import MAX_PAYLOAD
@@ -26,6 +27,8 @@ _MOST_STALE = 64 << 20
 
 
 class PortStream:
+    """The guest's stream, over one of the machine's ports."""
+
     def __init__(self, qemu: Qemu) -> None:
         self._end = qemu.stream
         self._ahead = b""
@@ -53,6 +56,8 @@ class PortStream:
 
 
 class MicroVMBoundary(Boundary):
+    """Owns one QEMU process and the files that it has open."""
+
     def __init__(self, qemu: Qemu, options: Options, root: Root, disk: int | None) -> None:
         """`disk` is the data disk, for copying."""
         self.open_files = ExitStack()
@@ -106,7 +111,7 @@ class MicroVMBoundary(Boundary):
             self._paused = False
 
     async def capture(self, name: str) -> Capture:
-        place, size = storage.folder_of("captures", name), 0
+        target, size = storage.folder_of("captures", name), 0
         terms = plan.terms(self._options)
 
         async def keep(folder: Path) -> None:
@@ -128,8 +133,8 @@ class MicroVMBoundary(Boundary):
             size = await in_thread(lambda: storage.finish(folder))
 
         try:
-            await keeping.once(place, keep)
-            await in_thread(lambda: durable.sync(place.parent))
+            await keeping.once(target, keep)
+            await in_thread(lambda: durable.sync(target.parent))
         except (Broken, OSError) as error:
             raise FumehoodError(
                 f"cannot save the machine: {getattr(error, 'strerror', None) or error!r};"
@@ -185,3 +190,72 @@ class MicroVMBoundary(Boundary):
     async def _order(self, op: str, **more: object) -> dict[str, Any]:
         now = {"time": time.time(), "seed": os.urandom(32).hex()}
         return await self._qemu.control.ask({"op": op, **now, **more})
+
+
+async def start(options: Options) -> MicroVMBoundary:
+    plan.check(options)
+    host.check_programs()
+    kernel = kernels.find(options.kernel)
+    if options.accelerator == "kvm":
+        await booting.require_kvm(kernel, remember=not options.as_found)
+
+    kept = None if options.storage is None else storage.folder_of("storage", options.storage)
+    if kept and options.storage_exists:
+        storage.check_is_there(kept)
+    if options.capture is None or (kept and kept.exists()):
+        return await _start(options, kernel, kept, None)
+
+    capture = storage.folder_of("captures", options.capture)
+    storage.check_capture(capture, plan.terms(options))
+    try:
+        return await _start(options, kernel, kept, capture)
+    except (BackendUnavailable, FileNotFoundError) as error:
+        if kept:  # It is only a copy of the capture's disk.
+            await storage.remove(kept)
+        raise CaptureUnfit(str(error)) from None
+
+
+async def _start(
+    options: Options, kernel: kernels.Kernel, kept: Path | None, capture: Path | None
+) -> MicroVMBoundary:
+    is_old = kept is not None and kept.exists()
+    root = await _root(options, kept if is_old else capture)
+    if kept and not is_old:
+        await storage.create(kept, root, options.disk, capture)
+        root = roots.read(kept)
+
+    shape = plan.shape(options)
+    async with AsyncExitStack() as fallback:
+        files = fallback.enter_context(ExitStack())  # The boundary's, if it starts.
+        root = root.held_open(files)
+        disks = [fallback.enter_context(path.open("rb")).fileno() for path in root.disks]
+        disk = None
+        if shape.disk:
+            source = storage.claimed(kept) if kept else storage.scratch(options.disk, capture)
+            disks.append(await fallback.enter_async_context(source))
+            # Opened anew, so that the lock ends with QEMU whatever forks of ours there are.
+            disk = os.open(f"/proc/self/fd/{disks[-1]}", os.O_RDONLY)
+            files.callback(os.close, disk)
+            shape = replace(shape, disk=os.fstat(disk).st_size)
+        if capture:
+            qemu = await booting.resume(capture / storage.STATE, shape, disks)
+        else:
+            boot = booting.cold if options.as_found else booting.warm
+            qemu = await boot(booting.Recipe(options, kernel, root, shape), disks)
+        seconds = booting.BOOT_SECONDS[options.accelerator]
+        for_engine = 2 * seconds * options.docker
+        async with qemu.starting(seconds + for_engine, "check `image` and `memory`"):
+            boundary = MicroVMBoundary(qemu, options, root, disk)
+            await (boundary.rejoin() if capture else boundary.start(for_engine))
+        boundary.open_files = files.pop_all()
+    return boundary
+
+
+async def _root(options: Options, pinned_in: Path | None) -> roots.Root:
+    if pinned_in is None:
+        return await roots.find(options)
+    if options.image is not None:
+        from fumehood.images import sources
+
+        sources.admit(options)  # The list of allowed images may have changed since.
+    return roots.read(pinned_in)

@@ -27,6 +27,8 @@ class Shape:
 
 @dataclass(frozen=True)
 class Boot:
+    """The files that a machine starts from."""
+
     kernel: Path
     initramfs: Path | None
 

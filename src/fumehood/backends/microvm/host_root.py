@@ -10,7 +10,7 @@ import subprocess
 from pathlib import Path
 
 from fumehood.backends.microvm import host
-from fumehood.backends.microvm.inside.layout import LENT
+from fumehood.backends.microvm.inside.layout import FALLBACK
 from fumehood.options.python import HostPython
 
 PYTHON = "/usr/local/bin/python3"
@@ -94,12 +94,14 @@ def fill(root: Path, python: HostPython) -> None:
 
 
 def lender(root: Path, python: HostPython) -> str:
-    """A script that runs this root's Python from `LENT`, whatever libraries the image has."""
+    """A script that runs this root's Python from `FALLBACK`, whatever libraries the image has."""
     folders = sorted({path.parent for path in root.rglob("lib*.so*")})
-    libraries = ":".join(f"{LENT}/{folder.relative_to(root)}" for folder in folders)
-    loader = LENT + _LOADER
-    words = shlex.join([loader, "--library-path", libraries, LENT + python.base])
-    shell = "/bin/sh" if host.libraries_of(host.program("busybox")) else f"{LENT}/bin/busybox sh"
+    libraries = ":".join(f"{FALLBACK}/{folder.relative_to(root)}" for folder in folders)
+    loader = FALLBACK + _LOADER
+    words = shlex.join([loader, "--library-path", libraries, FALLBACK + python.base])
+    shell = (
+        "/bin/sh" if host.libraries_of(host.program("busybox")) else f"{FALLBACK}/bin/busybox sh"
+    )
     return f'#!{shell}\nexec {words} "$@"\n'
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fumehood.backends import launch
 from fumehood.backends.microvm import host
-from fumehood.backends.microvm.inside.layout import LENT, LENT_PYTHON
+from fumehood.backends.microvm.inside.layout import FALLBACK, FALLBACK_PYTHON
 from fumehood.backends.microvm.kernels import Kernel
 from fumehood.backends.microvm.roots import Root
 
@@ -36,10 +36,10 @@ $b mount -t overlay -o lowerdir=/image,upperdir=/own/upper,workdir=/own/work roo
 $b mkdir -p /new/proc /new/sys /new/dev
 $b mount -t proc proc /new/proc
 if [ -e /python3 ]; then
-    $b mkdir -p /new{lent} /new{lent_folder}
-    $b mount -t ext4 -o ro,nosuid,nodev /dev/vdb /new{lent}
-    $b cp /python3 /new{lent_folder}/python3
-    $b ln -s python3 /new{lent_folder}/python
+    $b mkdir -p /new{fallback} /new{fallback_folder}
+    $b mount -t ext4 -o ro,nosuid,nodev /dev/vdb /new{fallback}
+    $b cp /python3 /new{fallback_folder}/python3
+    $b ln -s python3 /new{fallback_folder}/python
 fi
 control=$(echo /dev/vport*p1) stream=$(echo /dev/vport*p2)
 exec <>$control
@@ -51,8 +51,8 @@ exec $b env -i {environment} FUMEHOOD_STREAM=$stream $b switch_root /new {comman
 
 def build(kernel: Kernel, root: Root, environment: Mapping[str, str], docker: bool) -> bytes:
     script = _SCRIPT.format(
-        lent=LENT,
-        lent_folder=posixpath.dirname(LENT_PYTHON),
+        fallback=FALLBACK,
+        fallback_folder=posixpath.dirname(FALLBACK_PYTHON),
         environment=shlex.join(f"{name}={value}" for name, value in environment.items()),
         command=shlex.join([root.python, "-c", launch.BOOTSTRAP]),
     )

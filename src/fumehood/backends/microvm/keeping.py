@@ -38,27 +38,27 @@ def draft(parent: Path) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-async def once(place: Path, make: Callable[[Path], Awaitable[object]]) -> Path:
-    """`place`, which `make` fills if it is missing."""
-    while not place.exists():
-        lock_path = place.with_suffix(".lock")
+async def once(target: Path, make: Callable[[Path], Awaitable[object]]) -> Path:
+    """`target`, which `make` fills if it is missing."""
+    while not target.exists():
+        lock_path = target.with_suffix(".lock")
         async with locks.holding(lock_path) as lock:
             # Whoever held the lock has removed its file, and someone else may have made another.
             if os.fstat(lock).st_nlink:
                 try:
-                    if not place.exists():
-                        with draft(place.parent) as folder:
+                    if not target.exists():
+                        with draft(target.parent) as folder:
                             await make(folder)
-                            folder.rename(place)
+                            folder.rename(target)
                 finally:
                     lock_path.unlink()
-    return place
+    return target
 
 
-def remove(place: Path) -> None:
+def remove(target: Path) -> None:
     """All at once, as others see it."""
-    with draft(place.parent) as folder, suppress(FileNotFoundError):
-        place.rename(folder / "old")
+    with draft(target.parent) as folder, suppress(FileNotFoundError):
+        target.rename(folder / "old")
 
 
 def sweep(parent: Path, *, seconds: float | None = None, most: int | None = None) -> list[str]:
@@ -70,8 +70,8 @@ def sweep(parent: Path, *, seconds: float | None = None, most: int | None = None
         elif not path.suffix:
             with suppress(FileNotFoundError):
                 ages[path] = time.time() - path.stat().st_mtime
-    for place, path in enumerate(sorted(ages, key=ages.__getitem__)):
-        if (seconds and ages[path] > seconds) or (most and place >= most):
+    for rank, path in enumerate(sorted(ages, key=ages.__getitem__)):
+        if (seconds and ages[path] > seconds) or (most and rank >= most):
             unwanted.append(path)
     for path in unwanted:
         remove(path)

@@ -18,6 +18,8 @@ _LEAN = ("cloud", "kvm", "virt")  # Builds for virtual machines start sooner.
 
 @dataclass(frozen=True)
 class Kernel:
+    """A Linux kernel that is installed on the host."""
+
     path: Path
     release: str
 

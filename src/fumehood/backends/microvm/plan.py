@@ -11,7 +11,7 @@ from fumehood.backends.base import SANDBOX_UID
 from fumehood.backends.microvm import disks, host
 from fumehood.backends.microvm.disks import MIB
 from fumehood.backends.microvm.hardware import Shape
-from fumehood.backends.microvm.inside.layout import HOME, LENT_PYTHON
+from fumehood.backends.microvm.inside.layout import FALLBACK_PYTHON, HOME
 from fumehood.backends.microvm.roots import Root
 from fumehood.errors import ConfigError
 from fumehood.options import Options
@@ -79,7 +79,7 @@ def terms(options: Options) -> dict[str, Any]:
 
 def environment(options: Options, root: Root) -> dict[str, str]:
     path = [root.env.get("PATH", host.SYSTEM_PATH)]
-    path += [posixpath.dirname(LENT_PYTHON)] * bool(root.lender)
+    path += [posixpath.dirname(FALLBACK_PYTHON)] * bool(root.lender)
     # Last, so that nothing the code wrote can stand in for a program of the image.
     path += [f"{HOME}/.local/bin"]
     # The image's are not meant for a Python that we lend.

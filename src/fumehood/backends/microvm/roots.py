@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fumehood.backends.microvm import disks, host, host_root, keeping
-from fumehood.backends.microvm.inside.layout import LENT_PYTHON
+from fumehood.backends.microvm.inside.layout import FALLBACK_PYTHON
 from fumehood.errors import would_need
 from fumehood.options import Options
 from fumehood.options.python import ours
@@ -29,6 +29,8 @@ _FIT_PYTHON = re.compile(r"(.*/)?lib(64)?/python3\.([89]|\d\d)t?/ctypes/__init__
 
 @dataclass(frozen=True)
 class Root:
+    """The read-only disks of a machine, and how to start Python on them."""
+
     id: str
     """Of the image, or of the host's programs."""
     disks: tuple[Path, ...]
@@ -54,9 +56,9 @@ class Root:
                 except OSError:
                     with place.open("wb") as target:
                         disks.copy(source.fileno(), target.fileno())
-        self._describe(folder)
+        self.describe(folder)
 
-    def _describe(self, folder: Path) -> None:
+    def describe(self, folder: Path) -> None:
         (folder / _FACTS).write_text(json.dumps({**vars(self), "disks": len(self.disks)}))
 
 
@@ -85,8 +87,10 @@ async def find(options: Options) -> Root:
         image.release()
     if root.python:
         return root
-    lent = await _of_host(options)
-    return replace(root, disks=(*root.disks, *lent.disks), python=LENT_PYTHON, lender=lent.lender)
+    fallback = await _of_host(options)
+    return replace(
+        root, disks=(*root.disks, *fallback.disks), python=FALLBACK_PYTHON, lender=fallback.lender
+    )
 
 
 async def _of_host(options: Options) -> Root:
@@ -98,7 +102,7 @@ async def _of_host(options: Options) -> Root:
         host_root.fill(tree := folder / "tree", python)
         disks.make_root_disk(disk := folder / "root0", tree)
         lender = host_root.lender(tree, python)
-        Root(f"host:{name}", (disk,), host_root.PYTHON, {}, lender=lender)._describe(folder)
+        Root(f"host:{name}", (disk,), host_root.PYTHON, {}, lender=lender).describe(folder)
         shutil.rmtree(tree)
 
     place = keeping.cached("roots") / name
@@ -115,7 +119,7 @@ def _make_from(image: "Image", folder: Path) -> None:
     names = {path for path, _ in image.walk()}
     python = next((it for it in places if it[0] == "/" and (it[1:] in names or image.read(it))), "")
     fit = any(map(_FIT_PYTHON.fullmatch, names))
-    Root(image.id, (disk,), python if fit else "", image.env, image.workdir)._describe(folder)
+    Root(image.id, (disk,), python if fit else "", image.env, image.workdir).describe(folder)
 
 
 def _unlike_the_cache(image: "Image") -> Iterator[tuple[str, int, int, int]]:

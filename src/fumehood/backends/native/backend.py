@@ -1,16 +1,13 @@
-"""The native back end, as the layers above see it."""
+"""The steps from options to a request for the monitor."""
 
 import asyncio
 import marshal
 import os
-import socket
-import sys
 import threading
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable
 from concurrent.futures import Future
-from contextlib import nullcontext
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache
 from typing import Any, ClassVar
 
 from fumehood import home
@@ -20,133 +17,23 @@ from fumehood.backends.base import (
     SANDBOX_UID,
     Backend,
     Boundary,
-    Ending,
-    Usage,
 )
 from fumehood.backends.native import garbage, messages, monitor_client, remedies
-from fumehood.backends.native.confine import MOUNT_FAILED, scratch_folders
-from fumehood.backends.native.monitor_client import Monitor, Ticket
+from fumehood.backends.native.boundary import NativeBoundary
+from fumehood.backends.native.confine import scratch_folders
+from fumehood.backends.native.monitor_client import Monitor
 from fumehood.backends.native.recipe import Key, Root, keepers_id
-from fumehood.backends.native.running import Cgroups
-from fumehood.backends.native.stream import SocketStream
 from fumehood.errors import BackendUnavailable, ConfigError
 from fumehood.options import Options
-from fumehood.protections import Protection, Protections
-from fumehood.shared.linux import read_counter
 
-_REMOVAL_SECONDS = 60
 _STOCK_DELAY = 0.008
 _BUSY_SECONDS = 0.025
 _MAX_BINDS_BYTES = 100 << 10  # A request is one message, of 128k at most.
 
 
-class NativeBoundary(Boundary):
-    def __init__(self, ticket: Ticket, options: Options) -> None:
-        self.stream = self._stream = SocketStream(ticket.stream)
-        self.protections = _protections(ticket.monitor, options.stored, options.syscalls)
-        self._ticket = ticket
-        if ticket.guard:
-            from fumehood.backends.disk.watch import Watch
-
-            self.disk = Watch(ticket.guard)
-        self.let_go_of_image: Callable[[], None] = lambda: None
-        self._writes_to_host = options.stored or any(bind.writable for bind in options.binds)
-        self.ends_unseen = not (options.stored or options.binds or options.image)
-        self._counters = {
-            limit: (f"{folder}/{ticket.name}", file, key)
-            for hierarchy in ticket.monitor.report["counters"]
-            for limit, (folder, file, key) in hierarchy.items()
-        }
-
-    def limit_hits(self) -> Mapping[str, int]:
-        return {
-            limit: read_counter(f"{folder}/code/{file}", key)
-            for limit, (folder, file, key) in self._counters.items()
-        }
-
-    @cached_property
-    def _cgroups(self) -> Cgroups:
-        return Cgroups(self._ticket.monitor.report, self._ticket.name)
-
-    async def usage(self) -> Usage:
-        return self._cgroups.usage()
-
-    async def pause(self) -> None:
-        async with self.disk.held() if self.disk else nullcontext():
-            await self._cgroups.freeze()
-
-    async def resume(self) -> None:
-        async with self.disk.held() if self.disk else nullcontext():
-            self._cgroups.thaw()
-
-    def hides_command(self, name: str) -> bool:
-        import shutil
-
-        found = shutil.which(name)
-        if self._ticket.monitor.key.root or found is None or not os.path.isabs(found):
-            return False
-        real = f"{os.path.realpath(found)}/"
-        return not any(
-            real.startswith(f"{path}/") for path in self._ticket.monitor.report["visible"]
-        )
-
-    async def why_ended(self) -> Ending:
-        if "memory" in self._counters:
-            folder, file, key = self._counters["memory"]
-            own = f"{folder}/guest" if os.path.isdir(f"{folder}/guest") else folder
-            if read_counter(f"{own}/{file}", key):
-                return Ending("it ran out of memory", "memory")
-        try:
-            async with asyncio.timeout(0.2):
-                await self._leash_readable()
-            if failure := messages.receive(self._ticket.leash)[0]:
-                # A mount that fails is no sign of a host that needs setting up.
-                is_mount = failure.startswith(MOUNT_FAILED)
-                return Ending(failure if is_mount else remedies.cannot_start(failure))
-        except (OSError, ValueError):
-            pass
-        return Ending("its first process was killed")
-
-    async def destroy(self) -> None:
-        leash = self._ticket.leash
-        if leash.fileno() < 0:
-            return
-        try:
-            monitor_client.hang_up(leash, socket.SHUT_WR)
-            if monitor_client.hung_up(leash):  # Else the monitor thaws it, once it has killed it.
-                self._cgroups.thaw()
-            async with asyncio.timeout(_REMOVAL_SECONDS):
-                while await asyncio.get_running_loop().sock_recv(leash, 4096):
-                    pass
-        except OSError:
-            pass  # The monitor has gone, and took its sandboxes along; or it is still at work.
-        finally:
-            self._close()
-
-    async def release(self) -> None:
-        if self._writes_to_host or "_cgroups" in vars(self):  # It may be frozen.
-            await self.destroy()
-        else:
-            self._close()
-
-    def _close(self) -> None:
-        self._stream.stop_watching()
-        if self.disk:
-            self.disk.close()
-        self._ticket.close()
-        self.let_go_of_image()
-
-    async def _leash_readable(self) -> None:
-        loop = asyncio.get_running_loop()
-        readable = asyncio.Event()
-        loop.add_reader(self._ticket.leash, readable.set)
-        try:
-            await readable.wait()
-        finally:
-            loop.remove_reader(self._ticket.leash)
-
-
 class NativeBackend(Backend):
+    """Asks a monitor for each sandbox, and starts one if none suits the options."""
+
     name = "native"
     keeps_storage = True
     honours = LIMITS | {
@@ -212,9 +99,7 @@ class NativeBackend(Backend):
         boundary.let_go_of_image = held.release
         boundary.workdir = image_settings.workdir(held.workdir, key.home)
         if exposed and options.storage:
-            boundary.protections = _protections(
-                boundary._ticket.monitor, options.stored, options.syscalls, exposed
-            )
+            boundary.report_exposure(options, exposed)
         return boundary
 
     async def _create_on_storage(self, options: Options, key: Key) -> NativeBoundary:
@@ -300,7 +185,7 @@ def _request(options: Options, program: bytes, monitor: Monitor) -> dict[str, An
     key = monitor.key
     if key.root:
         guest |= {"home": key.home, "preload": list(options.preload)}
-        guest["probe"] = not (key.root.bundle or key.root.lent)
+        guest["probe"] = not (key.root.bundle or key.root.fallback)
     if key.agent:
         from fumehood.backends import agent
 
@@ -335,56 +220,3 @@ def _request(options: Options, program: bytes, monitor: Monitor) -> dict[str, An
                 "mount or withhold whole folders"
             )
     return request
-
-
-@lru_cache(maxsize=16)
-def _protections(
-    monitor: Monitor, stored: bool, syscalls: tuple[str, ...], exposed: str | None = None
-) -> Protections:
-    """`exposed` is a place where what earlier code stored may run in this start's guest."""
-    report = monitor.report
-
-    def by_cgroup(controller: str, otherwise: str) -> Protection:
-        if version := report["cgroups"].get(controller):
-            return Protection(True, f"cgroup v{version}")
-        return Protection(False, f"no {controller} cgroup: {otherwise}", remedies.NO_CGROUP)
-
-    pids = by_cgroup("pids", "RLIMIT_NPROC counts all of this user's processes before Linux 5.14")
-    if not pids.enforced and _kernel_version() >= (5, 14):
-        pids = Protection(True, "RLIMIT_NPROC in the sandbox's own user namespace")
-    files = "mount namespace with a read-only root" + (", Landlock" if report["landlock"] else "")
-    user = "the owner's uid" if report["host_id"] is None else "a dedicated uid"
-    extra = f", plus {', '.join(syscalls)}" if syscalls else ""
-    items = {
-        "files": Protection(True, files),
-        "network": Protection(True, "network namespace with only loopback"),
-        "processes": Protection(True, "PID, IPC, UTS and cgroup namespaces"),
-        "privileges": Protection(
-            True, f"user namespace on {user}, no capabilities, no-new-privileges"
-        ),
-        "syscalls": Protection(True, f"seccomp allowlist v{seccomp.VERSION}{extra}"),
-        "memory": by_cgroup("memory", "use is only polled"),
-        "cpus": by_cgroup("cpu", "the code can use every core"),
-        "pids": pids,
-        "disk": Protection(True, "one tmpfs, capped in bytes and inodes"),
-    }
-    if stored:
-        from fumehood.backends.disk import watch
-
-        items["disk"] = watch.protection(syscalls)
-        if exposed and report["host_id"] is None:
-            by = "earlier code may have changed the guest, into which only root can look"
-            items["disk"] = Protection(False, by, f"use an image without {exposed}")
-    if monitor.key.agent:
-        from fumehood.backends import agent
-
-        items["privileges"] = agent.protection(monitor.key.agent, SANDBOX_UID)
-    # With no image, what the code runs on is this Python and this system.
-    version = monitor.key.python.version if monitor.key.python else sys.version
-    image = monitor.key.root.id if monitor.key.root else f"host:{version}:{os.uname().machine}"
-    fingerprint = partial(seccomp.fingerprint, syscalls, image)
-    return Protections(items, backend="native", isolation="process", fingerprint=fingerprint)
-
-
-def _kernel_version() -> tuple[int, ...]:
-    return tuple(int(part) for part in os.uname().release.split("-")[0].split(".")[:2])

@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from .view import View
 
 HOME = "/home/sandbox"
-LENT = "/.fumehood"
+FALLBACK = "/.fumehood"
 IMAGE = "/.image"
 """Where a zygote finds the image, until it makes that its root."""
 DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
@@ -138,8 +138,8 @@ def _open_view(view: View, host_id: int | None) -> dict[str, int]:
     for name in DEVICES:
         for root in ("", IMAGE) if view.image else ("",):
             trees[f"{root}/dev/{name}"] = kernel.copy_tree(f"/dev/{name}")
-    if view.lent:
-        trees[IMAGE + LENT] = kernel.copy_tree(view.lent)
+    if view.fallback:
+        trees[IMAGE + FALLBACK] = kernel.copy_tree(view.fallback)
     return trees
 
 

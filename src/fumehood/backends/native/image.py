@@ -30,7 +30,7 @@ async def with_python(image: Image, probe: Callable[[Root], Awaitable[Boundary]]
     """`probe` starts a sandbox in which the image's Python only tells whether it is fit."""
     root = Root(image.id, str(image.root), tuple(image.env.items()), image.root.stat().st_ctime_ns)
     known = _known.get(root)
-    if known and os.path.exists(known.bundle or known.lent):
+    if known and os.path.exists(known.bundle or known.fallback):
         return known
     if sum(len(os.fsencode(name + value)) + 16 for name, value in root.env) > _MAX_ENVIRONMENT:
         raise ConfigError("the image's ENV is over 64k; build it with less")
@@ -41,9 +41,9 @@ async def with_python(image: Image, probe: Callable[[Root], Awaitable[Boundary]]
     if bundle.stat().st_size:
         _known[root] = root._replace(bundle=str(bundle))
     else:
-        from fumehood.backends.native import lent
+        from fumehood.backends.native import fallback
 
-        _known[root] = root._replace(lent=await asyncio.to_thread(lent.ensure))
+        _known[root] = root._replace(fallback=await asyncio.to_thread(fallback.ensure))
     return _known[root]
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from fumehood.backends import launch
 from fumehood.backends.base import SANDBOX_UID
 from fumehood.backends.native import identity
-from fumehood.backends.native.confine import HOME, LENT, scratch_folders
+from fumehood.backends.native.confine import FALLBACK, HOME, scratch_folders
 from fumehood.errors import ConfigError
 from fumehood.options.python import HostPython, ours
 
@@ -23,7 +23,7 @@ class Root(NamedTuple):
     """When the folder was. An image that is removed and pulled again has the same id and path."""
     bundle: str = ""
     """The file in which its own Python has compiled the guest."""
-    lent: str = ""
+    fallback: str = ""
     """The folder of the Python that we lend it instead."""
 
 
@@ -80,21 +80,23 @@ def keepers_id() -> int:
 
 def _image(root: Root, key: Key, common: dict[str, str]) -> dict[str, Any]:
     own = {name: value for name, value in root.env if name and "\0" not in name + value}
-    if root.lent:
-        own.pop("PYTHONHOME", None)  # With it, the code could not start the lent Python again.
+    if root.fallback:
+        own.pop("PYTHONHOME", None)  # With it, the code could not start the fallback Python again.
     path = own.get("PATH", ":".join(_SYSTEM_PATH)).split(":")
     # Nothing that earlier code stored may stand in for the guest's Python, or be loaded by it.
     writable = tuple(f"{folder}/" for folder in (*scratch_folders(key.home).values(), "/var/tmp"))
     pythons = [os.path.normpath(f"{folder}/python3") for folder in path if folder.startswith("/")]
     pythons = [python for python in pythons if not python.startswith(writable)]
-    path += [f"{key.home}/.local/bin", *([f"{LENT}/bin"] if root.lent else [])]
+    path += [f"{key.home}/.local/bin", *([f"{FALLBACK}/bin"] if root.fallback else [])]
     # The image's PYTHONPATH is not meant for a Python that we lend.
-    flags = ["-Iu"] if key.agent else ["-Eu"] if root.lent else []
+    flags = ["-Iu"] if key.agent else ["-Eu"] if root.fallback else []
     return {
         "folder": root.folder,
         "bundle": root.bundle,
-        "lent": root.lent,
-        "pythons": [f"{LENT}/bin/python3"] if root.lent else pythons or ["/usr/bin/python3"],
+        "fallback": root.fallback,
+        "pythons": [f"{FALLBACK}/bin/python3"]
+        if root.fallback
+        else pythons or ["/usr/bin/python3"],
         "arguments": [*flags, "-c", launch.BOOTSTRAP],
         "environment": common | own | {"PATH": ":".join(path), "HOME": "/nonexistent"},
     }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from .confine import DEVICES, IMAGE, LENT, scratch_folders
+from .confine import DEVICES, FALLBACK, IMAGE, scratch_folders
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ class View:
         user, home = config["user"], config["home"]
         self.scratch = scratch_folders(home)
         self.image: str = config["image"].get("folder", "")
-        self.lent: str = config["image"].get("lent", "")
+        self.fallback: str = config["image"].get("fallback", "")
         self.binds: set[str] = set()
         self.links: dict[str, str] = {}
         self.files = {
@@ -93,7 +93,7 @@ class View:
         """Make the files, links and mount points under `root`."""
         self._lay_out(root, self._bound_folders, self.binds - self._bound_folders, self.links)
         if self.image:
-            self._lay_out(root + IMAGE, {LENT} if self.lent else set(), set(), {})
+            self._lay_out(root + IMAGE, {FALLBACK} if self.fallback else set(), set(), {})
 
     def _lay_out(
         self, root: str, bound_folders: set[str], bound_files: set[str], links: dict[str, str]

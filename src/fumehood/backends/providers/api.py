@@ -33,6 +33,8 @@ _T = TypeVar("_T")
 
 
 class Refused(BackendUnavailable):
+    """The provider answered with an error."""
+
     def __init__(self, message: str, status: int) -> None:
         super().__init__(message)
         self.status = status
@@ -40,12 +42,16 @@ class Refused(BackendUnavailable):
 
 @dataclass(frozen=True)
 class Answer:
+    """A provider's response, read whole."""
+
     status: int
     body: Any
     headers: Mapping[str, str] = field(default_factory=dict)
 
 
 class Api:
+    """One session with a provider. No error of its own shows a key."""
+
     def __init__(self, settings: Settings, login: Mapping[str, str]) -> None:
         self.settings = settings
         self.secrets = [settings.key]

@@ -83,6 +83,8 @@ class ProviderBackend(Backend):
 
 
 class E2BBackend(ProviderBackend):
+    """Rents a machine from E2B for each sandbox."""
+
     name = "e2b"
     honours = ProviderBackend.honours - {"image"}
     remedies: ClassVar = ProviderBackend.remedies | {
@@ -93,5 +95,7 @@ class E2BBackend(ProviderBackend):
 
 
 class DaytonaBackend(ProviderBackend):
+    """Rents a machine from Daytona for each sandbox."""
+
     name = "daytona"
     _machine = "fumehood.backends.providers.daytona:DaytonaMachine"

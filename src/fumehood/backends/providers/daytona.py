@@ -38,6 +38,8 @@ _SETTLED = ("started", *_AT_REST, *_FAILED, *_GONE)
 
 
 class DaytonaMachine(Machine):
+    """What Daytona calls a sandbox."""
+
     name = "daytona"
     pause_keeps_memory = False
     has_open_agent = True

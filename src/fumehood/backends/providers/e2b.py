@@ -35,6 +35,8 @@ _stopped: set[str] = set()
 
 
 class E2BMachine(Machine):
+    """What E2B calls a sandbox."""
+
     name = "e2b"
     pause_keeps_memory = True
     has_open_agent = False

@@ -54,6 +54,8 @@ def check(name: str, options: Options) -> None:
 
 @dataclass(frozen=True)
 class Plan:
+    """One rented machine: its guest's setup, and what it then enforces."""
+
     options: Options
     id: str
 

@@ -23,6 +23,8 @@ _lent: dict[str, dict[str, str]] = {}
 
 @dataclass(frozen=True)
 class Settings:
+    """Which provider's API to call, and how."""
+
     provider: str
     values: Mapping[str, str]
     """By the variable's name, without the provider's."""

@@ -34,6 +34,8 @@ exec "$python" "$@"
 
 
 class CarriedStream:
+    """The guest's stream. After a break, it sends again what was not confirmed."""
+
     def __init__(
         self, machine: Machine, variables: Mapping[str, str], on_outage: Callable[[bool], None]
     ) -> None:

@@ -33,6 +33,8 @@ _OLD_GVISOR = (
 
 @dataclasses.dataclass
 class Check:
+    """One protection: what a probe saw, and what is said to enforce it."""
+
     state: probes.State
     seen: str
     by: str

@@ -261,6 +261,8 @@ def _forget_listings() -> None:
 
 
 class Interpreter:
+    """Takes cells from the guest, and runs them one at a time."""
+
     def __init__(self) -> None:
         self._control = Control()
         self._screen = Screen(self._control)

@@ -51,7 +51,7 @@ class Builder:
         self._wanted = {tool: names for tool, names in wanted.items() if names}
         env = {k: v for k, v in options.env.items() if k.upper().startswith(_TOOL_VARIABLES)}
         allow = tuple(f"@{tool}" for tool in self._wanted)
-        indexes = presets.expand(allow, env)
+        indexes = presets.expand(allow, env, options.routing)
         credentials: tuple[Credential, ...] = tuple(indexes.logins)
         if any("://" in name for name in names):  # No preset covers a URL's host.
             allow, credentials = allow + options.allow, credentials + options.credentials
@@ -75,6 +75,7 @@ class Builder:
             isolation=options.isolation,
             engine=options.engine,
             python=options.python,
+            routing=options.routing,
             **{name: getattr(options, name) for name in _RECORDING},
             asked=options.asked & {"memory", "cpus", "pids"},
         )

@@ -29,13 +29,15 @@ _RESTART = 0x1234567  # QEMU exits instead.
 
 
 class Init:
+    """Carries out the host's orders, as root in the machine."""
+
     def __init__(self, setup: dict[str, Any]) -> None:
         self.guest: int | None = None
         self._docker: bool = setup["docker"]
         self._stream = os.open(os.environ.pop("FUMEHOOD_STREAM"), os.O_RDWR)
         self._their_news, self._news = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        if os.path.exists(layout.LENT_PYTHON):
-            sys.executable = layout.LENT_PYTHON
+        if os.path.exists(layout.FALLBACK_PYTHON):
+            sys.executable = layout.FALLBACK_PYTHON
         layout.prepare_machine(self._docker)
         own = ("network", "files", "interpreters", "machine")
         self._failed = guest.prepare(setup["preload"], own)

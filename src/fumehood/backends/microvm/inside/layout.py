@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 HOME = "/home/sandbox"
 CGROUP = "/sys/fs/cgroup/sandbox"
 ROOT = "/dev/.root"
-LENT = "/.fumehood/host"
-LENT_PYTHON = "/.fumehood/bin/python3"
+FALLBACK = "/.fumehood/host"
+FALLBACK_PYTHON = "/.fumehood/bin/python3"
 # With an engine inside, the guest's listeners need addresses that a container can reach, so not
 # 127.*. This range is reserved for tests of networks.
 OUTSIDE = "198.18"
@@ -111,8 +111,8 @@ def _assemble(terms: dict[str, Any], user: tuple[int, int], home: str, flags: in
         kernel.mount("overlay", ROOT, 0 if terms["docker"] else NO_SETUID | NO_DEVICES, layers)
 
     show("/dev/.own", f"{ROOT}/dev")
-    if os.path.ismount(LENT):
-        show(LENT, ROOT + LENT)
+    if os.path.ismount(FALLBACK):
+        show(FALLBACK, ROOT + FALLBACK)
     show(kept("workspace", user), f"{ROOT}/workspace", flags)
     show(kept("home", user), ROOT + home, flags)
     show(kept("tmp"), f"{ROOT}/tmp", flags)

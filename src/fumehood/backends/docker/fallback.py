@@ -1,4 +1,4 @@
-"""A Python for images that have none fit for the guest, lent from our own image in a volume.
+"""The fallback Python, for images with none fit for the guest: our own image's, in a volume.
 
 A volume is on the engine's machine, so this works with a remote engine too. It is filled when a
 container fails to start from it, which covers first use, a pruned volume and an interrupted fill.
@@ -33,7 +33,7 @@ os.write(1, {FIT!r})
 """
 
 _PREFIX = "fumehood-python-"
-_FILLER = Path(__file__).with_name("lent_filler.py")
+_FILLER = Path(__file__).with_name("fallback_copier.py")
 _VERDICTS = "images-without-python-v1"
 
 

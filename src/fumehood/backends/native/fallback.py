@@ -1,4 +1,4 @@
-"""A copy of the host's Python that runs in any image, even one with no libc."""
+"""The fallback Python: a copy of the host's that runs in any image, even one with no libc."""
 
 import hashlib
 import os
@@ -8,15 +8,15 @@ import sys
 from pathlib import Path
 
 from fumehood import durable, home
-from fumehood.backends.docker import lent_filler
-from fumehood.backends.native.confine import LENT
+from fumehood.backends.docker import fallback_copier
+from fumehood.backends.native.confine import FALLBACK
 from fumehood.errors import ConfigError
 
 _PT_DYNAMIC, _DT_RPATH, _DT_RUNPATH = 2, 15, 29
 
 
 def ensure() -> str:
-    """The folder to show at `LENT`. Several may make it at once."""
+    """The folder to show at `FALLBACK`. Several may make it at once."""
     recipe = f"{os.path.realpath(sys.executable)} {sys.version}"
     name = hashlib.sha256(os.fsencode(recipe)).hexdigest()[:16]
     folder = home.cache_folder() / "lent-python-v1" / name
@@ -36,7 +36,7 @@ def _make(folder: Path) -> None:
     try:
         with durable.drafted(folder, flush=False) as draft:
             draft.mkdir()
-            lent_filler.copy(str(draft), LENT)
+            fallback_copier.copy(str(draft), FALLBACK)
             for path in (draft, *draft.rglob("*")):
                 if not path.is_symlink():
                     is_program = path.name == "python3" or ".so" in path.suffixes
