@@ -187,7 +187,8 @@ def _is_slow(item):
 
 
 def _is_exhaustive(item):
-    return item.path.stem in exhaustive.FILES.get(_backend_of(item), ())
+    files = exhaustive.FILES.get(_backend_of(item), ())
+    return item.path.stem in files or item.name in exhaustive.TESTS
 
 
 def _backend_of(item):

@@ -1,19 +1,36 @@
-"""The suites' files that a back end runs only with --exhaustive, so that CI ends in good time.
+"""What runs only with --exhaustive, so that CI ends in good time.
 
-Each tests what lies above the stream, or real programs, and CI runs it on native and Docker.
-Containment always runs.
+Each file tests what lies above the stream, or real programs, and CI runs it on native and Docker.
+Containment runs on every kind of boundary.
 """
 
 _LANGUAGES = {"test_interpreter_languages", "test_python_fork"}
 _ON_THE_HOST = {"test_kept_work", "test_pool", "test_tokens", "test_tools", "test_workspace_review"}
 FILES = {
     "gvisor": {
+        "test_any_image",
         "test_corpus",
+        "test_e2b_hosts",
+        "test_expiry",
+        "test_manager",
+        "test_python_fork",
         "test_interpreter_languages",
         "test_network_clients",
         "test_packages",
     },
     "kubernetes": _LANGUAGES | _ON_THE_HOST,
     "microvm": _LANGUAGES | _ON_THE_HOST | {"test_interpreter", "test_manager", "test_expiry"},
-    "remote": _LANGUAGES,
+    # A server's sandboxes are native ones, and `attached` crosses the same protocol.
+    "remote": _LANGUAGES | {"test_interpreter", "test_syscalls"},
+}
+# Each repeats, at another size or step or on another engine, what a test in CI shows.
+TESTS = {
+    "test_a_capture_starts_copies_that_outlive_it[gvisor-flattened]",
+    "test_a_kill_at_each_step[docker-destroy]",
+    "test_a_short_soak[docker]",
+    "test_an_install_runs_code_on_each_back_end[git]",
+    "test_an_outage_of_the_engine_at_each_step[destroy]",
+    "test_an_outage_of_the_engine_at_each_step[restore]",
+    "test_thousands_of_harmless_runs_all_succeed",
+    "test_thousands_of_jobs[native]",
 }

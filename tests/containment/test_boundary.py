@@ -60,7 +60,8 @@ def test_the_hosts_environment_stays_out(options, monkeypatch):
     # In a new process, since a template that is already running could not have seen it.
     look = "env; cat /proc/[0-9]*/environ 2> /dev/null; true"
     code = f"""
-        import fumehood
+        import fumehood, warnings
+        warnings.filterwarnings("ignore", ".* cannot enforce `disk`")
         print(fumehood.run({look!r}, language="bash", env=ENV, **{options!r}).stdout)
     """
     assert "canary-value" not in python_output(code.replace("ENV", "{}"))

@@ -24,7 +24,7 @@ _ROOT = [FOLDER, 0, 0o755, 1, "", ""]
 SEEDS = [
     lines(
         ["list", "4/a", "d/src", "=/exit", "3/link", "d/new", "?/shut", "9999/large", "."],
-        ["list", "=/b", ".", "2/c", "."],
+        ["list", "2/c", ".", "=/b", "."],
         *(_ROOT, [FILE, 1, 0o755, 1, "a", "new\n"], [LINK, 1, 0o777, 1, "link", "src"]),
         *(
             [FOLDER, 1, 0o755, 1, "new", ""],
@@ -33,7 +33,7 @@ SEEDS = [
         ),
     ),
     lines(
-        *(["list", "d/exit", "1/src", "d/a", "."], ["list", "1/canary", ".", "!"], _ROOT),
+        *(["list", "d/exit", "1/src", "d/a", "."], ["list", "!", "1/canary", "."], _ROOT),
         *([FOLDER, 1, 0o755, 1, "exit", ""], [FILE, 2, 0o644, 1, "canary", "x"]),
         [LINK, 1, 0o777, 1, "src", "../.."],
     ),

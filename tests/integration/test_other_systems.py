@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -35,7 +36,9 @@ def refused_on(environment, tmp_path):
             done = subprocess.run(
                 words, input="", capture_output=True, text=True, cwd=tmp_path, env=environment
             )
-        assert (done.returncode, done.stderr) == (0, ""), done.stderr
+        # No other system can watch an engine's volumes, and it says so.
+        said = re.sub(r".*cannot enforce `disk` here.*\n.*\n", "", done.stderr)
+        assert (done.returncode, said) == (0, ""), done.stderr
         *refused, answer = done.stdout.split()
         assert answer == "42"
         return refused

@@ -214,9 +214,9 @@ class Comparison:
             self._leave_unread(folder, f"the sandbox made over {MAX_NEW:,} files; remove some")
         else:
             raise _too_many()
-        for name in listing.folders - new:
+        for name in sorted(listing.folders - new):
             self._enter(prefix + name)
-        for name in listing.touched.keys() - new:
+        for name in sorted(listing.touched.keys() - new):
             if baseline.counts_file(prefix + name):
                 self._want(prefix + name, listing.touched[name])
         self._note_gone(folder, known.keys() - listing.files)
@@ -239,7 +239,7 @@ class Comparison:
             else:
                 self._doubts[prefix + name] = known[name].size
         if gone_sizes or top not in self._differing:
-            for name in listing.folders:
+            for name in sorted(listing.folders):
                 self._enter(prefix + name)
 
     def _note_deletions(self) -> set[int]:

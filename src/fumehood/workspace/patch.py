@@ -30,7 +30,7 @@ Span = tuple[int, int, int, int]  # Start and end in the old lines, then in the 
 def patch(changes: ChangeSet) -> Iterator[str]:
     """Pieces of the patch. Risks, and edits that git would refuse, come first as comments."""
     for edit in changes.edits:
-        if reason := edit.risk or edit.waits:
+        if (reason := edit.risk or edit.waits) and not edit.is_folded:
             yield f"# risky: {quote(edit.path)}: {_storable(reason)}\n"
         if _git_refuses(edit):
             for piece in readable(edit):
