@@ -86,11 +86,14 @@ def command(*words, **variables):
     return subprocess.run(words, env={**os.environ, **variables}, capture_output=True, text=True)
 
 
-def test_check_passes(cloud):
+def test_check_passes_or_names_the_one_gap(cloud):
     done = command("check", "--backend", cloud.name, "--label", f"test={cloud.label}", "--json")
     steps = {it["name"]: it for it in json.loads(done.stdout)["steps"]}
-    assert done.returncode == 0, steps
-    assert ("but not memory" in steps["check again"]["seen"]) == (cloud.name == "daytona")
+    if cloud.name == "daytona":
+        assert done.returncode == 0 and "but not memory" in steps["check again"]["seen"], steps
+    else:  # This stand-in's machines cannot make namespaces, and so have no tmpfs.
+        [failed] = (it["seen"] for it in steps.values() if it["ok"] is False)
+        assert done.returncode == 1 and failed.startswith("disk: ") and failed.count(": ") == 1
 
 
 def test_cut_and_stalled_streams_lose_and_repeat_nothing(cloud, monkeypatch):

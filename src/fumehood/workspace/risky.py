@@ -17,7 +17,6 @@ from fumehood.workspace.baseline import Baseline
 from fumehood.workspace.changes import Edit
 from fumehood.workspace.contents import Spool, Version, same
 from fumehood.workspace.folder import parents
-from fumehood.workspace.target import Target
 
 GIT = "git runs it, or takes commands from it"
 OURS = "fumehood takes its settings from it"
@@ -107,6 +106,8 @@ def _ignoring(baseline: Baseline, edits: list[Edit]) -> Callable[[Edit], bool]:
 
 def _against_the_folder(baseline: Baseline, edits: list[Edit]) -> list[Edit]:
     """Where the baseline lacks it, the user's file is all that an ignored one can be held to."""
+    from fumehood.workspace.target import Target  # It does not load on Windows.
+
     unknown = {it.path: it for it in edits if it.ignored and not (it.old or it.risk)}
     unchanged, spool = set(), Spool.temporary()
     with suppress(ConfigError), Target(baseline.root) as target:
