@@ -120,18 +120,14 @@ def test_a_release_is_finished_by_a_closing_loop_in_any_thread(mark):
 @pytest.mark.parametrize("step", ["passwd", "create", "json", "archive", "attach", "start"])
 @pytest.mark.parametrize("fault", ["cancelled", "lost"])
 async def test_a_fault_at_any_step_leaves_nothing(mark, monkeypatch, step, fault):
-    request, attach = Engine._request, Engine.attach
+    request = Engine._request
     names = set()
 
     async def strike(call):
         if fault == "cancelled":
             creating.cancel()
             return await call
-        reply = await call
-        if step == "attach":
-            await reply.close()
-        else:
-            reply.close()
+        (await call).close()
         raise ConnectionResetError("the reply was lost")
 
     def faulty_request(self, method, path, body, query, *more, **named):
@@ -141,8 +137,6 @@ async def test_a_fault_at_any_step_leaves_nothing(mark, monkeypatch, step, fault
         return strike(call) if hit or query.get("path") == f"/etc/{step}" else call
 
     monkeypatch.setattr(Engine, "_request", faulty_request)
-    if step == "attach":
-        monkeypatch.setattr(Engine, "attach", lambda *given: strike(attach(*given)))
     options = Options(labels=mark.labels, disk=4 << 30, user="nobody" if step == "passwd" else None)
     monkeypatch.setattr("fumehood.backends.docker.images._accounts", {})
     before = open_sockets()

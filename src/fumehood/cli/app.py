@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 import warnings
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import click
 
@@ -14,15 +14,49 @@ from fumehood.cli.terminal import say
 from fumehood.errors import FumehoodError
 
 _STEPS = ("pause", "resume", "stop", "start", "fork", "rm")
+# Each is a module of this package, or is in `steps`. It is imported only when it is run, so that
+# listing them costs nothing.
 SECTIONS = {
-    "Run code": ("run", "exec", "shell", "mcp"),
-    "Named sandboxes": ("create", "ls", "inspect", "stats", "logs", "cp", "snapshot", *_STEPS),
-    "Review": ("diff", "apply", "audit"),
-    "Serve": ("serve", "keys"),
-    "This machine": ("image", "doctor", "check", "daytona", "gc", "completion"),
+    "Run code": {
+        "run": "Run Python, JavaScript or Bash in a sandbox.",
+        "exec": "Run a command in a sandbox.",
+        "shell": "Open a terminal in a sandbox.",
+        "mcp": "Offer sandboxes to an MCP client.",
+    },
+    "Named sandboxes": {
+        "create": "Make a named sandbox, and start it.",
+        "ls": "List named sandboxes.",
+        "inspect": "Show a sandbox's state, labels and options.",
+        "stats": "Show what sandboxes use.",
+        "logs": "Show a sandbox's log.",
+        "cp": "Copy files into or out of a sandbox.",
+        "snapshot": "Take, list, restore, export and import snapshots.",
+        "pause": "Freeze sandboxes, keeping their memory.",
+        "resume": "Let paused sandboxes go on.",
+        "stop": "End sandboxes' processes, keeping their files.",
+        "start": "Start stopped sandboxes.",
+        "fork": "Make independent copies of a sandbox.",
+        "rm": "Remove sandboxes, with their files.",
+    },
+    "Review": {
+        "diff": "Show the changes kept from a workspace.",
+        "apply": "Write kept changes to their folder.",
+        "audit": "Show, filter or verify an audit log.",
+    },
+    "Serve": {
+        "serve": "Serve sandboxes over HTTP, to clients with a key.",
+        "keys": "Make, list and revoke a server's keys.",
+    },
+    "This machine": {
+        "image": "Pull, build, list and remove images.",
+        "doctor": "Try each protection on each back end.",
+        "check": "Prove that a back end works, from create to destroy.",
+        "daytona": "Prepare a Daytona account.",
+        "gc": "Remove what dead owners left behind.",
+        "completion": "Print the script for Tab completion.",
+    },
 }
-# Each is a module of this package, or is in `steps`, and is imported only when it is used.
-SUBCOMMANDS = tuple(name for names in SECTIONS.values() for name in names)
+SUBCOMMANDS = {name: text for section in SECTIONS.values() for name, text in section.items()}
 
 _HABITS = {"list": "ls", "ps": "ls", "kill": "stop", "delete": "rm", "version": "--version"}
 
@@ -51,10 +85,16 @@ class _LazyGroup(click.Group):
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         width = max(map(len, SUBCOMMANDS))
-        for title, names in SECTIONS.items():
-            found = {name.ljust(width): self.get_command(ctx, name) for name in names}
+        for title, section in SECTIONS.items():
             with formatter.section(title):
-                formatter.write_dl([(n, it.short_help or "") for n, it in found.items() if it])
+                formatter.write_dl([(name.ljust(width), text) for name, text in section.items()])
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[Any]:
+        from click.shell_completion import CompletionItem
+
+        names = [name for name in SUBCOMMANDS if name.startswith(incomplete)]
+        found = [CompletionItem(name, help=SUBCOMMANDS[name]) for name in names]
+        return found + click.Command.shell_complete(self, ctx, incomplete)
 
 
 @click.group(

@@ -5,13 +5,19 @@ from typing import Any
 
 import click
 
+from fumehood.audit.recorder import Recorder
+from fumehood.cli import showing
 from fumehood.cli.flags import json_flag, keywords_from, sandbox_flags
 from fumehood.cli.terminal import say
 from fumehood.options import resolve
+from fumehood.workspace import apply, store
+from fumehood.workspace.changes import path_names
+from fumehood.workspace.moves import paired
+from fumehood.workspace.stored_baseline import baseline_of
 
 
 @sandbox_flags("audit", "hooks", "tenant")
-@click.command("apply", short_help="Write kept changes to their folder.")
+@click.command("apply")
 @click.argument("id")
 @click.argument("paths", nargs=-1)
 @click.option("--undo", is_flag=True, help="Take back the apply that printed this ID.")
@@ -25,18 +31,10 @@ def command(
     A risky change is left out unless it is named. If a file has also changed in the folder,
     nothing is written. `fumehood diff` lists the ids.
     """
-    from fumehood.cli import showing
-    from fumehood.workspace import apply, store
-    from fumehood.workspace.changes import path_names
-    from fumehood.workspace.moves import paired
-    from fumehood.workspace.stored_baseline import baseline_of
-
     if undo + discard + bool(paths) > 1:
         raise click.UsageError("Give only one of PATHS, --undo and --discard.")
     options, recorder = resolve(keywords_from(flags)), None
     if options.audit or options.hooks:
-        from fumehood.audit.recorder import Recorder
-
         recorder = Recorder(options)
     report: dict[str, object]
     if undo:

@@ -25,7 +25,7 @@ _DIGESTS = ("code_sha256", "sha256", "policy")
 _LONGEST_SHOWN = 100
 
 
-@click.command("audit", short_help="Show, filter or verify an audit log.")
+@click.command("audit")
 @click.argument("words", nargs=-1, metavar="[show|verify] [FILE]")
 @click.option("--type", "types", multiple=True, metavar="TYPE", help="Such as run, or denied.")
 @click.option("--tenant", metavar="NAME", help="Only this tenant's records.")

@@ -10,18 +10,20 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
+from fumehood import Sandbox, Service
+from fumehood.backends.providers.plan import WHOLE_CORES, WHOLE_MACHINE
+from fumehood.cli.doctor import examine, probes
 from fumehood.cli.flags import json_flag, keywords_from, sandbox_flags
 from fumehood.cli.terminal import printable
 from fumehood.errors import ConfigError, FumehoodError
+from fumehood.manager import codec
 from fumehood.options import resolve
-
-if TYPE_CHECKING:
-    from fumehood import Sandbox
 
 _PORT = 8123
 _SERVER = f"exec python3 -m http.server --bind 127.0.0.1 {_PORT}"
@@ -73,8 +75,6 @@ class Check:
         return steps
 
     def create(self) -> str:
-        from fumehood import Sandbox, Service
-
         # The lifetime stops it even if this process is killed.
         ours = {"resources": "small", "lifetime": "30m", "services": [Service(_SERVER, name="web")]}
         self._box = Sandbox.open(f"check-{self._word}", **{**ours, **self._keywords})
@@ -92,9 +92,6 @@ class Check:
 
     def protections(self) -> str:
         """In a second sandbox, whose limits are small enough to reach."""
-        from fumehood.backends.providers.plan import WHOLE_CORES, WHOLE_MACHINE
-        from fumehood.cli.doctor import examine, probes
-
         options = dataclasses.replace(resolve(self._keywords), resources=None)
         with probes.canaries() as canaries:
             report = examine.examine(options.backend, options, canaries)
@@ -141,7 +138,7 @@ class Check:
 
 
 @sandbox_flags()
-@click.command("check", short_help="Prove that a back end works, from create to destroy.")
+@click.command("check")
 @json_flag
 @click.option("--suite", is_flag=True, help="Run the contract and containment suites instead.")
 @click.argument("pytest_arguments", nargs=-1, metavar="[-- PYTEST_ARGUMENTS]")
@@ -153,8 +150,6 @@ def command(as_json: bool, suite: bool, pytest_arguments: tuple[str, ...], **fla
     keywords = keywords_from(flags)
     options = resolve(keywords)
     if suite:
-        from fumehood.manager import codec
-
         chosen = codec.to_wire(options)["options"]
         server = {name: getattr(options, name) for name in ("url", "api_key")}
         return _run_suite({**chosen, **server}, pytest_arguments)
@@ -173,8 +168,6 @@ def _show(step: Step) -> None:
 
 
 def _run_suite(keywords: dict[str, Any], arguments: tuple[str, ...]) -> int:
-    from importlib.util import find_spec
-
     if "backend" not in keywords:
         raise ConfigError("--suite tests one back end; name it with --backend")
     if not all(map(find_spec, ("pytest_asyncio", "pytest_timeout"))):

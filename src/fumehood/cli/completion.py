@@ -14,7 +14,7 @@ VARIABLE = "_FUMEHOOD_COMPLETE"
 _PATIENCE_SECONDS = 5.0
 
 
-@click.command("completion", short_help="Print the script for Tab completion.")
+@click.command("completion")
 @click.argument("shell", type=click.Choice(["bash", "zsh", "fish"], case_sensitive=False))
 @click.pass_context
 def command(context: click.Context, shell: str) -> None:

@@ -23,7 +23,7 @@ _MOST_NAMED = 5
 
 
 @naming.starting_flags
-@click.command("cp", short_help="Copy files into or out of a sandbox.")
+@click.command("cp")
 @click.argument("source", shell_complete=completer("paths"))
 @click.argument("destination", shell_complete=completer("paths"))
 @click.option(

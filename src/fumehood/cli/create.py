@@ -5,16 +5,17 @@ from typing import Any
 
 import click
 
-from fumehood.cli import naming
+from fumehood.cli import naming, publishing
 from fumehood.cli.execution import file_flag, read_files, send_files
 from fumehood.cli.flags import json_flag, keywords_from, sandbox_flags
 from fumehood.cli.networking import publish_flag
+from fumehood.cli.review import say_withheld
 from fumehood.errors import FumehoodError
 from fumehood.options import resolve
 
 
 @sandbox_flags()
-@click.command("create", short_help="Make a named sandbox, and start it.")
+@click.command("create")
 @click.argument("word", required=False, metavar="[NAME]")
 @click.option("--name", metavar="NAME", help="The same as NAME.")
 @file_flag
@@ -31,8 +32,6 @@ def command(
       fumehood create agent --resources small --label team=search
       fumehood create web --service 'python3 -m http.server 8000' -p 8080:8000
     """
-    from fumehood.cli import publishing
-
     if word is not None and name is not None:
         raise click.UsageError("Give NAME or --name, not both; an image goes in --image.")
     name = next((it for it in (word, name) if it is not None), naming.made_up("sandbox"))
@@ -48,8 +47,6 @@ def command(
                 box.destroy()
             raise
         if options.workspace:
-            from fumehood.cli.review import say_withheld
-
             say_withheld(box)
         outcome = naming.state_of(box) | publishing.described(ports)
     if as_json:

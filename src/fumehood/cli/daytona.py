@@ -6,12 +6,14 @@ import json
 
 import click
 
+from fumehood.backends.providers.daytona import DaytonaMachine, recipe
+from fumehood.backends.providers.settings import Settings
 from fumehood.cli.flags import json_flag
 from fumehood.cli.terminal import say
 from fumehood.options import Options, resolve
 
 
-@click.group("daytona", short_help="Prepare a Daytona account.")
+@click.group("daytona")
 def command() -> None:
     """Prepare the account of DAYTONA_API_KEY for the daytona back end."""
 
@@ -34,9 +36,6 @@ def snapshots(image: str | None, config: str | None, as_json: bool) -> None:
 
 
 async def _make(sizes: list[Options]) -> dict[str, str]:
-    from fumehood.backends.providers.daytona import DaytonaMachine, recipe
-    from fumehood.backends.providers.settings import Settings
-
     settings, variables = Settings.find("daytona"), {}
     DaytonaMachine.check(settings, sizes[0])
     account = DaytonaMachine(settings)

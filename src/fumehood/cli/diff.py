@@ -8,12 +8,16 @@ from typing import Any
 
 import click
 
+from fumehood.cli import showing
 from fumehood.cli.flags import json_flag
 from fumehood.cli.terminal import printable, say, write_all
 from fumehood.errors import ConfigError
+from fumehood.workspace import store
+from fumehood.workspace.changes import path_names
+from fumehood.workspace.patch import patch
 
 
-@click.command("diff", short_help="Show the changes kept from a workspace.")
+@click.command("diff")
 @click.argument("id", required=False)
 @click.argument("paths", nargs=-1)
 @json_flag
@@ -22,11 +26,6 @@ def command(id: str | None, paths: tuple[str, ...], as_json: bool) -> None:
 
     A terminal gets a coloured diff. A file or a pipe gets a patch that `git apply` takes.
     """
-    from fumehood.cli import showing
-    from fumehood.workspace import store
-    from fumehood.workspace.changes import path_names
-    from fumehood.workspace.patch import patch
-
     if id is None:
         _list(as_json)
         return
@@ -46,8 +45,6 @@ def command(id: str | None, paths: tuple[str, ...], as_json: bool) -> None:
 
 
 def _list(as_json: bool) -> None:
-    from fumehood.workspace import store
-
     found: dict[str, list[dict[str, Any]]] = {"kept": [], "applied": []}
     for rows, records in zip(found.values(), (store.kept, store.journals), strict=True):
         for id in records.ids():

@@ -19,7 +19,6 @@ from fumehood.cli.networking import ask_flag, learn_flag, publish_flag
 @sandbox_flags()
 @click.command(
     "exec",
-    short_help="Run a command in a sandbox.",
     context_settings={"allow_interspersed_args": False},
 )
 @click.argument("argv", nargs=-1, metavar="[--] COMMAND [ARGS]...")

@@ -9,9 +9,10 @@ from fumehood.backends import registry
 from fumehood.cli.flags import json_flag
 from fumehood.cli.terminal import printable, say
 from fumehood.errors import BackendUnavailable
+from fumehood.snapshots import collect_all
 
 
-@click.command("gc", short_help="Remove what dead owners left behind.")
+@click.command("gc")
 @json_flag
 def command(as_json: bool) -> None:
     """Remove the containers, cgroups and folders of sandboxes whose owner has died.
@@ -25,8 +26,6 @@ def command(as_json: bool) -> None:
             removed[name] = asyncio.run(registry.get(name).collect_garbage())
         except BackendUnavailable as error:
             skipped[name] = str(error)
-    from fumehood.snapshots import collect_all
-
     if snapshots := asyncio.run(collect_all()):
         removed["snapshots"] = snapshots
     if as_json:

@@ -2,33 +2,39 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 import sys
+import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
+from fumehood.backends import engine_builds
+from fumehood.backends.engine_images import forget
 from fumehood.cli.flags import json_flag
 from fumehood.cli.terminal import printable, say
 from fumehood.errors import ConfigError
-
-if TYPE_CHECKING:
-    from fumehood.images import Image
-    from fumehood.images.cache import Record
-    from fumehood.images.upkeep import Removed
-    from fumehood.images.work import Work
+from fumehood.images import Image, cache, sources, upkeep
+from fumehood.images.cache import Record
+from fumehood.images.sources import architecture_of
+from fumehood.images.upkeep import Removed
+from fumehood.images.work import Work
+from fumehood.options import values
+from fumehood.options.images import is_archive
+from fumehood.options.layers import resolve
+from fumehood.options.table import OPTIONS
 
 _config = click.option("--config", metavar="FILE", help="Read allowed_images from this TOML file.")
 
 
-@click.group("image", short_help="Pull, build, list and remove images.")
+@click.group("image")
 def command() -> None:
     """Manage the images that sandboxes run in. Only `build` needs a container engine."""
-    from fumehood.images import cache
-
     cache.check_system()
 
 
@@ -38,11 +44,6 @@ def command() -> None:
 @json_flag
 def pull(name: str, config: str | None, as_json: bool) -> None:
     """Fetch NAME from its registry, or bring a cached tag up to date."""
-    import asyncio
-
-    from fumehood.images import sources
-    from fumehood.options.images import is_archive
-
     if is_archive(name := _admitted(name, config)):
         raise ConfigError(f"{name} is a path; use `fumehood image load`")
     with _working() as (work, _):
@@ -71,11 +72,6 @@ def build(
 
     The build runs on the engine as `docker build` does, not in a sandbox.
     """
-    import asyncio
-
-    from fumehood.backends import engine_builds
-    from fumehood.options import values
-
     try:
         arguments = values.pairs(build_arg)
     except ValueError as error:
@@ -96,11 +92,6 @@ def load(
     archive: str, tag: tuple[str, ...], sha256: str | None, config: str | None, as_json: bool
 ) -> None:
     """Cache the image in ARCHIVE (OCI, or from `docker save`). `-` is standard input."""
-    import asyncio
-
-    from fumehood.images import sources
-    from fumehood.options.table import OPTIONS
-
     if sha256 is not None:
         sha256 = OPTIONS["image_sha256"].parse(sha256, "--sha256")
     path = _admitted(Path(archive), config, sha256)
@@ -115,8 +106,6 @@ def load(
 @json_flag
 def ls(as_json: bool) -> None:
     """List the cached images. Those that have a layer in common store it once."""
-    from fumehood.images import upkeep
-
     rows = upkeep.listing()
     if as_json:
         click.echo(json.dumps({"images": [_described(*row) for row in rows]}))
@@ -136,10 +125,6 @@ def ls(as_json: bool) -> None:
 @json_flag
 def rm(images: tuple[str, ...], as_json: bool) -> None:
     """Remove IMAGES, given by name or id. One that a live or stored sandbox uses is refused."""
-    import asyncio
-
-    from fumehood.images import upkeep
-
     _finish_removal(asyncio.run(upkeep.remove(images)), as_json)
 
 
@@ -148,19 +133,10 @@ def rm(images: tuple[str, ...], as_json: bool) -> None:
 @json_flag
 def prune(everything: bool, as_json: bool) -> None:
     """Remove images that have no name and no sandbox, stray layers and unfinished downloads."""
-    import asyncio
-
-    from fumehood.images import upkeep
-
     _finish_removal(asyncio.run(upkeep.prune(everything=everything)), as_json)
 
 
 def _admitted(image: str | Path, config: str | None, sha256: str | None = None) -> str:
-    from dataclasses import replace
-
-    from fumehood.images import sources
-    from fumehood.options.layers import resolve
-
     options = replace(resolve({"image": image, "config": config}), image_sha256=sha256)
     sources.admit(options)
     return str(options.image)
@@ -169,13 +145,8 @@ def _admitted(image: str | Path, config: str | None, sha256: str | None = None) 
 @contextmanager
 def _working() -> Iterator[tuple[Work, Callable[[str], None]]]:
     """Bars on a terminal, and elsewhere a line for each step. Also gives a way to print a line."""
-    import threading
-
     from rich import progress as bars
     from rich.console import Console
-
-    from fumehood.images.sources import architecture_of
-    from fumehood.images.work import Work
 
     console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
     columns = (bars.BarColumn(), bars.DownloadColumn(binary_units=True), bars.TransferSpeedColumn())
@@ -211,10 +182,6 @@ def _print_images(images: list[Image], as_json: bool) -> None:
 
 
 def _finish_removal(removed: Removed, as_json: bool) -> None:
-    import asyncio
-
-    from fumehood.backends.engine_images import forget
-
     if removed.images:
         asyncio.run(forget(removed.images))
     if as_json:
@@ -226,8 +193,6 @@ def _finish_removal(removed: Removed, as_json: bool) -> None:
 
 
 def _described(record: Record, size: int) -> dict[str, object]:
-    import time
-
     return {
         "name": record.name,
         "id": record.id,

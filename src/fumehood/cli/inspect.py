@@ -6,10 +6,12 @@ from typing import Any
 import click
 
 from fumehood.cli import naming
+from fumehood.client.background import call
+from fumehood.rpc.messages import Describe
 
 
 @naming.place_flags
-@click.command("inspect", short_help="Show a sandbox's state, labels and options.")
+@click.command("inspect")
 @naming.names_argument
 @click.option("--json", is_flag=True, expose_value=False, help="It is JSON in any case.")
 def command(names: tuple[str, ...], **flags: Any) -> int:
@@ -21,9 +23,6 @@ def command(names: tuple[str, ...], **flags: Any) -> int:
         return {it.name: vars(it) for it in site.sandboxes()}
 
     def from_server(name: str) -> dict[str, Any]:
-        from fumehood.client.background import call
-        from fumehood.rpc.messages import Describe
-
         if name not in listed():
             raise naming.missing(name)
         with site.attach(name) as box:

@@ -24,7 +24,7 @@ _QUOTAS = {
 }
 
 
-@click.group("keys", short_help="Make, list and revoke a server's keys.")
+@click.group("keys")
 def command() -> None:
     """Manage the keys of the server under this FUMEHOOD_HOME. A running one follows at once.
 

@@ -8,7 +8,7 @@ import json
 import re
 import time
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -16,12 +16,10 @@ from fumehood.cli import naming
 from fumehood.cli.terminal import printable, write_all
 from fumehood.errors import ConfigError, SandboxGone
 from fumehood.options import values
+from fumehood.store import LogEntry, default_folder, read_log
 
-if TYPE_CHECKING:
-    from fumehood.store import LogEntry
-
-    Look = Callable[[], tuple[bool, list[LogEntry]]]
-    """Whether more may come, and all of the log. They are read in that order, so none is missed."""
+Look = Callable[[], tuple[bool, list[LogEntry]]]
+"""Whether more may come, and all of the log. They are read in that order, so none is missed."""
 
 _POLL_SECONDS = 0.25
 _SERVER_POLL_SECONDS = 1.0
@@ -29,7 +27,7 @@ _COLOUR = re.compile(r"\x1b\[[0-9;:]{0,64}m")
 
 
 @naming.place_flags
-@click.command("logs", short_help="Show a sandbox's log.")
+@click.command("logs")
 @naming.name_argument
 @click.option("-f", "--follow", is_flag=True, help="Go on until the sandbox stops.")
 @click.option("-n", "--tail", default="all", metavar="N", help="Begin with the last N lines.")
@@ -74,8 +72,6 @@ def _looking(site: naming.Site, name: str) -> Iterator[Look]:
         with site.attach(name) as box:
             yield lambda: (box.alive, box.logs())
         return
-    from fumehood.store import default_folder, read_log
-
     id = site.record(name).id
 
     def look() -> tuple[bool, list[LogEntry]]:

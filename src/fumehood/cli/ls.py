@@ -15,7 +15,7 @@ _HEADING = ("NAME", "STATE", "BACKEND", "CREATED", "LABELS")
 
 
 @place_flags
-@click.command("ls", short_help="List named sandboxes.")
+@click.command("ls")
 @click.option("-a", "--all", "everything", is_flag=True, help="List the stopped ones too.")
 @click.option("-q", "--quiet", is_flag=True, help="Print only their names.")
 @filter_flags

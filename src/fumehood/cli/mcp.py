@@ -34,7 +34,7 @@ _T = TypeVar("_T")
 
 
 @sandbox_flags()
-@click.command("mcp", short_help="Offer sandboxes to an MCP client.")
+@click.command("mcp")
 @name_flag
 @click.option("--http", is_flag=True, help="Serve streamable HTTP on 127.0.0.1, and not stdio.")
 @click.option("--port", metavar="N", help=f"For --http: {_DEFAULT_PORT}, or 0 for any free port.")

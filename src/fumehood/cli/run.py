@@ -36,7 +36,7 @@ _BY_SHEBANG = {rb"python": "python", rb"\bnode": "javascript", rb"\b(ba|da)?sh\b
 
 
 @sandbox_flags()
-@click.command("run", short_help="Run Python, JavaScript or Bash in a sandbox.")
+@click.command("run")
 @click.argument("words", nargs=-1, metavar="[FILE | -c CODE | -] [--] [ARGS]...")
 @click.option("-c", "--code", metavar="CODE", help="The code to run, instead of a file.")
 @click.option(

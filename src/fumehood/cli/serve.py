@@ -87,7 +87,7 @@ def _server_flags(command: click.Command) -> click.Command:
 
 @sandbox_flags(*(name for name in OPTIONS if name not in (*_NOT_DEFAULTS, *_NEVER_SENT)))
 @_server_flags
-@click.command("serve", short_help="Serve sandboxes over HTTP, to clients with a key.")
+@click.command("serve")
 def command(**flags: Any) -> None:
     """Serve sandboxes to clients that have a key: FUMEHOOD_API_KEY, or one from `fumehood keys`.
 

@@ -50,7 +50,6 @@ _RESET = b"\x1b[!p\x1b[0m\x1b[?25h\x1b>\x1b(B\x0f\x1b[?7h\x1b[?1;1000;1002;1003;
 @sandbox_flags()
 @click.command(
     "shell",
-    short_help="Open a terminal in a sandbox.",
     context_settings={"allow_interspersed_args": False},
 )
 @click.argument("argv", nargs=-1, metavar="[[--] COMMAND [ARGS]...]")

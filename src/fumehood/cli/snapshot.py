@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING, Any
+import tempfile
+from typing import Any
 
 import click
 
@@ -11,11 +12,11 @@ from fumehood.cli import naming, terminal
 from fumehood.cli.flags import completer, json_flag
 from fumehood.cli.naming import Site, place_flags
 from fumehood.cli.terminal import write_all
+from fumehood.client.background import call
+from fumehood.client.stored import snapshots_of
 from fumehood.errors import ConfigError
-
-if TYPE_CHECKING:
-    from fumehood.rpc.far_store import FarStore
-    from fumehood.snapshots import Snapshot, SnapshotStore
+from fumehood.rpc.far_store import FarStore
+from fumehood.snapshots import Snapshot, SnapshotStore
 
 _HEADING = ("ID", "NAME", "SANDBOX", "CREATED", "SIZE", "FILES", "EXPIRES")
 _CHUNK = 1 << 20
@@ -35,7 +36,6 @@ class _TakesByDefault(click.Group):
     cls=_TakesByDefault,
     no_args_is_help=False,
     context_settings={"ignore_unknown_options": True},
-    short_help="Take, list, restore, export and import snapshots.",
 )
 def command() -> None:
     """A snapshot is a consistent copy of a sandbox's files. `--snapshot` starts another from it.
@@ -109,8 +109,6 @@ def restore(name: str, snapshot: str, as_json: bool, **flags: Any) -> int:
 @json_flag
 def rm(snapshots: tuple[str, ...], force: bool, as_json: bool, **flags: Any) -> int:
     """Remove each SNAPSHOT, by name or id. Sandboxes that were started from it stay whole."""
-    from fumehood.client.background import call
-
     store = _store(Site(flags))
 
     def work(reference: str) -> dict[str, Any] | None:
@@ -131,10 +129,6 @@ def rm(snapshots: tuple[str, ...], force: bool, as_json: bool, **flags: Any) -> 
 @json_flag
 def export(snapshot: str, file: str | None, output: str | None, as_json: bool, **flags: Any) -> int:
     """Write SNAPSHOT to FILE, or to standard output, for `import` on any machine."""
-    import tempfile
-
-    from fumehood.client.background import call
-
     if file is not None and output is not None:
         raise click.UsageError("Give FILE or --output, not both.")
     path = next((it for it in (file, output) if it is not None), "-")
@@ -169,21 +163,15 @@ def import_(file: str, called: str | None, as_json: bool, **flags: Any) -> int:
 
     A damaged or hostile file is refused, and adds nothing.
     """
-    from fumehood.client.background import call
-
     store, path = _store(Site(flags)), "/dev/stdin" if file == "-" else file
     return naming.each([file], lambda _: _print(call(store.import_(path, called)), as_json))
 
 
 def listed(site: Site) -> list[Snapshot]:
-    from fumehood.client.background import call
-
     return call(_store(site).list())
 
 
 def _store(site: Site) -> SnapshotStore | FarStore:
-    from fumehood.client.stored import snapshots_of
-
     return snapshots_of(site.options)
 
 

@@ -5,18 +5,17 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
+from fumehood import Sandbox
 from fumehood.cli import naming, terminal
 from fumehood.cli.filters import Filters, filter_flags
 from fumehood.cli.flags import completer, json_flag
 from fumehood.cli.terminal import write_all
 from fumehood.errors import SandboxGone
-
-if TYPE_CHECKING:
-    from fumehood import Sandbox
+from fumehood.ops.sandbox import Stats
 
 _HEADING = ("NAME", "STATE", "CPU", "CPU TIME", "MEMORY", "DISK", "PROCESSES")
 _EVERY_SECONDS = 2.0
@@ -28,7 +27,7 @@ Sample = dict[str, Any]
 
 
 @naming.place_flags
-@click.command("stats", short_help="Show what sandboxes use.")
+@click.command("stats")
 @click.argument("names", nargs=-1, metavar="[NAME]...", shell_complete=completer("sandboxes"))
 @click.option("--no-stream", is_flag=True, help="Print once, even on a terminal.")
 @filter_flags
@@ -102,8 +101,6 @@ class _Meter:
             self._held.popitem()[1].close()
 
     def _sample(self, name: str) -> Sample:
-        from fumehood.ops.sandbox import Stats
-
         box = self._held.pop(name, None) or self._site.attach(name)
         try:
             stats = Stats()

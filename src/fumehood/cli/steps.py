@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 @place_flags
-@click.command(short_help="Freeze sandboxes, keeping their memory.")
+@click.command()
 @names_argument
 @json_flag
 def pause(**flags: Any) -> int:
@@ -28,7 +28,7 @@ def pause(**flags: Any) -> int:
 
 
 @place_flags
-@click.command(short_help="End sandboxes' processes, keeping their files.")
+@click.command()
 @names_argument
 @json_flag
 def stop(**flags: Any) -> int:
@@ -37,7 +37,7 @@ def stop(**flags: Any) -> int:
 
 
 @place_flags
-@click.command(short_help="Remove sandboxes, with their files.")
+@click.command()
 @names_argument
 @click.option("-f", "--force", is_flag=True, help="Even if it is running or paused.")
 @json_flag
@@ -53,7 +53,7 @@ def rm(force: bool, **flags: Any) -> int:
 
 
 @starting_flags
-@click.command(short_help="Let paused sandboxes go on.")
+@click.command()
 @names_argument
 @json_flag
 def resume(**flags: Any) -> int:
@@ -62,7 +62,7 @@ def resume(**flags: Any) -> int:
 
 
 @starting_flags
-@click.command(short_help="Start stopped sandboxes.")
+@click.command()
 @names_argument
 @publish_flag
 @json_flag
@@ -75,7 +75,7 @@ def start(publish: tuple[str, ...], **flags: Any) -> int:
 
 
 @starting_flags
-@click.command(short_help="Make independent copies of a sandbox.")
+@click.command()
 @naming.name_argument
 @click.argument("copies", nargs=-1, metavar="[NEW_NAME]...")
 @json_flag

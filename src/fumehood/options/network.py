@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+from fumehood.errors import ConfigError
 from fumehood.options import values
 from fumehood.options.table import select
 
@@ -69,7 +70,6 @@ def credentials(value: object) -> "tuple[Credential, ...]":
 
 def credential_objects(value: object) -> "tuple[Credential, ...]":
     """For a keyword, which may come from far away, and so may not name the host's variables."""
-    from fumehood.errors import ConfigError
     from fumehood.options.network_credentials import Credential
 
     if isinstance(value, Credential):

@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -49,8 +50,6 @@ class Tokens:
 
 
 def sign(settings: Tokens, sandbox_id: str, name: str | None) -> str:
-    import time
-
     import jwt
 
     now = int(time.time())
@@ -71,8 +70,6 @@ def verify_token(token: str, *, secret: str, audience: str) -> dict[str, Any]:
 
     Raises `PolicyDenied` if the token is forged, has expired or is for another audience.
     """
-    import time
-
     import jwt
 
     secret, audience = _checked_secret(secret), _checked_audience(audience)

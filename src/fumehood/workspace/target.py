@@ -16,7 +16,10 @@ from fumehood.workspace.contents import CHUNK, Spool, Version
 from fumehood.workspace.folder import parents
 from fumehood.workspace.names import SCRATCH_NAME
 
-_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+
+def _open_folder(name: str, above: int | None = None) -> int:
+    # Not a constant: Windows lacks these flags, and loads this before it refuses a workspace.
+    return os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=above)
 
 
 class Target:
@@ -24,7 +27,7 @@ class Target:
 
     def __init__(self, root: str) -> None:
         try:
-            self._root = os.open(root, _FOLDER)
+            self._root = _open_folder(root)
         except OSError as error:
             raise ConfigError(
                 f"cannot open the workspace {root!r}: {error.strerror}; put the folder back there"
@@ -121,7 +124,7 @@ class Target:
                     with suppress(FileExistsError):
                         os.mkdir(name, dir_fd=current)
                         _hand_over(name, current, os.fstat(current))
-                above, current = current, os.open(name, _FOLDER, dir_fd=current)
+                above, current = current, _open_folder(name, current)
                 os.close(above)
             yield current
         finally:

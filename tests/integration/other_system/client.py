@@ -5,6 +5,7 @@ import io
 import json
 import sys
 import urllib.request
+import warnings
 from pathlib import Path, PureWindowsPath
 
 import library
@@ -61,6 +62,8 @@ with Sandbox(**options, **more) as box:
         snapshot.delete()
         fumehood.import_snapshot("snapshot.tar", **options).delete()
 
+# Only Linux can watch an engine's volume, and a workspace is on one.
+warnings.filterwarnings("ignore", "the docker back end cannot enforce `disk`")
 with unless_refused("workspace"), Sandbox(**options, workspace="folder") as box:
     box.exec("printf new > a")
     assert "+new" in box.diff()
@@ -78,7 +81,9 @@ if (platform, options["backend"]) != ("darwin", "docker"):
         Sandbox.open(platform, **options).destroy()
 
 with contextlib.redirect_stdout(io.StringIO()) as shown:
-    group.main(["--help"], standalone_mode=False)  # It loads every command.
+    for name in group.list_commands(None):
+        group.get_command(None, name)
+    group.main(["--help"], standalone_mode=False)
 assert "serve" in shown.getvalue()
 assert not [it for it in sys.modules if it.startswith("fumehood.backends.native.")]
 

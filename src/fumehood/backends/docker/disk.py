@@ -11,6 +11,8 @@ from typing import Any
 
 from fumehood.backends.disk.watch import Watch
 from fumehood.backends.docker.plan import Plan
+from fumehood.backends.native import cgroups
+from fumehood.backends.native.kernel import open_process
 from fumehood.errors import BackendUnavailable
 
 _PACKAGE_PARENT = os.path.abspath(os.path.join(__file__, "../../../.."))
@@ -38,8 +40,6 @@ def start_guard(plan: Plan, container: Mapping[str, Any]) -> Watch | None:
     }
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     try:
-        from fumehood.backends.native.kernel import open_process
-
         with theirs, open(open_process(pid), "rb", buffering=0) as first:
             words = [_PACKAGE_PARENT, marshal.dumps(terms).hex(), str(first.fileno())]
             guard = subprocess.Popen(
@@ -64,8 +64,6 @@ def start_guard(plan: Plan, container: Mapping[str, Any]) -> Watch | None:
 
 def _freezer_of(pid: int, container: str) -> str | None:
     """The container's id in its cgroup's name shows that the engine's pids are ours too."""
-    from fumehood.backends.native import cgroups
-
     for _, _, folder, controllers in sorted(cgroups.of_process(pid)):  # Version 1 first.
         if container in folder and controllers in (["freezer"], [""]):
             return folder if os.access(folder, os.W_OK) else None

@@ -21,8 +21,10 @@ from fumehood.backends.docker.container import Container, owner_labels
 from fumehood.backends.docker.engine import Engine, EngineRefused
 from fumehood.backends.docker.images import ensure_image
 from fumehood.backends.docker.roots import commit
+from fumehood.backends.engine_images import name_in_engine
 from fumehood.backends.text import one_line
 from fumehood.options import Options
+from fumehood.options.images import allowed
 
 _REPOSITORY = "fumehood-packages"
 _CACHE_LABEL = "fumehood.cache"
@@ -34,8 +36,6 @@ def name_of(build: Path) -> str:
 
 async def with_image_in_engine(options: Options) -> Options:
     """`options`, with their image admitted, and named as the engine knows it."""
-    from fumehood.backends.engine_images import name_in_engine
-
     async with Engine.connected(options.engine) as engine:
         name = await name_in_engine(engine, options)
     return with_our_image(options, name) if name else options
@@ -43,8 +43,6 @@ async def with_image_in_engine(options: Options) -> Options:
 
 def with_our_image(options: Options, name: str) -> Options:
     """`name` is made from an image that was admitted, so the rules on images do not apply again."""
-    from fumehood.options.images import allowed
-
     granted = allowed([name])
     return replace(
         options, image=name, image_sha256=None, allowed_images=(), granted_images=granted

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from fumehood.cli.doctor.examine import examine_all
 from fumehood.cli.flags import json_flag, keywords_from, sandbox_flags
 from fumehood.cli.terminal import printable
 from fumehood.options import resolve
@@ -19,7 +20,7 @@ _STATES = {"holds": ("holds", "green"), "gap": ("GAP", "bold red"), "unproven": 
 
 
 @sandbox_flags("backend", "runtime", "image", "kernel", "accelerator")
-@click.command("doctor", short_help="Try each protection on each back end.")
+@click.command("doctor")
 @json_flag
 def command(as_json: bool, **flags: Any) -> int:
     """Start a sandbox on each back end that there is, and try each protection from inside.
@@ -28,8 +29,6 @@ def command(as_json: bool, **flags: Any) -> int:
     It builds and fetches nothing, and says what a back end would need first.
     The exit code is 1 if there is a gap, or if no back end works.
     """
-    from fumehood.cli.doctor.examine import examine_all
-
     reports = []
     for report in examine_all(resolve(keywords_from(flags))):
         reports.append(report)
