@@ -13,7 +13,6 @@ from fumehood.client.commands import Command, Data, Script
 from fumehood.client.process import AsyncProcess, Piece, begin, check_loop, new_id
 from fumehood.errors import ConfigError, SandboxGone
 from fumehood.ops import Way, processes
-from fumehood.ops.files import Write
 from fumehood.ops.processes import Launch
 from fumehood.ops.sandbox import Measure, Pause, Resume, Stats, UpdateNetwork
 from fumehood.options import OptionKeywords, Options, resolve
@@ -394,6 +393,8 @@ class AsyncSandbox:
 
     async def _send_files(self, files: dict[str, bytes]) -> None:
         if files:
+            from fumehood.ops.files import Write
+
             await self._way().perform(Write(files))
 
     async def _update_network(self, changes: Mapping[str, Any]) -> None:

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from fumehood.backends.base import WORKSPACE
 from fumehood.client import Data as Data
 from fumehood.errors import ConfigError
+from fumehood.ops import seconds
 from fumehood.ops.processes import Launch
 from fumehood.options import parse_option
 
@@ -104,7 +105,7 @@ def prepare(
         cwd="" if cwd is None else posixpath.join(WORKSPACE, as_word(cwd, "cwd")),
         env={} if env is None else parse_option("env", env),
         stdin=None if stdin is None else as_bytes(stdin, "stdin"),
-        timeout=None if timeout is None else parse_option("timeout", timeout),
+        timeout=seconds(timeout),
         tty=_TERMINAL_SIZE if tty else None,
     )
 

@@ -8,6 +8,7 @@ either side of a connection.
 
 import inspect
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Mapping
+from functools import lru_cache, partial
 from typing import (
     Annotated,
     Any,
@@ -85,12 +86,13 @@ class Operation(Generic[Reply]):
             OPERATIONS[cls.op] = cls
 
     def __init__(self, *given: Any, **named: Any) -> None:
-        values = {**self.defaults, **dict(zip(self.fields, given, strict=False)), **named}
+        values = self.__dict__
+        values |= self.defaults
+        values.update(zip(self.fields, given, strict=False), **named)
         if values.keys() != self.fields.keys():
             raise TypeError(f"{self.op} takes {', '.join(self.fields) or 'nothing'}")
         for name, check in self.checks.items():
             values[name] = check(values[name], name)
-        vars(self).update(values)
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError("an operation cannot be changed")
@@ -131,9 +133,9 @@ class Way(Protocol):
         """End a sandbox whose answer was nonsense, and return the error to raise."""
 
 
-def handlers_in(owner: type) -> dict[type, Callable[..., Any]]:
+def handlers_in(owner: type) -> dict[type[Operation[Any]], Callable[..., Any]]:
     """The methods that answer an operation: each has a parameter `op` of that operation's type."""
-    found: dict[type, Callable[..., Any]] = {}
+    found: dict[type[Operation[Any]], Callable[..., Any]] = {}
     for method in filter(inspect.isfunction, vars(owner).values()):
         kind = method.__annotations__.get("op")
         if isinstance(kind, type) and issubclass(kind, Operation) and kind is not Notice:
@@ -165,7 +167,12 @@ def _short(value: object, name: str) -> object:
 
 
 def seconds(value: object, name: str = "timeout") -> Any:
+    if type(value) is float:  # Each call brings one, and nearly always the same.
+        return _parsed_seconds(value)
     return None if value is None else parse_option("timeout", value)
+
+
+_parsed_seconds = lru_cache(maxsize=16)(partial(parse_option, "timeout"))
 
 
 Name = Annotated[str, _short]

@@ -1,6 +1,5 @@
 """Operations on a live sandbox as a whole: pauses, snapshots, its use, its rules and its ports."""
 
-import ipaddress
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -26,6 +25,8 @@ class Stats:
 
 
 def _address(host: str, name: str) -> str:
+    import ipaddress  # A first run does without it.
+
     try:
         ipaddress.ip_address(host)
     except ValueError:

@@ -16,13 +16,13 @@ from fumehood.ops.sandbox import Stats
 from fumehood.options import Options
 from fumehood.protections import Protection, Protections
 from fumehood.supervisor.entrance import Entrance
-from fumehood.supervisor.files import FileCalls
 from fumehood.supervisor.guest_connection import GuestConnection
 from fumehood.supervisor.network import Network
 from fumehood.supervisor.processes import ProcessTable
 
 if TYPE_CHECKING:
     from fumehood.supervisor.expiry import Expiry
+    from fumehood.supervisor.files import FileCalls
     from fumehood.supervisor.functions import FunctionCalls
     from fumehood.supervisor.interpreters import Interpreters
     from fumehood.supervisor.ports import Ports
@@ -50,7 +50,6 @@ class Supervisor:
         self.guest = guest or GuestConnection(boundary)
         self.network = Network(self.guest, options)
         self.processes = ProcessTable(self.guest, options)
-        self.files = FileCalls(self.guest, options)
         self.release: Callable[[], None] = lambda: None
         """Frees the tenant's slot before the sandbox has quite gone."""
         self.review: Review | None = None
@@ -74,6 +73,12 @@ class Supervisor:
             fingerprint=lambda: below.fingerprint,
             pause_keeps_memory=self.guest.boundary.pause_keeps_memory,
         )
+
+    @cached_property
+    def files(self) -> "FileCalls":
+        from fumehood.supervisor.files import FileCalls
+
+        return FileCalls(self.guest, self.options)
 
     @cached_property
     def interpreters(self) -> "Interpreters":

@@ -8,8 +8,9 @@ things themselves are the supervisor's, so each caller sees what the others have
 import asyncio
 from collections.abc import AsyncGenerator, Callable
 from contextlib import AsyncExitStack, aclosing, suppress
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from functools import cache
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fumehood.errors import ConfigError, FumehoodError, PolicyDenied, SandboxGone
 from fumehood.ops import (
@@ -24,7 +25,6 @@ from fumehood.ops import (
 )
 from fumehood.ops.processes import Launch, ProcessInfo
 from fumehood.result import Result
-from fumehood.supervisor.files import FileCalls
 from fumehood.supervisor.outcome import SIGKILL
 from fumehood.supervisor.processes import Running
 from fumehood.wire.channels import Channel
@@ -36,8 +36,7 @@ if TYPE_CHECKING:
 _MOST_READERS = 64
 
 
-@dataclass(frozen=True, kw_only=True)
-class Allowance:
+class Allowance(NamedTuple):
     """What one caller may do. The defaults are those of the process that runs the sandbox."""
 
     reads: asyncio.Semaphore | None = None
@@ -49,11 +48,14 @@ class Allowance:
     """Gives the timeout of a command or a cell for the one that was asked for, or raises."""
 
 
-@dataclass
+_UNBOUNDED = Allowance()
+
+
 class _Held:
-    process: Running
-    on_end: Callable[[object], object]
-    readers: set[str] = field(default_factory=set)
+    def __init__(self, process: Running, on_end: Callable[[object], object]) -> None:
+        self.process = process
+        self.on_end = on_end
+        self.readers: set[str] = set()
 
 
 class Entrance:
@@ -65,7 +67,7 @@ class Entrance:
     def __init__(
         self,
         live: Callable[[], "Supervisor"],
-        allowance: Allowance = Allowance(),
+        allowance: Allowance = _UNBOUNDED,
         on_change: Callable[[str, bool], object] = lambda id, running: None,
     ) -> None:
         self._live = live
@@ -129,8 +131,9 @@ class Entrance:
         return reply
 
     def _dispatch(self, op: Operation[Any]) -> Any:
-        is_ours, handler = next(_HANDLERS[it] for it in type(op).__mro__ if it in _HANDLERS)
-        return handler(self if is_ours else self._live().files, op)
+        if handler := _HANDLERS.get(type(op)):
+            return handler(self, op)
+        return _file_handlers()[type(op)](self._live().files, op)
 
     async def _settle(self) -> None:
         """So that hooks have heard of a denial before its caller does."""
@@ -301,14 +304,23 @@ class Entrance:
         return f"{id(self)}/{name}/{reader}"
 
 
-_HANDLERS = {
-    kind: (owner is Entrance, handler)
-    for owner in (Entrance, FileCalls)
-    for kind, handler in handlers_in(owner).items()
-}
+_HANDLERS = handlers_in(Entrance)
+
+
+@cache
+def _file_handlers() -> dict[type[Operation[Any]], Callable[..., Any]]:
+    """A first run does without them. An operation with none of its own has that of its base."""
+    from fumehood.supervisor.files import FileCalls
+
+    own = handlers_in(FileCalls)
+    return {
+        kind: own[base]
+        for kind in OPERATIONS.values()
+        for base in reversed(kind.__mro__)
+        if base in own
+    }
 
 
 def offered() -> list[type[Operation[Any]]]:
     """The operations that a caller in another process may ask for."""
-    kinds = OPERATIONS.values()
-    return [it for it in kinds if issubclass(it, tuple(_HANDLERS)) and not it.in_process]
+    return [kind for kind in _HANDLERS | _file_handlers() if not kind.in_process]

@@ -1,6 +1,7 @@
 """The table of a sandbox's processes, with the host's own deadlines and caps."""
 
 import asyncio
+import itertools
 import os
 from collections import deque
 from collections.abc import Callable
@@ -249,6 +250,8 @@ class ProcessTable:
         self._guest = guest
         self._options = options
         self._live: set[Running] = set()
+        # From a random start, since a machine that is started from memory has older ones.
+        self._ids = itertools.count(int.from_bytes(os.urandom(7)))
         guest.after_end(self._drain_all)
 
     async def execute(self, launch: Launch) -> Result:
@@ -302,7 +305,7 @@ class ProcessTable:
             raise RateLimited(
                 f"this key may run {most:g} commands at once in a sandbox (max_processes); end one"
             )
-        id = prefix + os.urandom(8).hex()  # A machine that is started from memory has older ones.
+        id = f"{prefix}{next(self._ids):x}"
         start = partial(kind, self._guest, self._options, id, launch, followable=followable)
         recording = self._guest.recording
         process = recording.run(start, launch, followable) if recording else start()
