@@ -182,6 +182,17 @@ async def test_max_processes_holds_on_every_api(here):
         assert (await remote.exec("true")).ok
 
 
+async def test_a_command_that_e2bs_client_has_left_holds_nothing_once_it_ends(here):
+    api = here.client()
+    box = await e2b_box(api)
+    await e2b_start(api, "sh", "-c", "read go; echo done")
+    table = api.tenant.get(box.rpartition("/")[2]).supervisor.processes
+    await until(lambda: not here.gateway.calls)
+    assert holdings._held[api.tenant.owner] > 0
+    await table.listed[0].write(b"\n")
+    await until(lambda: (gc.collect(), holdings._held[api.tenant.owner])[1] == 0)
+
+
 async def test_output_that_no_one_reads_is_throttled(here, monkeypatch):
     monkeypatch.setattr(holdings, "UNREAD_RATE", 1)
     api = here.client(limits={"max_output": 1024})

@@ -113,6 +113,8 @@ class Spawn(Operation[tuple[int, str]]):
     op = "processes.spawn"
     id: Name
     launch: Annotated[Launch, _checked]
+    keep: bool = True
+    """Whether its result waits for a later `List`, if it ends while no caller holds it."""
 
 
 class StartCell(Operation[None]):

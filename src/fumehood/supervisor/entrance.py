@@ -149,7 +149,7 @@ class Entrance:
         table = self._live().processes
         process = await table.spawn(self._vetted(op.launch))
         self._hold(op.id, process)
-        table.enlist(process)
+        table.enlist(process, keep=op.keep)
         return process.pid, process.id
 
     async def _start_cell(self, op: processes.StartCell) -> None:

@@ -277,10 +277,10 @@ class ProcessTable:
             raise
         return process
 
-    def enlist(self, process: Running) -> None:
+    def enlist(self, process: Running, *, keep: bool) -> None:
         def ended(_: object) -> None:
             self.listed.remove(process)
-            if not process.holders and self._guest.alive:
+            if keep and not process.holders and self._guest.alive:
                 self.unclaimed.append(process)
 
         self.listed.append(process)

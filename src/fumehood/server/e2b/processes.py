@@ -94,7 +94,8 @@ async def start(request: web.Request, message: Message) -> AsyncGenerator[Messag
         await require_folder(table.entrance, launch.cwd)
     shown = {"cmd": cmd, "args": args, "envs": dict(envs), **({"cwd": cwd} if cwd else {})}
     await table.all()  # Which drops the notes of those that have ended.
-    pid, key = await table.entrance.perform(processes.Spawn(_STARTED, launch))
+    # This API cannot claim a result later, so one that was kept would use up the key's memory.
+    pid, key = await table.entrance.perform(processes.Spawn(_STARTED, launch, keep=False))
     table.notes[key] = {"config": shown, **({"tag": tag} if tag else {})}
     process = ProcessInfo(_STARTED, key, pid, launch, True, launch.stdin is None, (0, 0))
     async with aclosing(_events(table.entrance, process, quiet)) as events:
