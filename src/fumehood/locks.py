@@ -32,17 +32,21 @@ def lock_current(descriptor: int, path: Path, *, shared: bool = False, wait: boo
     return False
 
 
+def unlock(descriptor: int) -> None:
+    import fcntl
+
+    fcntl.flock(descriptor, fcntl.LOCK_UN)
+
+
 @contextmanager
 def opened(path: Path, flags: int = os.O_RDWR | os.O_CREAT) -> Iterator[int]:
     """A descriptor to lock, which is unlocked and closed afterwards."""
-    import fcntl
-
     descriptor = os.open(path, flags, 0o600)
     try:
         yield descriptor
     finally:
         with suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_UN)  # Closing is not enough if we have forked.
+            unlock(descriptor)  # Closing is not enough if we have forked.
         os.close(descriptor)
 
 

@@ -14,12 +14,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from fumehood import locks
 from fumehood.audit import chain
 from fumehood.audit.events import Event, EventsDropped
 from fumehood.errors import AuditError
-
-if sys.platform != "win32":
-    import fcntl
 
 LOCK_SECONDS = 2.0
 _MOST_WAITING = 1000
@@ -94,7 +92,7 @@ class Log:
                 if event:
                     self._write(event)
             finally:
-                fcntl.flock(self._descriptor, fcntl.LOCK_UN)
+                locks.unlock(self._descriptor)
         except OSError as error:
             self._close()
             raise AuditError(
@@ -108,19 +106,17 @@ class Log:
         while True:
             if self._descriptor < 0:
                 self._open()
-            try:
-                fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if not locks.lock(self._descriptor):
+                if time.monotonic() >= deadline:
+                    raise OSError(errno.EAGAIN, "another process is keeping it locked")
+                time.sleep(pause)
+                pause = min(pause * 2, 0.002)
+                continue
+            with suppress(FileNotFoundError):
                 found = os.stat(self.path)
                 if (found.st_dev, found.st_ino) == self._identity:
                     break
-                self._close()  # It has been rotated.
-            except FileNotFoundError:
-                self._close()
-            except BlockingIOError:
-                if time.monotonic() >= deadline:
-                    raise OSError(errno.EAGAIN, "another process is keeping it locked") from None
-                time.sleep(pause)
-                pause = min(pause * 2, 0.002)
+            self._close()  # It has been rotated, or removed.
         if found.st_size != self._size:
             try:
                 self._find_head(found.st_size)

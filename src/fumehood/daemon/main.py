@@ -1,7 +1,6 @@
 """The daemon's own process. Whoever has the lock may listen, so a race leaves one daemon."""
 
 import asyncio
-import fcntl
 import os
 import resource
 import signal
@@ -13,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from fumehood import locks
 from fumehood.backends.providers import settings
 from fumehood.daemon import sockets
 from fumehood.errors import BackendUnavailable, FumehoodError, ProtectionWarning
@@ -76,8 +76,7 @@ def _take_lock(folder: Path) -> bool:
     lock = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
     deadline = time.monotonic() + _LOCK_SECONDS
     while time.monotonic() < deadline:
-        with suppress(BlockingIOError):
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if locks.lock(lock):
             with suppress(OSError):  # It is only for people, and the disk may be full.
                 os.ftruncate(lock, 0)
                 os.write(lock, b"%d\n" % os.getpid())

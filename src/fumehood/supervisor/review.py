@@ -24,6 +24,7 @@ from fumehood.options.values import format_size
 from fumehood.result import Result
 from fumehood.supervisor import host_trees
 from fumehood.supervisor.guest_connection import kept_as
+from fumehood.tasks import uninterrupted
 from fumehood.wire.frames import ProtocolError
 from fumehood.workspace import store
 from fumehood.workspace.baseline import Baseline, Mark, too_large
@@ -396,11 +397,7 @@ async def _in_thread(work: Callable[..., _R], *arguments: object) -> _R:
 
 async def _to_the_end(work: Callable[[], _R]) -> _R:
     """A thread cannot be cancelled, so the next call must not have its turn until it is done."""
-    running = asyncio.ensure_future(_in_thread(work))
-    try:
-        return await asyncio.shield(running)
-    finally:
-        await asyncio.wait([running])
+    return await uninterrupted(_in_thread(work))
 
 
 def _folded_among(changes: ChangeSet, names: list[str]) -> set[str]:

@@ -3,11 +3,10 @@
 import asyncio
 import hashlib
 import importlib.util
-import os
 from contextlib import suppress
 from pathlib import Path
 
-from fumehood import home
+from fumehood import durable, home
 from fumehood.backends import launch
 from fumehood.errors import ConfigError
 from fumehood.options.mounts import PACKAGE_FOLDERS
@@ -86,12 +85,10 @@ def _write_zip(package: Path, path: Path) -> None:
     import zipfile
 
     path.parent.mkdir(exist_ok=True)
-    draft = path.with_suffix(f".{os.urandom(4).hex()}")
-    try:
-        with zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
-            for file in sorted(package.rglob("*")):
-                if "__pycache__" not in file.parts and file.suffix != ".exe":
-                    archive.write(file, file.relative_to(package.parent))
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with (
+        durable.drafted(path, flush=False) as draft,
+        zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive,
+    ):
+        for file in sorted(package.rglob("*")):
+            if "__pycache__" not in file.parts and file.suffix != ".exe":
+                archive.write(file, file.relative_to(package.parent))
