@@ -23,6 +23,7 @@ from fumehood.home import state_folder
 from fumehood.manager import managed as managed_module
 from fumehood.snapshots import SnapshotStore
 from fumehood.store import Store
+from fumehood.supervisor import snapshotting
 from fumehood.supervisor.core import Supervisor
 
 BEFORE = {"a": "now", "snapshot base": "then"}
@@ -68,7 +69,7 @@ def fault_at(step, fault, backend):
             (Store, "commit"),
             (Supervisor, "start"),
             (Supervisor, "close"),
-            (managed_module, "take"),
+            (snapshotting, "take"),
             (managed_module, "bring_up"),
             (SnapshotStore, "pin"),
             (SnapshotStore, "delete"),
