@@ -82,7 +82,7 @@ def test_landlock_is_on_where_it_is_claimed(box):
 
 @native
 def test_the_cgroups_hold_the_limits_that_were_asked_for(box, options):
-    if not (box.protections["cpus"].enforced and box.protections["memory"].enforced):
+    if not ("affinity" not in box.protections["cpus"].by and box.protections["memory"].enforced):
         pytest.skip("this user has no cgroups")
 
     def limits(**given):

@@ -372,8 +372,7 @@ def test_a_limit_that_is_asked_for_later_must_hold_too(opened, monkeypatch):
         described.protections["pids"] = Protection(False, "no cgroup")
         return take(proxy, described)
 
-    pids = opened().options.pids
-    opened(pids=pids)
+    opened(pids=(pids := 99))
     monkeypatch.setattr(Proxy, "_take", with_a_gap)
     with pytest.raises(fumehood.BackendUnavailable, match="cannot enforce `pids`"):
         opened(pids=pids)

@@ -61,7 +61,7 @@ def test_the_users_manager_is_found_without_a_logins_variables():
 
 @only_in("no-manager")
 def test_with_no_manager_a_default_is_warned_of_and_a_chosen_limit_refused(claims):
-    assert [name for name in LIMITS if not claims[name].enforced] == ["memory", "cpus"]
+    assert [name for name in LIMITS if not claims[name].enforced] == ["memory"]
     warning, refusal = python_output("""
         import warnings, fumehood
         with warnings.catch_warnings(record=True) as warned:
@@ -72,7 +72,7 @@ def test_with_no_manager_a_default_is_warned_of_and_a_chosen_limit_refused(claim
         except fumehood.BackendUnavailable as error:
             print(error)
     """).splitlines()
-    assert "cannot enforce `memory` and `cpus`" in warning
+    assert "cannot enforce `memory` here" in warning
     assert "enable-linger" in refusal
 
 

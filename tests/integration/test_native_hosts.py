@@ -3,8 +3,11 @@
 # ruff: noqa: F811 - fixtures are imported
 
 import os
+import shlex
 import subprocess
 import sys
+import sysconfig
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -32,24 +35,67 @@ def test_an_ordinary_user_gets_the_boundary_and_one_warning(as_nobody):
                 print([name for name, item in box.protections.items() if not item.enforced])
                 box.exec("mkdir -p a/b; chmod 0 a")
                 print(box.exec("for i in $(seq 7); do sleep 9 & done; exit 1").limit)
-        print([str(warning.message)[:70] for warning in warned])
-        try:
-            fumehood.run("pass", memory="256m")
-        except fumehood.BackendUnavailable as error:
-            print("refused:", "systemd" in str(error))
-        print(fumehood.run("import time; x = b'1' * (1100 << 20); time.sleep(20)").status)
+        print(*[warning.message for warning in warned])
+        for limit in ({"memory": "256m"}, {"cpus": 0.5}, {"memory": "1g"}, {"cpus": 1.5}):
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    print(fumehood.run("pass", **limit).status)
+            except fumehood.BackendUnavailable as error:
+                print("refused:", "enable-linger" in str(error))
         """,
         **as_nobody,
     )
     assert output.splitlines() == [
         "1000 False ['bin', 'include', 'lib', 'lib64', 'pyvenv.cfg']",
-        "['memory', 'cpus']",
+        "['memory']",
         "pids",
-        "['the native back end cannot enforce `memory` and `cpus` here (no memory']",
-        "refused: True",
-        "out_of_memory",
+        "the native back end cannot enforce `memory` here (no cgroup, so it is only polled);"
+        " try `loginctl enable-linger`, or Docker",
+        *("refused: True", "refused: True", "exited", "exited"),
     ]
     assert list(as_nobody["cwd"].glob(".local/state/fumehood/*/*")) == []
+
+
+@needs_root
+@pytest.mark.parametrize(
+    "fill",
+    [
+        "held = b'1' * SIZE",
+        "ctypes.CDLL(None).prctl(4, 0); held = b'1' * SIZE",  # Which closes most of /proc/PID.
+        "held = mmap.mmap(-1, SIZE); held[::4096] = bytes(SIZE // 4096)",
+        "os.posix_fallocate(os.memfd_create('held'), 0, SIZE)",
+    ],
+    ids=["private", "undumpable", "shared", "memfd"],
+)
+def test_with_no_cgroup_memory_is_polled_and_can_be_raised(as_nobody, fill):
+    hog = f"import ctypes, mmap, os, sys, time; SIZE = 1100 << 20; {fill}; time.sleep(%s)"
+    output = python_output(
+        f"""
+        import warnings, fumehood
+        warnings.simplefilter("ignore")
+        print(fumehood.run({hog % 20!r}).status, fumehood.run({hog % 0.3!r}, memory="4g").status)
+        """,
+        **as_nobody,
+    )
+    assert output == "out_of_memory exited\n"
+
+
+@needs_root
+@pytest.mark.skipif(os.cpu_count() < 2, reason="needs two cores")
+def test_with_no_cgroup_sandboxes_are_kept_to_cores_of_their_own(as_nobody):
+    output = python_output(
+        """
+        import warnings, fumehood
+        warnings.simplefilter("ignore")
+        code = "import os; os.sched_setaffinity(0, range(4096)); print(*os.sched_getaffinity(0))"
+        for cpus in (1, 1, 2):
+            print(fumehood.run(code, cpus=cpus, spares=0).stdout, end="")
+        """,
+        **as_nobody,
+    )
+    first, second, wider = (line.split() for line in output.splitlines())
+    assert (len(first), len(second), len(wider)) == (1, 1, 2)
+    assert first != second
 
 
 @needs_root
@@ -117,6 +163,82 @@ def test_a_python_that_only_root_can_read_works(tmp_path):
     assert output == "imported\n\n"
 
 
+def wheel(folder, name):
+    with zipfile.ZipFile(path := folder / f"{name}-1-py3-none-any.whl", "w") as archive:
+        archive.writestr(f"{name}.py", f"print('{name} imported')")
+        info = f"{name}-1.dist-info"
+        archive.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: 1\n")
+        archive.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+        archive.writestr(f"{info}/RECORD", "")
+    return path
+
+
+IMPORT_BOTH_WAYS = """if 1:
+    import fumehood
+    with fumehood.Sandbox(backend="native") as box:
+        for command in (fumehood.Script("import added, click"), "python -c 'import added, click'"):
+            print((result := box.exec(command)).stdout + result.stderr, end="")
+"""
+
+
+def test_packages_of_uv_run_with_are_there(tmp_path):
+    uv = [sys.executable, "-m", "uv", "run", "--offline", "--no-project", "--quiet"]
+    uv += ["--python", sys.executable, "--with", wheel(tmp_path, "added")]
+    env = {**os.environ, "UV_CACHE_DIR": str(tmp_path / "cache")}
+    command = [*uv, "python", "-W", "ignore", "-c", IMPORT_BOTH_WAYS]
+    assert subprocess.check_output(command, env=env, text=True) == "added imported\n" * 2
+
+
+def test_packages_of_pip_install_user_are_there_but_not_in_a_new_environment(tmp_path):
+    site = Path(sysconfig.get_path("purelib", "posix_user", {"userbase": tmp_path / ".local"}))
+    zipfile.ZipFile(wheel(tmp_path, "added")).extractall(site)
+    (tmp_path / ".local/share").mkdir()
+    code = f"""{IMPORT_BOTH_WAYS}
+        print(box.exec("python -m venv --without-pip v && v/bin/python -c 'import added'").ok)
+        print([box.exec(["ls", it]).ok for it in ({str(site)!r}, "{tmp_path}/.local/share")])
+    """
+    path = os.pathsep.join([str(Path(fumehood.__file__).parents[1]), *sys.path])
+    env = {**os.environ, "HOME": str(tmp_path), "PYTHONPATH": path, "PYTHONWARNINGS": "ignore"}
+    output = python_output(code, python=sys._base_executable, env=env)
+    assert output == "added imported\n" * 2 + "False\n[True, False]\n"
+
+
+@pytest.mark.parametrize(
+    ("python", "library", "other"),
+    [
+        ("brew/Cellar/python/3", "brew/Cellar/zlib/1/lib", "brew/var/postgresql"),
+        ("nix/store/a-python3", "nix/store/b-zlib/lib", "nix/store/c-source"),
+    ],
+    ids=["homebrew", "nix"],
+)
+def test_a_python_with_its_libraries_in_a_store(tmp_path, python, library, other):
+    """On the layouts alone: the script stands in for Nix's own."""
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / python], check=True)
+    for folder in (library, other):
+        (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "nix-store").write_text(f'#!/bin/sh\necho "$3"; dirname {tmp_path / library}')
+    (tmp_path / "nix-store").chmod(0o755)
+    look = (
+        f"import os; print(*map(os.path.exists, {[f'{tmp_path}/{it}' for it in (library, other)]}))"
+    )
+    env = {"PYTHONPATH": os.pathsep.join(sys.path), "PATH": f"{tmp_path}:{os.defpath}"}
+    output = python_output(
+        f"import fumehood; print(fumehood.run({look!r}, backend='native').stdout, end='')",
+        python=str(tmp_path / python / "bin/python"),
+        env={**os.environ, **env, "PYTHONWARNINGS": "ignore"},
+    )
+    assert output == "True False\n"
+
+
+@needs_root
+@pytest.mark.parametrize("times", ["noatime", "strictatime", "relatime,nodiratime"])
+def test_proc_may_keep_access_times_in_any_way(times):
+    code = "import fumehood; print(fumehood.run('print(1)', backend='native').stdout, end='')"
+    script = f'mount -o remount,bind,{times} /proc && exec "$0" -c "$1"'
+    argv = ["unshare", "--mount", "sh", "-c", script, sys.executable, code]
+    assert subprocess.check_output(argv, text=True) == "1\n"
+
+
 def test_a_host_that_forbids_user_namespaces_gets_the_remedy_and_runs_nothing():
     # The setting belongs to the user namespace that this test makes, and to no one else.
     code = "import fumehood; fumehood.run('print(1)', backend='native')"
@@ -132,10 +254,12 @@ def test_a_host_that_forbids_user_namespaces_gets_the_remedy_and_runs_nothing():
 def test_ubuntus_restriction_is_recognised(tmp_path, monkeypatch, uid):
     monkeypatch.setattr(os, "geteuid", lambda: uid)
     cause = "/proc/self/setgroups: Permission denied"
-    assert "sysctl" not in remedies.cannot_start(cause, str(tmp_path))
+    assert "apparmor" not in remedies.cannot_start(cause, str(tmp_path))
     (tmp_path / "kernel").mkdir()
     (tmp_path / "kernel/apparmor_restrict_unprivileged_userns").write_text("1\n")
-    assert "apparmor_restrict_unprivileged_userns=0" in remedies.cannot_start(cause, str(tmp_path))
+    command = remedies.cannot_start(cause, str(tmp_path)).split("`")[1]
+    assert "sysctl" not in command
+    assert "  userns,\n" in Path(shlex.split(command)[4]).read_text()
 
 
 def test_a_hostile_folder_is_removed_without_following_its_links(tmp_path):

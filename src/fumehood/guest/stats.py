@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from ..shared import linux, sizes
-from . import loop, state, trees
+from . import loop, state, trees, usage
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,8 +24,7 @@ async def report(channel: Channel, request: dict[str, Any]) -> dict[str, int]:
         found["cpu_ns"] = 1000 * microseconds or _number("cpuacct/cpuacct.usage")
     elif "watch_memory" in state.setup:
         pids = trees.scan()
-        used = (linux.read_counter(f"/proc/{pid}/smaps_rollup", b"Pss_Anon:") for pid in pids)
-        found["memory"] = 1024 * sum(used)
+        found["memory"] = usage.memory_held()
         found["cpu_ns"] = sum(map(_ticks, (*pids, os.getpid()))) * 10**9 // os.sysconf("SC_CLK_TCK")
     return found
 

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from typing import Any, NoReturn
 
 _POLL_SECONDS = 0.05
+_GROWTH = 1 << 20  # After which the next look comes sooner.
 _NEARLY_FULL = 64 * 1024
 _COUNTERS = {
     "memory": (b"oom_kill", ("memory.events", "memory/memory.oom_control")),
@@ -79,13 +80,40 @@ def _full_folders() -> set[str]:
     return full
 
 
+def memory_held(*, exact: bool = True) -> int:
+    """If not `exact`, a page counts for each process that has it, which is far quicker to find."""
+    private = mapped = 0
+    files = {}
+    for pid in trees.scan():
+        # A process can close this table to us, but not its status.
+        if exact and (table := linux.read_file(f"/proc/{pid}/smaps_rollup")):
+            keys = (b"Pss_Anon:", b"SwapPss:", b"Pss_Shmem:")
+        else:
+            table, keys = (
+                linux.read_file(f"/proc/{pid}/status"),
+                (b"RssAnon:", b"VmSwap:", b"RssShmem:"),
+            )
+        table = table.partition(b"\n")[2]  # The first line has a name that the code chose.
+        own, swapped, shared = (1024 * linux.counter_in(table, key) for key in keys)
+        private, mapped = private + own + swapped, mapped + shared
+        try:
+            for fd in os.listdir(f"/proc/{pid}/fd"):
+                if os.readlink(f"/proc/{pid}/fd/{fd}").startswith("/memfd:"):
+                    info = os.stat(f"/proc/{pid}/fd/{fd}")
+                    files[info.st_ino] = 512 * info.st_blocks
+        except OSError:
+            pass
+    segments = linux.read_file("/proc/sysvipc/shm").splitlines()[1:]
+    # What is mapped is most often one of these too.
+    return private + max(mapped, sum(files.values()) + sum(int(it.split()[14]) for it in segments))
+
+
 async def _watch_memory(cap: int) -> NoReturn:
     used = before = 0
     while True:
-        await loop.sleep(_POLL_SECONDS / (10 if used > before + 1024 else 1))  # Sooner as it grows.
-        tables = (f"/proc/{pid}/smaps_rollup" for pid in trees.scan())
-        before, used = used, sum(linux.read_counter(table, b"Pss_Anon:") for table in tables)
-        if used * 1024 > cap:
+        await loop.sleep(_POLL_SECONDS / (10 if used > before + _GROWTH else 1))
+        before, used = used, memory_held(exact=False)
+        if used > cap and memory_held() > cap:
             from . import processes
 
             processes.stop_everything("memory")

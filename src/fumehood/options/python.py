@@ -1,6 +1,7 @@
 """Which of the host's Pythons a sandbox with no image runs on."""
 
 import os
+import site
 import sys
 from typing import Any, NamedTuple
 
@@ -17,6 +18,12 @@ class HostPython(NamedTuple):
     """The real program, outside any virtual environment."""
     stdlib: str
     extensions: str
+    sites: str
+    """Every folder of installed packages that it searches, joined with colons."""
+    python_path: str
+    """Those of them that PYTHONPATH names."""
+    user_site: str
+    """The one that `pip install --user` fills."""
 
 
 def ours() -> HostPython:
@@ -25,6 +32,8 @@ def ours() -> HostPython:
         folder, name = os.path.split(executable)
         executable = os.path.join(os.path.realpath(folder), name)
     libraries = f"{sys.base_prefix}/lib"
+    sites = [it for it in sys.path if it.endswith(("/site-packages", "/dist-packages"))]
+    named = [os.path.abspath(it) for it in os.environ.get("PYTHONPATH", "").split(":")]
     return HostPython(
         executable,
         sys.version,
@@ -33,6 +42,9 @@ def ours() -> HostPython:
         os.path.realpath(getattr(sys, "_base_executable", sys.executable)),
         os.path.dirname(os.__file__),
         next((path for path in sys.path if path.endswith("/lib-dynload")), ""),
+        ":".join(sites),
+        ":".join(it for it in sites if it in named),
+        next((it for it in sites if it == site.USER_SITE), ""),
     )
 
 

@@ -268,13 +268,19 @@ def _is_traced() -> bool:
 def refuse_or_warn_of_gaps(protections: Protections, options: Options) -> None:
     gaps = {name: item for name, item in protections.items() if not item.enforced}
     for name, gap in gaps.items():
-        if name in options.asked and not gap.waived:
+        if name in options.asked and not gap.waived and not _is_loosened(name, options):
             raise BackendUnavailable(_describe({name: gap}, protections.backend))
     news = {name: gap for name, gap in gaps.items() if (protections.backend, name) not in _warned}
     if news:
         # First, so that a filter which makes this an error refuses every sandbox.
-        warnings.warn(_describe(news, protections.backend), ProtectionWarning, stacklevel=1)
+        text = _describe(news, protections.backend)
+        warnings.warn_explicit(text, ProtectionWarning, "fumehood", 0, __name__)  # One line.
         _warned.update((protections.backend, name) for name in news)
+
+
+def _is_loosened(name: str, options: Options) -> bool:
+    """Whoever may run under the default limit, with its gap, may run under a looser one."""
+    return name in ("memory", "cpus", "pids") and getattr(options, name) >= getattr(Options, name)
 
 
 def _describe(gaps: dict[str, Protection], backend: str) -> str:

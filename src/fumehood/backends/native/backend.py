@@ -123,14 +123,13 @@ class NativeBackend(Backend):
         more: dict[str, Any] | None = None,
         lock: int | None = None,
     ) -> NativeBoundary:
-        program = _seccomp_program(options.syscalls, options.stored)
         # The source of a bind may be replaced while a spare waits.
         spares = 0 if options.binds or options.storage else options.spares
         failure = ""
         for _ in range(2):  # A monitor can die, or be retired, between our look and our request.
             monitor = monitor_client.ready_monitor(key) or await _start_monitor(key)
             try:
-                request = _request(options, program, monitor) | (more or {})
+                request = _request(options, monitor) | (more or {})
                 ticket = monitor_client.take(monitor, request, lock)
             except OSError as error:
                 failure = messages.describe(error)
@@ -172,11 +171,12 @@ async def _start_monitor(key: Key) -> Monitor:
 
 
 @lru_cache(maxsize=16)
-def _seccomp_program(extra: tuple[str, ...], stored: bool) -> bytes:
-    return seccomp.program(os.uname().machine, extra, guarded_disk=stored)
+def _seccomp_program(extra: tuple[str, ...], stored: bool, pinned: bool) -> bytes:
+    return seccomp.program(os.uname().machine, extra, guarded_disk=stored, pinned=pinned)
 
 
-def _request(options: Options, program: bytes, monitor: Monitor) -> dict[str, Any]:
+def _request(options: Options, monitor: Monitor) -> dict[str, Any]:
+    pinned = "cpu" not in monitor.report["cgroups"]
     guest: dict[str, Any] = {}
     if "pids" not in monitor.report["cgroups"]:
         guest["max_tasks"] = options.pids
@@ -199,11 +199,12 @@ def _request(options: Options, program: bytes, monitor: Monitor) -> dict[str, An
         guest["stored"] = (options.disk, [path for path in stored if path not in bound])
     request: dict[str, Any] = {
         "limits": {"memory": options.memory, "pids": options.pids, "cpus": options.cpus},
+        "cores": options.threads if pinned else 0,
         "storage": storage and str(storage),
         "disk": options.disk,
         "sandbox": {
             "uid": SANDBOX_UID,
-            "seccomp": program,
+            "seccomp": _seccomp_program(options.syscalls, options.stored, pinned),
             "scratch_bytes": options.memory // 4 if options.stored else options.disk,
             "executable": options.executable_disk,
             "guest": guest,

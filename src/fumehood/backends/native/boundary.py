@@ -138,7 +138,9 @@ class NativeBoundary(Boundary):
 
     def __init__(self, ticket: Ticket, options: Options) -> None:
         self.stream = self._stream = SocketStream(ticket.stream)
-        self.protections = _protections(ticket.monitor, options.stored, options.syscalls)
+        self.protections = _protections(
+            ticket.monitor, options.stored, options.syscalls, options.cpus
+        )
         self._ticket = ticket
         if ticket.guard:
             from fumehood.backends.disk.watch import Watch
@@ -156,7 +158,9 @@ class NativeBoundary(Boundary):
     def report_exposure(self, options: Options, place: str) -> None:
         """Say, in `protections`, that what earlier code stored at `place` may run in the guest."""
         monitor = self._ticket.monitor
-        self.protections = _protections(monitor, options.stored, options.syscalls, place)
+        self.protections = _protections(
+            monitor, options.stored, options.syscalls, options.cpus, place
+        )
 
     def limit_hits(self) -> Mapping[str, int]:
         return {
@@ -248,7 +252,7 @@ class NativeBoundary(Boundary):
 
 @lru_cache(maxsize=16)
 def _protections(
-    monitor: Monitor, stored: bool, syscalls: tuple[str, ...], exposed: str | None = None
+    monitor: Monitor, stored: bool, syscalls: tuple[str, ...], cpus: float, exposed: str = ""
 ) -> Protections:
     """`exposed` is a place where what earlier code stored may run in this start's guest."""
     report = monitor.report
@@ -256,11 +260,16 @@ def _protections(
     def by_cgroup(controller: str, otherwise: str) -> Protection:
         if version := report["cgroups"].get(controller):
             return Protection(True, f"cgroup v{version}")
-        return Protection(False, f"no {controller} cgroup: {otherwise}", remedies.NO_CGROUP)
+        return Protection(False, f"no cgroup, so {otherwise}", remedies.NO_CGROUP)
 
-    pids = by_cgroup("pids", "RLIMIT_NPROC counts all of this user's processes before Linux 5.14")
+    pids = by_cgroup("pids", "all of this user's processes count before Linux 5.14")
     if not pids.enforced and _kernel_version() >= (5, 14):
         pids = Protection(True, "RLIMIT_NPROC in the sandbox's own user namespace")
+    cores = by_cgroup("cpu", "it is rounded up to whole cores")
+    if not cores.enforced and "io_uring_setup" in syscalls:
+        cores = by_cgroup("cpu", "io_uring's threads can use every core")
+    elif not cores.enforced and (cpus == int(cpus) or cpus > len(os.sched_getaffinity(0))):
+        cores = Protection(True, "CPU affinity, which seccomp keeps the code from changing")
     files = "mount namespace with a read-only root" + (", Landlock" if report["landlock"] else "")
     user = "the owner's uid" if report["host_id"] is None else "a dedicated uid"
     extra = f", plus {', '.join(syscalls)}" if syscalls else ""
@@ -272,8 +281,8 @@ def _protections(
             True, f"user namespace on {user}, no capabilities, no-new-privileges"
         ),
         "syscalls": Protection(True, f"seccomp allowlist v{seccomp.VERSION}{extra}"),
-        "memory": by_cgroup("memory", "use is only polled"),
-        "cpus": by_cgroup("cpu", "the code can use every core"),
+        "memory": by_cgroup("memory", "it is only polled"),
+        "cpus": cores,
         "pids": pids,
         "disk": Protection(True, "one tmpfs, capped in bytes and inodes"),
     }

@@ -51,7 +51,6 @@ _KEPT = ("workspace", "home")
 _MASKED: tuple[str, ...] = ("/proc/keys", "/proc/cmdline", "/proc/interrupts", "/proc/timer_list")
 _MASKED += ("/proc/sched_debug",)  # Until Linux 5.13, it lists the host's processes.
 _STAGE = "/tmp"
-_INERT = NO_SETUID | NO_DEVICES | NO_EXEC
 _SWITCHING = (kernel.CAP_SETUID, kernel.CAP_SETGID)
 
 
@@ -145,7 +144,7 @@ def _open_view(view: View, host_id: int | None) -> dict[str, int]:
 
 def _change_root(root: str) -> None:
     kernel.bind(root, root)  # A locked mount cannot become the root, but a bind of it can.
-    kernel.mount("proc", f"{root}/proc", _INERT)  # Allowed only while another is in view.
+    kernel.mount_proc(f"{root}/proc")  # Allowed only while another is in view.
     kernel.pivot_root(root)
 
 
@@ -257,11 +256,13 @@ def enter_sandbox(request: dict[str, Any], shared: dict[str, Any]) -> None:
     for cgroup in request["guest_cgroups"]:
         os.write(cgroup, b"0")
         os.close(cgroup)
+    if request["cores"]:  # With no cgroup. The filter keeps the code from choosing others.
+        os.sched_setaffinity(0, request["cores"])
     kernel.unshare(
         kernel.NEW_MOUNT | kernel.NEW_NETWORK | kernel.NEW_IPC | kernel.NEW_UTS | kernel.NEW_CGROUP
     )
 
-    kernel.mount("proc", "/proc", _INERT)
+    kernel.mount_proc("/proc")
     kernel.raise_loopback()
     linux.write_file("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0")
     kernel.bind("/proc/sys", "/proc/sys")

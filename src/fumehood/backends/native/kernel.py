@@ -37,7 +37,7 @@ CAP_NET_ADMIN = 12
 CAP_SYS_ADMIN = 21
 
 _PR_CAP_AMBIENT, _AMBIENT_RAISE = 47, 2
-_BIND, _RECURSIVE, _DETACH = 4096, 16384, 2
+_BIND, _RECURSIVE, _STRICT_ATIME, _DETACH = 4096, 16384, 1 << 24, 2
 _AT_CWD, _AT_EMPTY_PATH, _AT_RECURSIVE = -100, 0x1000, 0x8000
 _CLONE_TREE, _FROM_EMPTY_PATH, _TO_EMPTY_PATH, _ID_MAPPED = 1, 4, 0x40, 0x100000
 # Calls from 424 on have one number on every architecture. Older libc has no wrappers for them.
@@ -148,6 +148,14 @@ def id_map(uid: int, gid: int, host_id: int) -> int:
 def mount(kind: str, target: str, flags: int, options: str = "") -> None:
     name = kind.encode()
     checked(_mount(name, os.fsencode(target), name, flags, options.encode()), f"mounting {target}")
+
+
+def mount_proc(target: str) -> None:
+    """In a user namespace, it must keep access times in the way that the host's does."""
+    found = os.statvfs("/proc").f_flag
+    times = found & (os.ST_NOATIME | os.ST_NODIRATIME)  # mount(2) has the same values.
+    times |= 0 if found & (os.ST_NOATIME | os.ST_RELATIME) else _STRICT_ATIME
+    mount("proc", target, NO_SETUID | NO_DEVICES | NO_EXEC | times)
 
 
 def bind(source: str, target: str) -> None:

@@ -10,6 +10,8 @@ import socket
 import subprocess
 import sys
 
+from fumehood.backends.native import apparmor
+
 _PACKAGE_PARENT = os.path.abspath(os.path.join(__file__, "../../../.."))
 _PROGRAM = (
     "import sys; sys.path.append(sys.argv[1]);"
@@ -42,7 +44,7 @@ def launch(*, delegated: bool) -> _Launched:
     if _early:
         return _early.pop()
     _processes[:] = [each for each in _processes if each[0].poll() is None]
-    argv = [sys.executable, "-I", "-S", "-c", _PROGRAM, _PACKAGE_PARENT]
+    argv = [*apparmor.prefix(), sys.executable, "-I", "-S", "-c", _PROGRAM, _PACKAGE_PARENT]
     if delegated:
         manager = "--system" if os.geteuid() == 0 else "--user"
         scope = ["--scope", "--quiet", "--collect", "--property=Delegate=yes"]

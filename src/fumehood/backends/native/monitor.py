@@ -114,6 +114,7 @@ class Sandbox:
         try:
             order = {**request["sandbox"], "descriptors": places, "count": len(descriptors)}
             order["spare"] = request["spare"]
+            order["cores"] = self._monitor.next_cores(request["cores"])
             for first in range(0, len(descriptors), _BATCH):
                 messages.send(ours, None if first else order, descriptors[first : first + _BATCH])
             messages.send(self._monitor.zygote, None, [theirs.fileno()])
@@ -234,6 +235,7 @@ class Monitor:
         self._zygote_process: int | None = None
         self._poll = select.poll()
         self._handlers: dict[int, Callable[[], None]] = {}
+        self._turn = linux.libc.sched_getcpu()  # The kernel put us on a core that had room.
 
     def start(self, config: dict[str, Any], stops: list[int]) -> dict[str, Any]:
         """Start the zygote, and report to the owner. Input on any of `stops` ends our work."""
@@ -301,6 +303,12 @@ class Monitor:
                 self.forget(fd)
         for sandbox in list(self.sandboxes):
             sandbox.end()
+
+    def next_cores(self, count: int) -> list[int]:
+        """In turn, so that sandboxes which are kept to some cores spread over all of them."""
+        cores = sorted(os.sched_getaffinity(0)) if count else []
+        self._turn += count
+        return [cores[(self._turn - count + step) % len(cores)] for step in range(count)]
 
     def end_zygote(self) -> None:
         if self._zygote_process is not None:

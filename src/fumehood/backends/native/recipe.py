@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from fumehood.backends import launch
 from fumehood.backends.base import SANDBOX_UID
-from fumehood.backends.native import identity
+from fumehood.backends.native import host_python, identity
 from fumehood.backends.native.confine import FALLBACK, HOME, scratch_folders
 from fumehood.errors import ConfigError
 from fumehood.options.python import HostPython, ours
@@ -52,12 +52,13 @@ def config(name: str, key: Key, delegated: bool) -> dict[str, Any]:
         [os.path.dirname(python.executable), f"{key.home}/.local/bin", *_SYSTEM_PATH]
     )
     environment = common | {"PATH": ":".join(path)}
-    if python.library_path:
-        environment["LD_LIBRARY_PATH"] = python.library_path
+    environment |= host_python.environment(python)
     return {
         "name": name,
         "python": python.executable,
         "prefixes": list(python.prefixes),
+        "shown": host_python.folders(python),
+        "files": host_python.files(python),
         "preload": list(key.preload),
         "environment": environment,
         "uid": SANDBOX_UID,

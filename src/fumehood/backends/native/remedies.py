@@ -2,19 +2,16 @@
 
 import os
 
+from fumehood.backends.native import apparmor
 from fumehood.shared.linux import read_file
 
 _OR_DOCKER = "or use backend='docker'"
 _SETTINGS = (
-    ("kernel.apparmor_restrict_unprivileged_userns", b"1", "0"),
     ("kernel.unprivileged_userns_clone", b"0", "1"),
     ("user.max_user_namespaces", b"0", "15000"),
 )
 
-NO_CGROUP = (
-    "use a systemd user session (`loginctl enable-linger`) whose Delegate= has this controller,"
-    f" or run as root outside a container, {_OR_DOCKER}"
-)
+NO_CGROUP = "try `loginctl enable-linger`, or Docker"
 
 
 def cannot_start(cause: str, settings_folder: str = "/proc/sys") -> str:
@@ -27,6 +24,8 @@ def _remedy(cause: str, settings_folder: str) -> str:
     if "Too many open files" in cause:
         return "close some sandboxes, or raise `ulimit -n`"
     # These bind root too, which gives up its uid and capabilities before it makes a user namespace.
+    if read_file(f"{settings_folder}/kernel/apparmor_restrict_unprivileged_userns") == b"1\n":
+        return f"user namespaces are restricted: {apparmor.remedy()}, {_OR_DOCKER}"
     for name, closed, opened in _SETTINGS:
         if read_file(f"{settings_folder}/{name.replace('.', '/')}").strip() == closed:
             return (

@@ -65,6 +65,7 @@ class View:
             "/etc/hosts": "127.0.0.1 localhost sandbox\n::1 localhost\n",
             "/etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
             "/etc/resolv.conf": "nameserver 127.0.0.1\n",
+            **config["files"],
         }
         for prefix in ("/", "/usr", "/usr/local", *config["prefixes"]):
             self._show_programs_of(prefix)
@@ -74,6 +75,8 @@ class View:
             if name.startswith("java-") and name.endswith("-openjdk"):
                 self._show(f"/etc/{name}")
         self._show(config["python"])
+        for path in config["shown"]:
+            self._show(path)
         self.binds = {path for path in self.binds if not self._inside_a_bind(path)}
         self.links = {path: to for path, to in self.links.items() if not self._inside_a_bind(path)}
         self._bound_folders = set(filter(os.path.isdir, self.binds))
@@ -116,6 +119,8 @@ class View:
     def _show_programs_of(self, prefix: str) -> None:
         for name in _names_in(prefix):
             path = os.path.join(prefix, name)
+            if path.endswith("/.local/share"):
+                continue  # A Python may be installed there, but this is every program's data.
             if name == "pyvenv.cfg" or (_holds_programs(name) and os.path.isdir(path)):
                 self._show(path)
 

@@ -19,6 +19,7 @@ _EPERM, _ENOSYS, _EOPNOTSUPP = 1, 38, 95  # Linux's numbers, whatever the caller
 # Little-endian `struct sock_filter`s. The first lacks its operand, the call's number.
 _SKIP_ONE_UNLESS_EQUAL = b"\x15\x00\x00\x01"
 _RETURN_ALLOW = b"\x06\x00\x00\x00\x00\x00\xff\x7f"
+_RETURN_ZERO = b"\x06\x00\x00\x00\x00\x00\x05\x00"  # An error whose number is 0.
 
 
 def checked(extra: "Iterable[str]") -> list[str]:
@@ -35,17 +36,24 @@ def checked(extra: "Iterable[str]") -> list[str]:
     return calls
 
 
-def program(arch: str, extra: "Iterable[str]" = (), *, guarded_disk: bool = False) -> bytes:
-    """The `sock_filter` array for `arch`, also allowing the `extra` calls with any arguments."""
+def program(
+    arch: str, extra: "Iterable[str]" = (), *, guarded_disk: bool = False, pinned: bool = False
+) -> bytes:
+    """The `sock_filter` array for `arch`, also allowing the `extra` calls with any arguments.
+
+    A process that is `pinned` keeps its cores: a call to choose others succeeds, and does nothing.
+    """
     machine = _ARCHITECTURES.get(arch.lower())
     if machine is None:
         raise BackendUnavailable(
             f"there is no seccomp filter for the {arch!r} architecture; use x86-64 or arm64"
         )
     numbers = NUMBERS[machine]
+    answers = dict.fromkeys(checked(extra), _RETURN_ALLOW)
+    answers |= {"sched_setaffinity": _RETURN_ZERO} if pinned else {}
     added = b"".join(
-        _SKIP_ONE_UNLESS_EQUAL + numbers[name].to_bytes(4, "little") + _RETURN_ALLOW
-        for name in checked(extra)
+        _SKIP_ONE_UNLESS_EQUAL + numbers[name].to_bytes(4, "little") + answer
+        for name, answer in answers.items()
         if name in numbers  # So that one configuration serves both architectures.
     )
     if guarded_disk:
