@@ -10,6 +10,7 @@ from pathlib import Path
 import harness
 
 from fumehood import AsyncSandbox
+from fumehood.client.handle import Handle
 from fumehood.options import resolve
 from fumehood.supervisor.core import Supervisor
 from fumehood.supervisor.snapshotting import take
@@ -30,7 +31,7 @@ async def measure(keywords, mib, files):
     with tempfile.TemporaryDirectory(prefix="fumehood-benchmark-") as folder:
         options = resolve({**keywords, "disk": f"{2 * mib + 1024}m", "timeout": None, "cpus": 2})
         supervisor = await Supervisor.start(replace(options, snapshot_store=folder))
-        box, times, sizes = AsyncSandbox._around(supervisor), {}, [0]
+        box, times, sizes = Handle.around(supervisor).as_a(AsyncSandbox), {}, [0]
         try:
             make = ["python3", "-c", MAKE.format(files=files, size=(mib << 20) // files)]
             for name, command in (("first", make), ("second", CHANGE)):

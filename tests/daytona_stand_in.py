@@ -19,6 +19,7 @@ from aiohttp import web
 
 from fumehood import AsyncSandbox, FumehoodError
 from fumehood.backends import registry
+from fumehood.client.handle import Handle
 from fumehood.options import resolve
 from fumehood.supervisor.core import Supervisor
 
@@ -76,7 +77,7 @@ class Machine:
             elif self.snapshot != "stuck" and self.state != "destroying":
                 try:
                     self.supervisor = await Supervisor.start(self.options)
-                    self.box = AsyncSandbox._around(self.supervisor)
+                    self.box = Handle.around(self.supervisor).as_a(AsyncSandbox)
                     self.state = "started"
                 except FumehoodError as error:
                     self.state, self.reason = "error", str(error)

@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 
 from fumehood import AsyncSandbox
+from fumehood.client.handle import Handle
 from fumehood.manager import Manager
 from fumehood.options import resolve
 
@@ -29,7 +30,7 @@ def said(*shared, owner="", **keywords):
 
 
 def box(managed):
-    return AsyncSandbox._around(managed.supervisor)
+    return Handle.around(managed.supervisor).as_a(AsyncSandbox)
 
 
 async def output(managed, command):

@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 
 from fumehood import AsyncSandbox
+from fumehood.client.handle import Handle
 from fumehood.options import resolve
 from fumehood.supervisor.core import Supervisor
 
@@ -45,6 +46,6 @@ def keywords():
 async def started(keywords, **internal):
     supervisor = await Supervisor.start(replace(resolve(keywords), **internal))
     try:
-        yield supervisor, AsyncSandbox._around(supervisor)
+        yield supervisor, Handle.around(supervisor).as_a(AsyncSandbox)
     finally:
         await supervisor.close()

@@ -71,7 +71,7 @@ def stop():
 
 
 async def _serve():
-    from fumehood.server import app, grants, listener
+    from fumehood.server import app, listener, policy
     from fumehood.server.keys import Key, server_folder
     from fumehood.server.policy import LIMITS
     from fumehood.server.service import Service
@@ -81,7 +81,7 @@ async def _serve():
     key = Key(
         name="suite",
         allow=parse_option("allow", ["*", "127.0.0.0/8:*", "localhost:*"]),
-        grants=grants.GRANTED,
+        grants=policy.GRANTED,
         limits={name: 1 << 50 for name, most in LIMITS.items() if most},
         max_running=256,
         rate=1e6,

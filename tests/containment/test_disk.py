@@ -56,6 +56,7 @@ FAST = {
 ON_A_SMALL_DISK = """
 import json, os, sys, threading, time, warnings, fumehood
 from dataclasses import replace
+from fumehood.client.handle import Handle
 from fumehood.options import resolve
 warnings.simplefilter("ignore")
 def free():
@@ -71,7 +72,7 @@ threading.Thread(target=follow, daemon=True).start()
 options, scripts = json.loads(sys.argv[1])
 # Not `asked`, since an ordinary user here has no cgroup for `memory`.
 options = replace(resolve({"backend": "native", "timeout": 100, **options}), asked=frozenset())
-with fumehood.Sandbox._wrapping(fumehood.AsyncSandbox._from_options(options)) as box:
+with Handle(options).as_a(fumehood.Sandbox) as box:
     box.start()
     limits = []
     for code, *args in scripts:

@@ -234,7 +234,7 @@ async def test_a_sandbox_that_dies_is_stopped_and_frees_its_place(manager):
     with pytest.raises(RateLimited, match="max_running"):
         await manager.open("b", said(NATIVE, max_running=1))
     states = []
-    manager.on_change = lambda managed: states.append(managed.state)
+    manager.on_change.append(lambda managed: states.append(managed.state))
     managed.supervisor.guest.abort(Ending("its guest broke the protocol"))
     await until(lambda: not manager.running)
     assert (states, managed.record.reason) == (["stopped"], "its guest broke the protocol")

@@ -28,6 +28,7 @@ from support import eventually
 
 import fumehood
 from fumehood import ConfigError, Credential, Script
+from fumehood.client.handle import Handle
 from fumehood.firewall import dial, relay
 from fumehood.firewall.route import Route
 
@@ -580,7 +581,7 @@ def test_an_empty_list_shuts_the_network(box, web, nothing):
 @native
 @pytest.mark.parametrize("url", ["api", "cdn"])
 def test_uploads_are_capped(box, web, url):
-    box.network.update(max_upload=box._async._supervisor.network.gate.uploaded + (64 << 10))
+    box.network.update(max_upload=Handle.of(box).supervisor.network.gate.uploaded + (64 << 10))
     code = f"print(get({url}, 'POST', bytes(1000))); get({url}, 'POST', bytes(1 << 20))"
     result = run(box, web, code)
     assert result.stdout == "hello\n"
@@ -691,7 +692,7 @@ def test_a_host_header_that_only_resembles_the_name_is_refused(box, web):
 @native
 async def test_shutting_does_not_wait_behind_an_update_that_the_guest_stalls(options, monkeypatch):
     async with fumehood.AsyncSandbox(**options, allow=[API]) as box:
-        network, stalled = box._supervisor.network, asyncio.Event()
+        network, stalled = Handle.of(box).supervisor.network, asyncio.Event()
         monkeypatch.setattr(network, "_tell_guest", lambda gate: stalled.wait())
         updates = asyncio.gather(box.network.update(allow=[CDN]), box.network.update(allow=[]))
         await asyncio.sleep(0)
@@ -711,7 +712,7 @@ async def test_the_ask_hook_decides_what_no_rule_does(options, web):
         return question.host == API
 
     async with fumehood.AsyncSandbox(**options, deny=[OTHER], hosts=PINS) as box:
-        network = box._supervisor.network
+        network = Handle.of(box).supervisor.network
         await network.set_ask(ask)
         await box.exec(script(web, "for it in API, CDN, OTHER: get(f'http://{it}:{PORT}/a?b')"))
         logged = [(it.host, it.allowed, it.method, it.path) for it in network.log.entries()]

@@ -35,7 +35,7 @@ def opened(options):
         box.close()
     for listed in fumehood.list_sandboxes():
         if listed.name.startswith(name):
-            with Sandbox._wrapping(_as_it_is(listed.name)) as box:
+            with _as_it_is(listed.name).as_a(Sandbox) as box:
                 box.destroy()
 
 
@@ -43,7 +43,7 @@ def _as_it_is(name):
     from fumehood.client import background, lifecycle
     from fumehood.options import Options
 
-    return background.call(lifecycle.open_named(AsyncSandbox, name, Options(), start=False))
+    return background.call(lifecycle.open_named(name, Options(), start=False))
 
 
 def test_processes_interpreters_and_ports_survive_a_detach(opened):

@@ -222,7 +222,7 @@ async def test_closing_ends_running_and_waiting_calls(options, watched):
 
 async def test_a_sandbox_that_dies_on_the_shelf_is_replaced(options, watched):
     async with AsyncPool(1, **options) as pool:
-        pool._supply._ready[0]._supervisor.guest.abort()
+        pool._supply._ready[0].supervisor.guest.abort()
         await until(lambda: watched.tries == 2)
         assert (await pool.run("print(1)")).stdout == "1\n"
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 import pytest
 
 from fumehood import AsyncSandbox, ConfigError, FumehoodError
+from fumehood.client.handle import Handle
 from fumehood.options import resolve
 from fumehood.snapshots import SnapshotStore
 from fumehood.snapshots.draft import Draft
@@ -66,7 +67,7 @@ def start(tmp_path):
         options = replace(resolve({**keywords, **more}), snapshot_store=str(tmp_path / "store"))
         supervisor = await Supervisor.start(options)
         try:
-            yield supervisor, AsyncSandbox._around(supervisor)
+            yield supervisor, Handle.around(supervisor).as_a(AsyncSandbox)
         finally:
             await supervisor.close()
 

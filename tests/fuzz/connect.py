@@ -9,8 +9,8 @@ from fuzz._inputs import assert_one_line, pieces
 from fumehood import ConfigError
 from fumehood.backends import connect
 from fumehood.server import bodies
+from fumehood.server.bodies import Refused
 from fumehood.server.e2b import rpc
-from fumehood.server.refusals import Refused
 
 COVERS = ["backends.connect"]
 _MOST = 4096

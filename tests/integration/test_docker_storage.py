@@ -18,6 +18,7 @@ from fumehood import AsyncSandbox, BackendUnavailable, Tokens, home
 from fumehood.backends import registry
 from fumehood.backends.docker import roots, storage
 from fumehood.backends.docker.images import our_image
+from fumehood.client.handle import Handle
 from fumehood.options import resolve
 from fumehood.supervisor.core import Supervisor
 
@@ -34,7 +35,7 @@ import asyncio, dataclasses, json, sys, fumehood, fumehood.options, fumehood.sup
 async def main(keywords, storage):
     options = dataclasses.replace(fumehood.options.resolve(json.loads(keywords)), storage=storage)
     supervisor = await core.Supervisor.start(options)
-    await fumehood.AsyncSandbox._around(supervisor).exec("echo kept | tee a ~/a /opt/a")
+    await Handle.around(supervisor).as_a(fumehood.AsyncSandbox).exec("echo kept | tee a ~/a /opt/a")
     await supervisor.pause()
     print(flush=True)
     await asyncio.sleep(100)
@@ -63,7 +64,7 @@ async def stored(options):
 async def running(options):
     supervisor = await Supervisor.start(options)
     try:
-        yield AsyncSandbox._around(supervisor), supervisor
+        yield Handle.around(supervisor).as_a(AsyncSandbox), supervisor
     finally:
         await supervisor.close()
 
@@ -282,7 +283,7 @@ async def test_storage_outlives_gc_a_prune_and_a_restart_of_the_engine(options, 
             docker("load", "-i", f"{folder}/image.tar")
             supervisors = [await Supervisor.start(each) for each in both]
             for supervisor in supervisors:
-                await AsyncSandbox._around(supervisor).exec("echo 1 | tee a ~/a /opt/a")
+                await Handle.around(supervisor).as_a(AsyncSandbox).exec("echo 1 | tee a ~/a /opt/a")
             await supervisors[1].pause()
         for supervisor in supervisors:
             await supervisor.close()

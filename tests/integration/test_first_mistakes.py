@@ -9,7 +9,7 @@ from network_servers import host_network_variables
 
 import fumehood
 from fumehood.attempts import Entry
-from fumehood.cli import refusals
+from fumehood.cli import rules
 from fumehood.firewall import dial
 from fumehood.options import resolve
 
@@ -72,7 +72,7 @@ def test_the_library_says_what_was_meant(keywords, says):
 def test_a_refused_index_is_answered_with_its_preset(capfd):
     options = resolve({"env": {"PIP_INDEX_URL": f"https://{INDEX}/simple"}})
     for host, rule in ((INDEX, "@pip"), ("api.example.test", "api.example.test")):
-        refusals.report([Entry(host, 443, False, "no rule", rule=host)], options, failed=True)
+        rules.report_refusals([Entry(host, 443, False, "no rule", rule=host)], options, failed=True)
         assert capfd.readouterr().err.endswith(f"add --allow {rule}\n")
 
 

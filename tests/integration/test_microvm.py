@@ -221,11 +221,12 @@ async def test_an_acknowledged_write_survives_a_kill(machine, victim):
     name = os.urandom(8).hex()
     owner = python_process(f"""
         import asyncio, dataclasses, fumehood
+        from fumehood.client.handle import Handle
         from fumehood.options import resolve
         from fumehood.supervisor.core import Supervisor
         async def main():
             options = dataclasses.replace(resolve({machine | STORED!r}), storage={name!r})
-            box = fumehood.AsyncSandbox._around(await Supervisor.start(options))
+            box = Handle.around(await Supervisor.start(options)).as_a(fumehood.AsyncSandbox)
             await box.exec("echo by a command > ~/b", timeout=120)
             await box.files.write("a", "by a call ")
             print("written", flush=True)

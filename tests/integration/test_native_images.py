@@ -17,6 +17,7 @@ from support import python_output
 import fumehood
 from fumehood import Script
 from fumehood.backends import registry
+from fumehood.client.handle import Handle
 from fumehood.options import resolve
 from fumehood.supervisor.core import Supervisor
 
@@ -138,7 +139,7 @@ async def test_the_agent_owns_its_stored_home_in_an_image(bare):
     """
     for _ in range(2):
         supervisor = await Supervisor.start(options)
-        result = await fumehood.AsyncSandbox._around(supervisor).exec(Script(code))
+        result = await Handle.around(supervisor).as_a(fumehood.AsyncSandbox).exec(Script(code))
         await supervisor.close()
     await registry.get("native").remove_storage(options)
     assert result.stdout == "(1000, 1000, 1000) xx\n"
@@ -189,7 +190,7 @@ async def test_what_stored_code_left_in_its_home_does_not_run_in_the_guest(bare)
     look = "import os, site; print(os.listdir(site.USER_SITE), os.path.exists('/tmp/ran'))"
     for code in (plant, look):
         supervisor = await Supervisor.start(options)
-        result = await fumehood.AsyncSandbox._around(supervisor).exec(Script(code))
+        result = await Handle.around(supervisor).as_a(fumehood.AsyncSandbox).exec(Script(code))
         await supervisor.close()
     await registry.get("native").remove_storage(options)
     assert result.stdout == "['a.pth'] False\n"

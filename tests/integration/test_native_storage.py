@@ -14,6 +14,7 @@ from support import cgroups_of, descendants, eventually, is_running, python_outp
 import fumehood
 from fumehood.backends import registry
 from fumehood.backends.native import monitor_client, storage
+from fumehood.client.handle import Handle
 from fumehood.options import resolve
 from fumehood.supervisor.core import Supervisor
 
@@ -55,7 +56,7 @@ def test_code_that_could_wake_itself_is_not_thawed_for_a_snapshot():
 async def run(options, command):
     supervisor = await Supervisor.start(options)
     try:
-        return await fumehood.AsyncSandbox._around(supervisor).exec(command)
+        return await Handle.around(supervisor).as_a(fumehood.AsyncSandbox).exec(command)
     finally:
         await supervisor.close()
 
@@ -88,7 +89,7 @@ async def test_disk_counts_what_is_stored_already(kept):
     assert (await run(kept, "head -c 3M /dev/zero >old")).ok
     supervisor = await Supervisor.start(kept)
     try:
-        box = fumehood.AsyncSandbox._around(supervisor)
+        box = Handle.around(supervisor).as_a(fumehood.AsyncSandbox)
         with pytest.raises((OSError, fumehood.FumehoodError), match=r"(?i)space|disk"):
             await box.files.write("new", bytes(2 << 20))
         await box.files.write("small", bytes(1000))
@@ -162,7 +163,7 @@ async def test_nothing_runs_in_a_pause_and_a_paused_sandbox_can_be_closed(kept):
             with pytest.raises(fumehood.ConfigError, match="without a cgroup"):
                 await supervisor.pause()
             return
-        await fumehood.AsyncSandbox._around(supervisor).spawn(fumehood.Script(RESTLESS))
+        await Handle.around(supervisor).as_a(fumehood.AsyncSandbox).spawn(fumehood.Script(RESTLESS))
         await asyncio.to_thread(eventually, ticks.exists)
         await supervisor.pause()
         size, before = ticks.stat().st_size, await supervisor.stats()
@@ -185,12 +186,14 @@ async def test_a_paused_sandbox_has_gone_before_its_killed_owners_files_are_used
         needs_freezer(box.protections)
     owner = python_process(f"""
         import asyncio, dataclasses, fumehood
+        from fumehood.client.handle import Handle
         from fumehood.options import resolve
         from fumehood.supervisor.core import Supervisor
         async def main():
             options = dataclasses.replace(resolve(dict(backend="native")), storage={kept.storage!r})
             supervisor = await Supervisor.start(options)
-            await fumehood.AsyncSandbox._around(supervisor).exec("echo a >a; setsid sleep 300 &")
+            box = Handle.around(supervisor).as_a(fumehood.AsyncSandbox)
+            await box.exec("echo a >a; setsid sleep 300 &")
             await supervisor.pause()
             input("paused\\n")
         asyncio.run(main())
@@ -219,7 +222,7 @@ async def test_owners_share_no_zygote_and_sandboxes_outlive_a_retired_one(monkey
     supervisors = [await Supervisor.start(replace(options, owner=owner)) for owner in "aabc"]
     try:
         secret = fumehood.Script("print(hash('a secret of the zygote'))")
-        boxes = map(fumehood.AsyncSandbox._around, supervisors)
+        boxes = (Handle.around(it).as_a(fumehood.AsyncSandbox) for it in supervisors)
         first, second, *others = [int((await box.exec(secret)).stdout) for box in boxes]
         assert first == second
         assert len({first, *others}) == 3

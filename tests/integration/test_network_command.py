@@ -16,7 +16,8 @@ from network_servers import Web, host_network_variables, serving
 from support import python_output
 
 from fumehood.attempts import Entry
-from fumehood.cli import publishing, refusals
+from fumehood.cli import publishing
+from fumehood.cli.rules import report_refusals
 from fumehood.errors import ConfigError
 from fumehood.options import resolve
 
@@ -122,7 +123,7 @@ def test_the_hint_is_the_flag_that_permits_it(web):
 def test_hints_are_quoted_and_bounded_and_only_where_they_help(capfd):
     def said(*rules, host="a.test", **options):
         entries = [Entry(host, 443, False, f"no {rule}", rule=rule) for rule in rules]
-        refusals.report(entries, resolve(options), failed=True)
+        report_refusals(entries, resolve(options), failed=True)
         return capfd.readouterr().err
 
     assert said("GET a.test/$(id);'").endswith("""--allow 'GET a.test/$(id);'"'"''\n""")
@@ -208,6 +209,4 @@ def test_a_plain_run_loads_none_of_this():
         print(*sys.modules)
     """)
     assert "fumehood.cli.execution" in loaded
-    assert (
-        re.findall(r"fumehood\S*(?:firewall|ports|publish|refusals|learning|asking)", loaded) == []
-    )
+    assert re.findall(r"fumehood\S*(?:firewall|ports|publish|cli.rules)", loaded) == []

@@ -27,6 +27,7 @@ from fumehood import (
     Sandbox,
     SandboxGone,
 )
+from fumehood.client.handle import Handle
 from fumehood.manager import codec
 from fumehood.options import Options, resolve
 from fumehood.rpc import line, remote
@@ -293,7 +294,7 @@ async def test_no_call_reaches_another_keys_things(server):
     id, path, look = {"id": process._id}, {"path": "/workspace"}, {"words": b"", "since": 0}
     cell = {"program": {"script": {"language": "bash", "name": "a", "args": []}}}
     refused = {
-        "open": {"options": plain, "name": "box", "id": box._proxy.id, "start": False},
+        "open": {"options": plain, "name": "box", "id": Handle.of(box).proxy.id, "start": False},
         **{op: {} for op in "describe start stop resume halt destroy stats logs".split()},  # noqa: SIM905
         "snapshot": {"name": None},
         "restore": {"snapshot": snapshot.id},
@@ -363,7 +364,7 @@ async def test_no_call_reaches_another_keys_things(server):
 
     # The control: all is as it was, and its own key does find it.
     assert [it["id"] for it in await attached.call(own, "snapshots.list")] == [snapshot.id]
-    assert (await attached.call(own, "open", **refused["open"]))["id"] == box._proxy.id
+    assert (await attached.call(own, "open", **refused["open"]))["id"] == Handle.of(box).proxy.id
     assert [it.pid for it in await box.processes()] == [process.pid] and not waiting.done()
     waiting.cancel()
     await hang_up(own)

@@ -6,8 +6,8 @@ import pytest
 
 from fumehood.backends import connect
 from fumehood.errors import ConfigError
+from fumehood.server.bodies import Refused
 from fumehood.server.e2b import network, templates
-from fumehood.server.refusals import Refused
 
 
 def test_frames_survive_any_cut():

@@ -19,7 +19,7 @@ from fumehood.errors import BackendUnavailable, ConfigError
 from fumehood.options import Options
 from fumehood.server import app, listener
 from fumehood.server.keys import Key
-from fumehood.server.replicas import keys, leases, objects, peers, replica, store
+from fumehood.server.replicas import leases, objects, peers, replica, store
 from fumehood.server.service import Service
 from fumehood.server.site import Site
 from fumehood.store.records import Leftover, Record
@@ -203,7 +203,7 @@ async def test_newer_and_damaged_objects_are_refused_by_name(cluster, tmp_path):
 
 
 def test_a_change_of_keys_that_loses_a_race_is_made_again(cluster):
-    shared = keys.SharedKeys(Options(), "state")
+    shared = objects.SharedKeys(Options(), "state")
     shared.create(Key(name="one"))
     cluster.faults = [(Refused("changed", 409), False)]
     shared.create(Key(name="two"))

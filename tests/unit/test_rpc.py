@@ -12,8 +12,10 @@ from attached import call
 import fumehood
 from fumehood import AsyncSandbox, ConfigError, PolicyDenied, SandboxGone
 from fumehood.client import endpoints
+from fumehood.client.handle import Handle
 from fumehood.daemon import sockets
 from fumehood.manager import Manager, codec
+from fumehood.ops.files import Write
 from fumehood.options import Options
 from fumehood.rpc import line, plain
 from fumehood.rpc.connection import connect, hang_up
@@ -156,7 +158,11 @@ async def test_ports_listen_on_the_clients_side_unless_the_terms_say_otherwise(n
         writer.close()
         with pytest.raises(PolicyDenied):
             await call(
-                await box._proxy.peer(), "ports.listen", inside=8000, host="127.0.0.1", port=0
+                await Handle.of(box).proxy.peer(),
+                "ports.listen",
+                inside=8000,
+                host="127.0.0.1",
+                port=0,
             )
     assert port.closed
 
@@ -203,8 +209,15 @@ async def test_owners_share_nothing(network):
             assert not await second.files.exists("file")
             with pytest.raises(ConfigError, match="snapshot"):
                 await second.restore(snapshot)
-            assert await call(await second._proxy.peer(), "snapshots.list") == []
-            assert len(await call(await second._proxy.peer(), "list", labels=None, state=None)) == 1
+            assert await call(await Handle.of(second).proxy.peer(), "snapshots.list") == []
+            assert (
+                len(
+                    await call(
+                        await Handle.of(second).proxy.peer(), "list", labels=None, state=None
+                    )
+                )
+                == 1
+            )
         transport = await network.dial()
         await line.greet(transport, session=token, received=0)
         assert (await line.hear_greeting(transport))[0]["error"] == "SandboxGone"
@@ -282,3 +295,10 @@ async def test_records_and_errors_come_back_as_they_went():
         assert (type(back), str(back), vars(back)) == (type(sent), str(sent), vars(sent))
     assert plain.error_message(KeyError("a secret")) is None
     assert type(plain.error_of({"error": "__builtins__"})) is fumehood.FumehoodError
+
+
+def test_a_write_is_checked_as_it_is_made_like_any_other_path():
+    assert Write({"a": b"1"}).files == {"/workspace/a": b"1"}
+    for path in ("", "a\0b"):
+        with pytest.raises(fumehood.ConfigError, match="a path"):
+            Write({path: b""})

@@ -16,7 +16,7 @@ from fumehood.firewall.policy import Policy as Firewall
 from fumehood.manager import codec
 from fumehood.options import Options, parse_option, python, remote, resolve
 from fumehood.options.table import OPTIONS
-from fumehood.server import grants, policy, rules
+from fumehood.server import policy
 from fumehood.server.keys import Key, KeyStore
 
 RULES = parse_option(
@@ -111,16 +111,16 @@ async def test_a_preset_cannot_be_pointed_at_a_private_address():
 )
 def test_a_rule_beyond_the_ceiling_is_refused_by_name(ceiling, within, beyond):
     ceiling = parse_option("allow", ceiling)
-    assert all(rules.fits(rule, ceiling) for rule in parse_option("allow", within))
+    assert all(policy.fits(rule, ceiling) for rule in parse_option("allow", within))
     for rule in parse_option("allow", beyond):
         with pytest.raises(PolicyDenied, match="beyond this key"):
             policy_of(allow=ceiling).vet({"allow": [rule]})
 
 
-@pytest.mark.parametrize("name", grants.GRANTED)
+@pytest.mark.parametrize("name", policy.GRANTED)
 def test_what_reaches_the_host_needs_a_grant(name):
     asked = {name: REACHING[name]}
-    others = tuple(it for it in grants.GRANTED if it != name)
+    others = tuple(it for it in policy.GRANTED if it != name)
     with pytest.raises(PolicyDenied, match=f"no grant for that `{name}`"):
         policy_of(allow=("*",), grants=others).vet(asked)
     options = policy_of(grants=(name,)).vet(asked)
@@ -141,7 +141,7 @@ def test_what_reaches_the_host_needs_a_grant(name):
     ],
 )
 def test_a_grant_holds_only_its_value(grant, good, bad):
-    held = grants.parse(grant)
+    held = policy.parse(grant)
     name, vet = held[0].partition("=")[0], policy_of(grants=tuple(held)).vet
     vet({name: good})
     for value in bad:
@@ -165,7 +165,7 @@ def test_an_option_that_is_not_listed_is_closed():
     assert {"workspace", "audit", "unsafe_mounts", "owner", "ceiling", "storage"} <= closed
     for name in closed:
         with pytest.raises(PolicyDenied, match="the server's to set"):
-            policy_of(grants=grants.GRANTED).vet({name: "x"})
+            policy_of(grants=policy.GRANTED).vet({name: "x"})
     for name, value in {"storage": "ab", "workspace": "/", "granted_images": ("x",)}.items():
         with pytest.raises(PolicyDenied, match=name):
             policy_of().vet_options(Options(**{name: value}))

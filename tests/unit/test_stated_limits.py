@@ -21,8 +21,8 @@ from fumehood.options.network_hosts import canonical_host
 from fumehood.rpc import line
 from fumehood.rpc.peer import Peer
 from fumehood.server import bodies
-from fumehood.server.refusals import Refused
-from fumehood.supervisor.answers import Answer
+from fumehood.server.bodies import Refused
+from fumehood.supervisor.interpreters import Answer
 from fumehood.tools import arguments
 from fumehood.wire import frames, listing, tree
 

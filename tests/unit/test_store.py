@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from fumehood import ConfigError, FumehoodError
-from fumehood.store import Record, Store, StoreBusy, check_name, find_record, list_records, logs
+from fumehood.store import Record, Store, StoreBusy, check_name, find_record, list_records, records
 
 
 def record(name, **changes):
@@ -117,11 +117,11 @@ async def test_a_newer_or_damaged_store_is_refused_and_left_alone(store, spoil, 
 
 async def test_a_log_is_bounded_and_survives_a_torn_entry(store):
     for number in range(400):
-        logs.append(store.folder, "id", "web", f"{number} " + "x" * 10_000)
+        records.append(store.folder, "id", "web", f"{number} " + "x" * 10_000)
     with open(store.folder / "logs/id.jsonl", "ab") as file:
         file.write(b'\n{"time": 1, "sou')
-    logs.append(store.folder, "id", "web", "last")
-    entries = logs.read_log(store.folder, "id")
+    records.append(store.folder, "id", "web", "last")
+    entries = records.read_log(store.folder, "id")
     assert [entry.text[:4] for entry in entries[-2:]] == ["399 ", "last"]
     size = sum(path.stat().st_size for path in (store.folder / "logs").iterdir())
-    assert logs.FILE_SIZE <= size < 2.1 * logs.FILE_SIZE
+    assert records.FILE_SIZE <= size < 2.1 * records.FILE_SIZE

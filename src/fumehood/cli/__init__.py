@@ -1,4 +1,4 @@
-"""The `fumehood` command. Each subcommand is a module with a `command`, listed in `app.py`."""
+"""The `fumehood` command. `app.py` lists its subcommands."""
 
 import os
 import sys

@@ -13,9 +13,14 @@ import click
 from fumehood.cli.terminal import say
 from fumehood.errors import FumehoodError
 
-_STEPS = ("pause", "resume", "stop", "start", "fork", "rm")
-# Each is a module of this package, or is in `steps`. It is imported only when it is run, so that
-# listing them costs nothing.
+_SHARED = {
+    "exec": "run",
+    **dict.fromkeys(("create", "pause", "resume", "stop", "start", "fork", "rm"), "steps"),
+    **dict.fromkeys(("ls", "inspect", "stats"), "listing"),
+    **dict.fromkeys(("diff", "apply"), "changes"),
+}
+# Each is in the module of its name, unless `_SHARED` gives another. That is imported only when it
+# is run, so that listing them costs nothing.
 SECTIONS = {
     "Run code": {
         "run": "Run Python, JavaScript or Bash in a sandbox.",
@@ -72,9 +77,9 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in SUBCOMMANDS:
             return None
-        module, name = ("steps", cmd_name) if cmd_name in _STEPS else (cmd_name, "command")
-        found: click.Command = getattr(importlib.import_module(f"fumehood.cli.{module}"), name)
-        return found
+        module = importlib.import_module(f"fumehood.cli.{_SHARED.get(cmd_name, cmd_name)}")
+        commands = (it for it in vars(module).values() if isinstance(it, click.Command))
+        return next(it for it in commands if it.name == cmd_name)
 
     def resolve_command(
         self, ctx: click.Context, args: list[str]

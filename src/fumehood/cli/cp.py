@@ -47,10 +47,8 @@ def command(
         raise click.UsageError("Give one side as NAME:PATH, and the other as a path of yours.")
     if max_bytes is not None and leaves is None:
         raise click.UsageError("--max-bytes is for copying out of a sandbox.")
-    try:
+    with values.called("--max-bytes"):
         most = None if max_bytes is None else values.size(0, 1 << 62)(max_bytes)
-    except ValueError as error:
-        raise ConfigError(f"--max-bytes {error}") from None
     site = naming.Site(flags)
     if leaves is None and not os.path.lexists(source):
         say(f"cannot copy {source!r}: there is no such file or folder; check the path")

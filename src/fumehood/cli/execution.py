@@ -1,22 +1,25 @@
-"""What `run` and `exec` share: send files, pass the streams through, and report the end."""
+"""What `run` and `exec` share: send files, pass the streams through, and report the end.
+
+The code wrote the error that is read here, so no hint repeats a word of it.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import errno
+import itertools
 import os
 import select
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from fumehood.backends.head_start import give_head_start
-from fumehood.cli import hints
-from fumehood.cli.flags import keywords_from
-from fumehood.cli.networking import Networking, input_turn, output_turn
+from fumehood.cli.flags import keywords_from, name_flag
+from fumehood.cli.networking import Networking, input_turn, output_turn, publish_flag
 from fumehood.cli.terminal import Output, say, write_all
 from fumehood.errors import ConfigError, FumehoodError
 from fumehood.options import Options, resolve
@@ -24,11 +27,14 @@ from fumehood.options.table import OPTIONS
 from fumehood.options.values import format_size
 
 if TYPE_CHECKING:
-    from fumehood import Process, Result, Sandbox, Script
+    from fumehood import Display, Piece, Process, Result, Sandbox, Script
     from fumehood.cli.review import Ending
+
 
 _CHUNK = 256 << 10
 _KILL_SECONDS = 10.0
+
+_MOST_NAMED = 5
 
 file_flag = click.option(
     "-f",
@@ -38,16 +44,35 @@ file_flag = click.option(
     metavar="PATH[:NAME]",
     help="Copy a file into the working folder, as NAME if given.",
 )
-apply_flag = click.option(
+_apply_flag = click.option(
     "--apply", is_flag=True, help="Write the workspace's changes back, except the risky ones."
 )
-patch_flag = click.option("--patch", metavar="FILE", help="Write the workspace's changes here.")
-copy_out_flag = click.option(
+_patch_flag = click.option("--patch", metavar="FILE", help="Write the workspace's changes here.")
+_copy_out_flag = click.option(
     "--copy-out",
     multiple=True,
     metavar="FOLDER",
     help="Take the changes in a folder that a tool remakes, such as node_modules, too.",
 )
+
+_EXTENSIONS = {
+    "image/png": "png",
+    "image/jpeg": "jpg",
+    "image/gif": "gif",
+    "image/webp": "webp",
+    "image/svg+xml": "svg",
+}
+
+_TAIL = 1024
+_NOT_FOUND = 127
+_NO_FILE = ("FileNotFoundError: ", "can't open file", "ENOENT: no such file")
+
+
+def session_flags(callback: Callable[..., Any]) -> Callable[..., Any]:
+    """Those of `run`, `exec` and `shell`."""
+    for flag in reversed((name_flag, _apply_flag, _patch_flag, _copy_out_flag, publish_flag)):
+        callback = flag(callback)
+    return callback
 
 
 def prepare(flags: Mapping[str, Any]) -> Options:
@@ -80,12 +105,10 @@ def execute(
     ending = workspace_ending(options, flags)
     report: dict[str, Any] = {}
     if images is not None:
-        from fumehood.cli import images as cell
-
         assert not isinstance(command, list)
         if flags["ask"]:
             raise click.UsageError("--ask does not work with --save-images; use --allow.")
-        cell.check(command, images)
+        check_cell(command, images)
     networking = Networking(options, flags)
     with sandbox_for(options, flags["name"]) as box:
         with ending.collecting(box) if ending else contextlib.nullcontext():
@@ -94,7 +117,7 @@ def execute(
                 if images is None or isinstance(command, list):
                     result = _pass_through(box, command, quiet=as_json)
                 else:
-                    result, report["images"] = cell.run(box, command, images, quiet=as_json)
+                    result, report["images"] = run_cell(box, command, images, quiet=as_json)
         if not box.name:
             box.close()
         networking.conclude(box, result, report)
@@ -103,7 +126,7 @@ def execute(
             say(limit_line(result.limit, box))
         elif not as_json:
             is_bare = not (contents or box.name)
-            if hint := hints.after(command, result, options, bare=is_bare, shows=bool(images)):
+            if hint := hint_for(command, result, options, bare=is_bare, shows=bool(images)):
                 say(hint)
         try:
             if ending:
@@ -117,11 +140,12 @@ def execute(
 @contextlib.contextmanager
 def sandbox_for(options: Options, name: str | None) -> Iterator[Sandbox]:
     """A running sandbox. Afterwards a fresh one is removed, and a named one left as it is."""
-    from fumehood import AsyncSandbox, Sandbox
+    from fumehood import Sandbox
+    from fumehood.client.handle import Handle
 
     if name is None:
         # Not `with box`: after an error, the changes are kept and reported by `Ending`.
-        with contextlib.closing(Sandbox._wrapping(AsyncSandbox._from_options(options))) as box:
+        with contextlib.closing(Handle(options).as_a(Sandbox)) as box:
             yield box.start()
     else:
         from fumehood.cli.naming import opened
@@ -171,9 +195,10 @@ def workspace_ending(options: Options, flags: Mapping[str, Any]) -> Ending | Non
 def send_files(box: Sandbox, contents: dict[str, bytes]) -> None:
     from fumehood.client.background import call
     from fumehood.client.commands import prepare_files
+    from fumehood.client.handle import Handle
 
     try:
-        call(box._async._send_files(prepare_files(contents, box.options.max_file)))
+        call(Handle.of(box).send_files(prepare_files(contents, box.options.max_file)))
     except OSError as error:
         is_full = error.errno in (errno.ENOSPC, errno.EFBIG)
         remedy = "raise the limit with --disk" if is_full else "rename it: --file PATH:NAME"
@@ -292,3 +317,92 @@ def limit_line(limit: str, box: Sandbox) -> str:
         return f"the sandbox's lifetime{span} was over; {remedy}"
     shown = format_size(value) if OPTIONS[limit].is_size else value
     return f"the code hit the {limit} limit of {shown}; {remedy}"
+
+
+def say_withheld(box: Sandbox) -> None:
+    if paths := [item.path for item in box.withheld]:
+        more = f" and {len(paths) - _MOST_NAMED} more" * (len(paths) > _MOST_NAMED)
+        say(f"withheld {', '.join(paths[:_MOST_NAMED])}{more}; --withhold '!PATH' lets one in")
+
+
+def check_cell(script: Script, folder: str) -> None:
+    """Refuse now what would otherwise fail once the code has run."""
+    if script.args:
+        raise ConfigError(
+            "--save-images runs the code as a cell, which takes no arguments; use --env"
+        )
+    try:
+        os.makedirs(folder, exist_ok=True)
+    except OSError as error:
+        raise ConfigError(
+            f"cannot make the folder {folder!r}: {error.strerror}; give --save-images another"
+        ) from None
+    if not os.access(folder, os.W_OK | os.X_OK):
+        raise ConfigError(f"cannot write in {folder!r}; give --save-images another folder")
+
+
+def run_cell(box: Sandbox, script: Script, folder: str, *, quiet: bool) -> tuple[Result, list[str]]:
+    """The result, without its displays, and the paths of the images."""
+    outputs = {"stdout": Output(1), "stderr": Output(2)}
+
+    def show(piece: Piece) -> None:
+        outputs[piece.stream].write(piece.data)
+
+    try:
+        result = box.run(script.code, language=script.language, on_output=None if quiet else show)
+        if result.error and not quiet:
+            outputs["stderr"].write((result.error.traceback or f"{result.error}\n").encode())
+    finally:
+        for output in outputs.values():
+            output.finish()
+    paths = []
+    for display in result.displays:
+        if display.mime in _EXTENSIONS:
+            paths.append(_save(display, folder))
+            if not quiet:
+                say(f"saved {paths[-1]}")
+    return dataclasses.replace(result, displays=[]), paths
+
+
+def _save(display: Display, folder: str) -> str:
+    """Under a name of our own that is not taken: nothing is overwritten, and no link followed."""
+    data = display.data.encode() if isinstance(display.data, str) else display.data
+    numbers = itertools.count(1)
+    while True:
+        path = os.path.join(folder, f"image-{next(numbers)}.{_EXTENSIONS[display.mime]}")
+        try:
+            with open(path, "xb") as file:
+                file.write(data)
+        except FileExistsError:
+            continue
+        except OSError as error:
+            raise ConfigError(
+                f"cannot write {path!r}: {error.strerror}; give --save-images another folder"
+            ) from None
+        return path
+
+
+def hint_for(
+    command: Script | list[str], result: Result, options: Options, *, bare: bool, shows: bool
+) -> str | None:
+    """`bare`: the sandbox is fresh and was sent no file. `shows`: its charts were saved."""
+    bare = bare and not (options.workspace or options.mounts or options.snapshot)
+    if result.ok:
+        if not shows and _shows_a_chart(command):
+            return "a sandbox has no screen; to keep the charts, add --save-images FOLDER"
+        return None
+    said = result.error.traceback if result.error else result.stderr[-_TAIL:]
+    if isinstance(command, list) and result.exit_code == _NOT_FOUND and " " in command[0]:
+        return "exec uses no shell; give each word apart, or use: fumehood exec -- sh -c 'COMMAND'"
+    if "ModuleNotFoundError: " in said and bare:
+        return "to install a module, add --package NAME; for one of your own, add --workspace ."
+    if bare and any(words in said for words in _NO_FILE):
+        return "the sandbox has none of your files; add --file PATH, or --workspace . for all"
+    return None
+
+
+def _shows_a_chart(command: Script | list[str]) -> bool:
+    if isinstance(command, list):
+        return False
+    code = command.code if isinstance(command.code, str) else command.code.decode("latin-1")
+    return "matplotlib" in code and "plt.show()" in code

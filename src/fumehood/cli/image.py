@@ -16,6 +16,7 @@ import click
 
 from fumehood.backends import engine_builds
 from fumehood.backends.engine_images import forget
+from fumehood.cli import terminal
 from fumehood.cli.flags import json_flag
 from fumehood.cli.terminal import printable, say
 from fumehood.errors import ConfigError
@@ -72,10 +73,8 @@ def build(
 
     The build runs on the engine as `docker build` does, not in a sandbox.
     """
-    try:
+    with values.called("--build-arg"):
         arguments = values.pairs(build_arg)
-    except ValueError as error:
-        raise ConfigError(f"--build-arg {error}") from None
     file = file or folder / "Dockerfile"
     with _working() as (work, show):
         image = asyncio.run(engine_builds.build(folder, file, tag, arguments, target, work, show))
@@ -110,14 +109,8 @@ def ls(as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps({"images": [_described(*row) for row in rows]}))
         return
-    table = [("NAME", "ID", "SIZE", "SOURCE", "ADDED")]
-    for record, size in rows:
-        source = record.source + (f" (key {record.owner})" if record.owner else "")
-        added = _described(record, size)["added"]
-        table.append((printable(record.name), record.id[:12], _size(size), source, str(added)))
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for row in table:
-        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+    heading = ("NAME", "ID", "SIZE", "SOURCE", "ADDED")
+    click.echo("\n".join(terminal.table(heading, (_row(*it) for it in rows), shorten=False)))
 
 
 @command.command(short_help="Remove images from the cache.")
@@ -203,6 +196,11 @@ def _described(record: Record, size: int) -> dict[str, object]:
         "owner": record.owner or None,
         "added": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(record.added)),
     }
+
+
+def _row(record: Record, size: int) -> tuple[str, ...]:
+    source = record.source + (f" (key {record.owner})" if record.owner else "")
+    return record.name, record.id[:12], _size(size), source, str(_described(record, size)["added"])
 
 
 def _size(size: int) -> str:

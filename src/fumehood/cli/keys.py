@@ -7,13 +7,13 @@ from typing import Any
 
 import click
 
+from fumehood.cli import terminal
 from fumehood.cli.flags import json_flag
-from fumehood.cli.terminal import printable, say
-from fumehood.errors import ConfigError
+from fumehood.cli.terminal import say
 from fumehood.options import resolve, values
 from fumehood.options.rate_limiter import Limit
 from fumehood.options.table import OPTIONS
-from fumehood.server import grants
+from fumehood.server import policy
 from fumehood.server.keys import Key, Keys, KeyStore, digest, server_folder
 from fumehood.server.policy import LIMITS
 
@@ -38,7 +38,7 @@ def _store() -> Keys:
     if not (namespace := serve.state_namespace()):
         return KeyStore(server_folder())
     serve.require_kubernetes(options := resolve({}))
-    from fumehood.server.replicas.keys import SharedKeys
+    from fumehood.server.replicas.objects import SharedKeys
 
     return SharedKeys(options, namespace)
 
@@ -75,15 +75,13 @@ def create(name: str, replace: bool, as_json: bool, **flags: Any) -> None:
     """Make the key NAME and print it. Only its hash is kept. It has no network unless allowed."""
     given = {name: value for name, value in flags.items() if value is not None}
     limits = {it: OPTIONS[it].parse(given[it], OPTIONS[it].flag) for it in LIMITS if it in given}
-    try:
+    with values.called("the key"):
         pace = Limit.checked(given.get("rate", Key.rate), given.get("burst"))
-    except ValueError as error:
-        raise ConfigError(f"the key {error}") from None
     key = Key(
         name=name,
         allow=OPTIONS["allow"].parse(given["allow"], "--allow"),
         deny=OPTIONS["deny"].parse(given["deny"], "--deny"),
-        grants=tuple(dict.fromkeys(it for text in given["grant"] for it in grants.parse(text))),
+        grants=tuple(dict.fromkeys(it for text in given["grant"] for it in policy.parse(text))),
         limits=limits,
         rate=pace.rate or Key.rate,
         burst=pace.burst if "burst" in given else max(2 * pace.burst, 10),
@@ -110,10 +108,8 @@ def list_keys(as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps(list(map(_shown, keys))))
         return
-    rows = [("NAME", "STATE", "CREATED", "RUNNING", "RATE", "NETWORK", "GRANTS"), *map(_row, keys)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        click.echo(printable("  ".join(map(str.ljust, row, widths)).rstrip()))
+    heading = ("NAME", "STATE", "CREATED", "RUNNING", "RATE", "NETWORK", "GRANTS")
+    click.echo("\n".join(terminal.table(heading, map(_row, keys), shorten=False)))
 
 
 @command.command("revoke", short_help="Shut a key out.")
@@ -125,10 +121,8 @@ def revoke(name: str, destroy: bool) -> None:
 
 
 def _count(name: str, value: str) -> Any:
-    try:
+    with values.called(f"--{name.replace('_', '-')}"):
         return values.count(0, 10**9)(value)
-    except ValueError as error:
-        raise ConfigError(f"--{name.replace('_', '-')} {error}") from None
 
 
 def _shown(key: Key) -> dict[str, Any]:

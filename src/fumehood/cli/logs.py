@@ -13,7 +13,7 @@ from typing import Any
 import click
 
 from fumehood.cli import naming
-from fumehood.cli.terminal import printable, write_all
+from fumehood.cli.terminal import escaped, printable, write_all
 from fumehood.errors import ConfigError, SandboxGone
 from fumehood.options import values
 from fumehood.store import LogEntry, default_folder, read_log
@@ -112,8 +112,6 @@ def _lines(entries: list[LogEntry]) -> list[LogEntry]:
 
 def _for_a_person(line: LogEntry, timestamps: bool) -> str:
     """No control character is left, so a service cannot write over the name of its source."""
-    text = _COLOUR.sub("", line.text).removesuffix("\r")
-    if not text.isprintable():
-        text = "".join(it if it.isprintable() or it == "\t" else ascii(it)[1:-1] for it in text)
+    text = escaped(_COLOUR.sub("", line.text).removesuffix("\r"))
     moment = time.strftime("%Y-%m-%dT%H:%M:%SZ ", time.gmtime(line.time)) if timestamps else ""
     return f"{moment}{printable(line.source):8} | {text}"

@@ -1,5 +1,6 @@
 """`fumehood mcp`: offer the tools to a client of the Model Context Protocol."""
 
+import asyncio
 import logging
 import os
 import re
@@ -15,6 +16,8 @@ from fumehood.cli.flags import keywords_from, name_flag, sandbox_flags
 from fumehood.cli.terminal import say
 from fumehood.errors import ConfigError
 from fumehood.options import values
+from fumehood.tools.pinning import pinned
+from fumehood.tools.policy import ToolPolicy, parse_field
 
 TOKEN_VARIABLE = "FUMEHOOD_MCP_TOKEN"
 _DEFAULT_PORT = 8765
@@ -63,12 +66,6 @@ def command(**flags: Any) -> int:
     port = _parsed(flags, "--port", values.count(0, 65535), _DEFAULT_PORT)
     most = _parsed(flags, "--max-clients", values.count(1, 10_000), _DEFAULT_CLIENTS)
 
-    import asyncio
-
-    from fumehood.cli.mcp_sandbox import Settings
-    from fumehood.tools.pinning import pinned
-    from fumehood.tools.policy import ToolPolicy, parse_field
-
     fields = {
         name: parse_field(name, value, flag)
         for name, flag in _POLICY_FLAGS.items()
@@ -79,7 +76,7 @@ def command(**flags: Any) -> int:
     if name is None:
         # The server removes it, and keeps its changes first. The sandbox's own timer would not.
         options = replace(options, idle_timeout=None, asked=options.asked - {"idle_timeout"})
-    settings = Settings(options, ToolPolicy(**fields), idle, name)
+    policy = ToolPolicy(**fields)
     token = _token(flags["token_file"]) if flags["http"] else None
     try:
         from fumehood.cli import mcp_server
@@ -88,6 +85,7 @@ def command(**flags: Any) -> int:
             "this command needs version 2.4 or later of the MCP SDK;"
             " install it with: pip install 'fumehood[mcp]'"
         ) from error
+    settings = mcp_server.Settings(options, policy, idle, name)
     settings.open_named()
     logging.basicConfig(level=logging.WARNING, handlers=[_Lines()])
     if not flags["http"]:
@@ -114,10 +112,8 @@ class _Lines(logging.Handler):
 
 def _parsed(flags: dict[str, Any], flag: str, parse: Callable[[object], _T], default: _T) -> _T:
     value = flags[flag[2:].replace("-", "_")]
-    try:
+    with values.called(flag):
         return default if value is None else parse(value)
-    except ValueError as error:
-        raise ConfigError(f"{flag} {error}") from None
 
 
 def _token(path: str | None) -> str | None:

@@ -20,8 +20,8 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.types import Message, Receive, Scope, Send
 
 from fumehood import AsyncSandbox, ConfigError
-from fumehood.cli.mcp_sandbox import ClientSandbox, Settings
-from fumehood.cli.mcp_server import Context, make_server, stop_signal
+from fumehood.cli.mcp_server import ClientSandbox, Context, Settings, make_server, stop_signal
+from fumehood.client.handle import Handle
 from fumehood.tasks import Tasks
 
 _SESSION = "mcp-session-id"
@@ -43,7 +43,7 @@ async def serve_http(
         ) from None
     with listener:
         # A fault of the set-up is better told to whoever starts the server than to each model.
-        async with AsyncSandbox._from_options(settings.options):
+        async with Handle(settings.options).as_a(AsyncSandbox):
             pass
         port = listener.getsockname()[1]
         app = _App(settings, port, token, max_clients)

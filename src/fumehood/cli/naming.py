@@ -11,9 +11,14 @@ import click
 
 from fumehood.cli.flags import completer, keywords_from, sandbox_flags
 from fumehood.cli.terminal import printable, say, write_all
+from fumehood.client import endpoints
+from fumehood.client.background import call
+from fumehood.client.stored import list_sandboxes
 from fumehood.errors import ConfigError, FumehoodError, SandboxGone
 from fumehood.options import Options, resolve
 from fumehood.options.table import OPTIONS
+from fumehood.rpc.messages import MISSING, OWN
+from fumehood.store import check_name, default_folder, find_record
 
 if TYPE_CHECKING:
     from fumehood import Sandbox
@@ -22,10 +27,9 @@ if TYPE_CHECKING:
 
 SOME_FAILED = 1
 PLACE = ("backend", "url", "api_key", "trust")
-_SECRETS = [name for name, it in OPTIONS.items() if it.secret and it.sent_to != "nobody"]
 
 place_flags = sandbox_flags(*PLACE)
-starting_flags = sandbox_flags(*_SECRETS, *PLACE)
+starting_flags = sandbox_flags(*(it for it in OPTIONS if it in OWN), *PLACE)
 """With what is never stored, and so is given again at each start."""
 
 name_argument = click.argument("name", shell_complete=completer("sandboxes"))
@@ -35,17 +39,14 @@ names_argument = click.argument(
 
 
 def is_far(options: Options) -> bool:
-    from fumehood.client import endpoints
-
     return options.backend in endpoints.ELSEWHERE
 
 
 def opened(name: str, options: Options, **how: Any) -> Sandbox:
-    from fumehood import AsyncSandbox, Sandbox
-    from fumehood.client.background import call
+    from fumehood import Sandbox
     from fumehood.client.lifecycle import open_named
 
-    return Sandbox._wrapping(call(open_named(AsyncSandbox, name, options, **how)))
+    return call(open_named(name, options, **how)).as_a(Sandbox)
 
 
 class Site:
@@ -60,23 +61,18 @@ class Site:
             # Or `rm` would remove this machine's sandbox of the same name.
             raise ConfigError("--url and --api-key are for a server; add --backend remote")
         # Other options describe new sandboxes, and must not keep anyone from stopping an old one.
-        names = [*(PLACE if self.is_far else ()), *(it for it in _SECRETS if it in flags)]
-        kept = {name: getattr(said, name) for name in names}
-        self.options = Options(**kept, asked=said.asked.intersection(names))
+        names = [*(PLACE if self.is_far else ()), *(it for it in OWN if it in flags)]
+        self.options = said.only(names)
 
     def attach(self, name: str) -> Sandbox:
         """To the sandbox as it is: neither made nor started."""
         return opened(name, self.options, start=False)
 
     def sandboxes(self, labels: Mapping[str, str | None] | None = None) -> list[SandboxInfo]:
-        from fumehood import list_sandboxes
-
         return list_sandboxes(labels=labels, **self._where)
 
     def record(self, name: str) -> Record:
         """On this machine only, where it is read without a daemon."""
-        from fumehood.store import default_folder, find_record
-
         assert not self.is_far
         if record := find_record(default_folder(), "", name):
             return record
@@ -84,21 +80,11 @@ class Site:
 
 
 def missing(name: str) -> SandboxGone:
-    from fumehood.rpc.messages import MISSING
-
     return SandboxGone(f"{MISSING} {name!r}; `fumehood ls -a` lists them")
-
-
-def is_missing(error: Exception) -> bool:
-    from fumehood.rpc.messages import MISSING
-
-    return isinstance(error, SandboxGone) and str(error).startswith(MISSING)
 
 
 def checked(names: Iterable[str]) -> list[str]:
     """All before any is acted on, so that a bad one changes nothing."""
-    from fumehood.store import check_name
-
     return [check_name(name) for name in dict.fromkeys(names)]
 
 

@@ -13,12 +13,13 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from fumehood.cli.terminal import say
+from fumehood.client.endpoints import ELSEWHERE
 
 if TYPE_CHECKING:
     from fumehood import Result, Sandbox
-    from fumehood.cli.asking import Asker
-    from fumehood.cli.learning import Learner
     from fumehood.cli.publishing import Publication
+    from fumehood.cli.rules import Asker, Learner
+    from fumehood.client.handle import Handle
     from fumehood.options import Options
 
 input_turn, output_turn = threading.Lock(), threading.Lock()
@@ -59,11 +60,11 @@ class Networking:
 
             self._publications = publishing.parse(flags["publish"])
         if flags.get("learn"):
-            from fumehood.cli.learning import Learner
+            from fumehood.cli.rules import Learner
 
             self._learner = Learner(options)
         if flags.get("ask"):
-            from fumehood.cli.asking import Asker
+            from fumehood.cli.rules import Asker
 
             self._asker = Asker([output_turn, input_turn])
 
@@ -71,17 +72,20 @@ class Networking:
     def serving(self, box: Sandbox) -> Iterator[None]:
         """Put the flags into effect for the block, in which the code runs."""
         from fumehood.client.background import call
+        from fumehood.client.handle import Handle
+
+        self._handle = handle = Handle.of(box)
 
         with contextlib.ExitStack() as stack:
             if self._learner:
                 say("--learn lets this code reach the whole public internet")
-                network = box._async._started().network
+                network = handle.started().network
                 network.log.watchers.append(self._learner.note)
                 call(network.set_ask(self._learner.allow))
             if self._asker:
                 stack.callback(self._asker.close)
-                self._asker.is_wanted = lambda: box.alive and _is_busy(box)
-                call(box._async._started().network.set_ask(self._asker.allow))
+                self._asker.is_wanted = lambda: _is_busy(handle)
+                call(handle.started().network.set_ask(self._asker.allow))
             if self._publications:
                 from fumehood.cli import publishing
 
@@ -90,17 +94,17 @@ class Networking:
 
     def conclude(self, box: Sandbox, result: Result, report: dict[str, Any]) -> None:
         """Say what happened. A sandbox of this process has ended, so its log is whole and still."""
-        if box._async._proxy:
+        if self._handle.proxy:
             if result.network:
-                from fumehood.cli import refusals
+                from fumehood.cli import rules
 
-                refusals.report_attempts(result.network, box.options, box.name)
+                rules.report_attempts(result.network, box.options, box.name)
             return
-        log = box._async._started().network.log
+        log = self._handle.started().network.log
         if log.mark():
-            from fumehood.cli import refusals
+            from fumehood.cli import rules
 
-            refusals.report(
+            rules.report_refusals(
                 log.entries(),
                 box.options,
                 failed=not result.ok or bool(self._learner),
@@ -114,9 +118,7 @@ class Networking:
 
 def _check_own(flag: str, options: Options, name: str | None) -> None:
     """A yes would hold for all who share a named sandbox, and a server decides for its own."""
-    from fumehood.cli.naming import is_far
-
-    if name is not None or is_far(options):
+    if name is not None or options.backend in ELSEWHERE:
         other = "--name" if name is not None else f"--backend {options.backend}"
         raise click.UsageError(
             f"{flag} does not work with {other}; find the rules in a fresh sandbox on this machine,"
@@ -124,7 +126,6 @@ def _check_own(flag: str, options: Options, name: str | None) -> None:
         )
 
 
-def _is_busy(box: Sandbox) -> bool:
+def _is_busy(handle: Handle) -> bool:
     # The list is empty until `spawn` has returned, and the code may have connected by then.
-    spawned = box._async._spawned
-    return not spawned or any(process.running for process in spawned)
+    return handle.alive and (not handle.spawned or any(it.running for it in handle.spawned))

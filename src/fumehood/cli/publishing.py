@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from fumehood.cli.terminal import say
+from fumehood.client.handle import Handle
 from fumehood.client.network import host_address, port_number
 from fumehood.errors import ConfigError, FumehoodError
 from fumehood.options.values import quoted
@@ -51,7 +52,7 @@ def publish(box: Sandbox, publications: Iterable[Publication]) -> list[Port]:
 @contextlib.contextmanager
 def meanwhile(box: Sandbox, publications: Iterable[Publication]) -> Iterator[None]:
     """A named sandbox would keep the ports. One that it had already is shared, and stays."""
-    proxy = box._async._proxy
+    proxy = Handle.of(box).proxy
     before = set(proxy.status.ports) if proxy else set()
     ports: list[Port] = []
     try:

@@ -7,7 +7,10 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from fumehood.cli import showing
-from fumehood.cli.terminal import say, write_all
+from fumehood.cli.execution import say_withheld
+from fumehood.cli.terminal import escaped, say, write_all
+from fumehood.client.background import call
+from fumehood.client.handle import Handle
 from fumehood.errors import ConfigError, FumehoodError, SandboxGone
 from fumehood.supervisor.guest_connection import kept_as
 from fumehood.workspace import store
@@ -19,7 +22,6 @@ if TYPE_CHECKING:
     from fumehood.audit.recorder import Recorder
 
 _MOST_LINES = 5000
-_MOST_NAMED = 5
 
 
 class Ending:
@@ -48,7 +50,7 @@ class Ending:
             )
         self._withheld = [{"path": item.path, "reason": item.reason} for item in box.withheld]
         say_withheld(box)
-        if review := box._async._held().review:
+        if review := Handle.of(box).held().review:
             review.copy_out, review.is_quiet = self._copy_out, True
         try:
             yield
@@ -101,21 +103,19 @@ class Ending:
         named = path_names(self._copy_out, changes.root) or ()
         places = {place for edit in changes.edits for place in (edit.path, *parents(edit.path))}
         for name in set(named) - places:
-            say(f"--copy-out {showing.escaped(name)}: nothing there has changed")
+            say(f"--copy-out {escaped(name)}: nothing there has changed")
         return changes.chosen(["", *(name for name in named if name in places)])
 
     def _collect(self, box: "Sandbox") -> None:
-        from fumehood.client.background import call
-
         if box.options.workspace_mode != "review":
             return
         if box.name and not box.alive:
             say("the sandbox has stopped, and keeps its changes until the next command")
             return
 
-        review = box._async._held().review
+        review = Handle.of(box).held().review
         assert review
-        self._recorder = review._recorder()
+        self._recorder = review.recorder()
         try:
             self._changes, self._id, self._has_commits, trouble = call(review.keep())
         except SandboxGone:
@@ -141,7 +141,7 @@ class Ending:
             halves = [edit] if edit.new or not edit.moved else [edit, by_path[edit.moved]]
             risks = [half.risk for half in halves if half.risk]
             if not (edit.is_folded or any(risk.startswith("never applied") for risk in risks)):
-                risk = f" (RISKY: {showing.escaped(risks[-1])})" if risks else ""
+                risk = f" (RISKY: {escaped(risks[-1])})" if risks else ""
                 line = f"{' '.join(showing.described(edit))}{risk} [y/N]: "
                 if _answer(line, ("yes", "no")) == "yes":
                     paths.update(half.path for half in halves)
@@ -164,12 +164,6 @@ class Ending:
             say(line)
         if self._id:
             showing.say_commits(self._id)
-
-
-def say_withheld(box: "Sandbox") -> None:
-    if paths := [item.path for item in box.withheld]:
-        more = f" and {len(paths) - _MOST_NAMED} more" * (len(paths) > _MOST_NAMED)
-        say(f"withheld {', '.join(paths[:_MOST_NAMED])}{more}; --withhold '!PATH' lets one in")
 
 
 def _write_patch(changes: ChangeSet, path: str) -> None:

@@ -1,4 +1,4 @@
-"""`fumehood run`: run a piece of code in a fresh sandbox."""
+"""`fumehood run` and `exec`: run code, or a command, in a fresh sandbox or a named one."""
 
 import codecs
 import os
@@ -9,17 +9,15 @@ import click
 
 from fumehood.backends.base import WORKSPACE
 from fumehood.cli.execution import (
-    apply_flag,
-    copy_out_flag,
     execute,
     file_flag,
     name_inside,
-    patch_flag,
     prepare,
     read_limited,
+    session_flags,
 )
-from fumehood.cli.flags import json_flag, name_flag, sandbox_flags
-from fumehood.cli.networking import ask_flag, learn_flag, publish_flag
+from fumehood.cli.flags import json_flag, sandbox_flags
+from fumehood.cli.networking import ask_flag, learn_flag
 from fumehood.errors import ConfigError
 from fumehood.options import Options
 from fumehood.options.values import quoted
@@ -51,12 +49,8 @@ _BY_SHEBANG = {rb"python": "python", rb"\bnode": "javascript", rb"\b(ba|da)?sh\b
     metavar="FOLDER",
     help="Run the code as a notebook's cell, with no input, and save its charts and images here.",
 )
-@name_flag
 @file_flag
-@apply_flag
-@patch_flag
-@copy_out_flag
-@publish_flag
+@session_flags
 @learn_flag
 @ask_flag
 @json_flag
@@ -140,3 +134,26 @@ def _language_of(name: str, data: bytes) -> str:
         f"cannot tell the language of {name or 'standard input'!r}; "
         "give --language python, javascript or bash"
     )
+
+
+@sandbox_flags()
+@click.command("exec", context_settings={"allow_interspersed_args": False})
+@click.argument("argv", nargs=-1, metavar="[--] COMMAND [ARGS]...")
+@file_flag
+@session_flags
+@learn_flag
+@ask_flag
+@json_flag
+def exec_(argv: tuple[str, ...], files: tuple[str, ...], as_json: bool, **flags: Any) -> int:
+    """Run COMMAND in a fresh sandbox, or in that of --name. No shell is involved.
+
+    Input, output and the exit code are passed through. The exit code is 124 on timeout, 137 when
+    memory runs out, and 125 if fumehood itself fails.
+
+    \b
+      fumehood exec --file data.zip -- python3 -m zipfile -l data.zip
+      fumehood exec --timeout 5 -- sh -c 'ls /usr/bin | wc -l'
+    """
+    if not argv:
+        raise click.UsageError("Give a command, as in 'fumehood exec -- ls -l'.")
+    return execute(list(argv), prepare(flags), flags, files=files, as_json=as_json)

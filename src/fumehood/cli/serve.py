@@ -2,14 +2,11 @@
 
 import asyncio
 import importlib.util
-import signal
-import socket
-import ssl
 import sys
 import warnings
-from contextlib import AsyncExitStack, suppress
+from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import urlsplit
 
 import click
@@ -18,12 +15,8 @@ from fumehood.cli.flags import keywords_from, sandbox_flags
 from fumehood.errors import ConfigError
 from fumehood.options import Options, kubernetes, remote, resolve, values
 from fumehood.options.config_file import read_table
-from fumehood.options.network_hosts import address_of, authority, canonical_host, split_authority
+from fumehood.options.network_hosts import address_of, canonical_host, split_authority
 from fumehood.options.table import OPTIONS, select
-
-if TYPE_CHECKING:
-    from fumehood.server.service import Service
-    from fumehood.server.site import Site
 
 PORT = 7766
 
@@ -98,7 +91,7 @@ def command(**flags: Any) -> None:
         raise ConfigError("the server needs Linux or macOS; on Windows, run it under WSL")
     if not importlib.util.find_spec("prometheus_client"):
         raise ConfigError("the server is an extra; install it with: pip install 'fumehood[server]'")
-    from fumehood.server import listener, logs, service, site
+    from fumehood.server import app, listener, service, site
 
     settings, defaults = _settings(flags), _defaults(flags)
     if "tls_key" in settings and "tls_cert" not in settings:
@@ -118,9 +111,9 @@ def command(**flags: Any) -> None:
     )
     listener.allow_many_files()
     with listener.bind(host, settings.get("port", PORT)) as sock:
-        logs.begin()
+        app.begin_log()
         warnings.showwarning = lambda message, *_, **__: service.log.warning("%s", message)
-        asyncio.run(_run(defaults, names, flags["config"], settings, sock, tls))
+        asyncio.run(app.run(defaults, names, flags["config"], settings, sock, tls))
 
 
 def require_kubernetes(options: Options) -> None:
@@ -149,10 +142,8 @@ def _settings(flags: dict[str, Any]) -> dict[str, Any]:
             given[name] = flags[name], f"--{name.replace('_', '-')}"
     settings = {}
     for name, (value, called) in given.items():
-        try:
+        with values.called(called):
             settings[name] = _SETTINGS[name][0](value)
-        except ValueError as error:
-            raise ConfigError(f"{called} {error}") from None
     return settings
 
 
@@ -174,79 +165,3 @@ def _defaults(flags: dict[str, Any]) -> Options:
 
     granted = granted_images(flags["config"])
     return replace(defaults, asked=defaults.asked - set(_NEVER_SENT), granted_images=granted)
-
-
-async def _run(
-    defaults: Options,
-    names: "Site",
-    config: object,
-    settings: dict[str, Any],
-    sock: socket.socket,
-    tls: ssl.SSLContext | None,
-) -> None:
-    from fumehood.server import keys, listener
-    from fumehood.server.service import Service
-
-    folder, replica, peer_sock = keys.server_folder(), None, None
-    async with AsyncExitStack() as stack:
-        if namespace := settings.get("state_namespace"):
-            from fumehood.server.replicas.replica import connected
-
-            peer_sock = stack.enter_context(listener.bind(*settings["peer_address"]))
-            address = authority(*peer_sock.getsockname()[:2])
-            joining = connected(folder, defaults, namespace, address)
-            replica = await stack.enter_async_context(joining)
-        service = Service(folder, defaults, names, config, replica)
-        await _serve(service, sock, peer_sock, tls, settings.get("drain", 30.0))
-
-
-async def _serve(
-    service: "Service",
-    sock: socket.socket,
-    peer_sock: socket.socket | None,
-    tls: ssl.SSLContext | None,
-    drain: float | None,
-) -> None:
-    from fumehood.server import app, listener
-    from fumehood.server.service import log
-
-    stop, hurry = asyncio.Event(), asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:
-            asyncio.get_running_loop().add_signal_handler(
-                number, lambda: (hurry if stop.is_set() else stop).set()
-            )
-    try:
-        await service.start()
-        server = listener.Listener(app.build(service))
-        await server.start(sock, tls)
-        if service.replica and peer_sock:
-            await server.also(peer_sock, service.replica.peers.server_context)
-            await service.replica.join(service)
-        host, port = sock.getsockname()[:2]
-        reached = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-        own_url = f"http{'s' * bool(tls)}://{authority(reached, port)}"
-        url, address = service.site.public_url or own_url, address_of(host)
-        if url.startswith("http:") and not (address and address.is_loopback):
-            log.warning("keys cross the network unencrypted; add --tls-cert, or a proxy with TLS")
-        log.info("listening", extra={"fields": {"url": own_url, "host": host}})
-        _announce(url, service.ensure_key())
-        await stop.wait()
-        log.info("draining")
-        await server.drain(drain, hurry)
-    finally:
-        await service.close()
-    log.info("stopped")
-
-
-def _announce(url: str, secret: str | None) -> None:
-    """On standard output, apart from the log, and in a form that a shell can read."""
-    said = "This key is new, and is not shown again." if secret else "Clients need a key too."
-    keys = {"FUMEHOOD_API_KEY": secret, "E2B_API_KEY": secret} if secret else {}
-    ours = {"FUMEHOOD_BACKEND": "remote", "FUMEHOOD_URL": url}
-    lines = [f"# fumehood is serving at {url}. {said}"]
-    for prefix in ("FUMEHOOD", "E2B"):
-        variables = {**ours, "E2B_API_URL": url, "E2B_SANDBOX_URL": url, **keys}
-        words = (f"{name}={it}" for name, it in variables.items() if name.startswith(prefix))
-        lines.append(f"export {' '.join(words)}")
-    click.echo("\n".join([*lines, f"# The console is at {url}/console/"]))

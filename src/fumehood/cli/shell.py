@@ -14,18 +14,16 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from fumehood.cli.execution import (
-    apply_flag,
-    copy_out_flag,
     feed_input,
     limit_line,
     owning,
-    patch_flag,
     prepare,
     sandbox_for,
+    session_flags,
     workspace_ending,
 )
-from fumehood.cli.flags import name_flag, sandbox_flags
-from fumehood.cli.networking import Networking, publish_flag
+from fumehood.cli.flags import sandbox_flags
+from fumehood.cli.networking import Networking
 from fumehood.cli.terminal import say, write_all
 from fumehood.errors import ConfigError, FumehoodError
 
@@ -48,16 +46,9 @@ _RESET = b"\x1b[!p\x1b[0m\x1b[?25h\x1b>\x1b(B\x0f\x1b[?7h\x1b[?1;1000;1002;1003;
 
 
 @sandbox_flags()
-@click.command(
-    "shell",
-    context_settings={"allow_interspersed_args": False},
-)
+@click.command("shell", context_settings={"allow_interspersed_args": False})
 @click.argument("argv", nargs=-1, metavar="[[--] COMMAND [ARGS]...]")
-@name_flag
-@apply_flag
-@patch_flag
-@copy_out_flag
-@publish_flag
+@session_flags
 def command(argv: tuple[str, ...], **flags: Any) -> int:
     """Open a shell, or COMMAND, on a terminal in a fresh sandbox, or in that of --name.
 

@@ -4,7 +4,7 @@ import os
 import shlex
 from typing import TYPE_CHECKING
 
-from fumehood.cli.terminal import say, write_all
+from fumehood.cli.terminal import escaped, say, write_all
 from fumehood.workspace import store
 from fumehood.workspace.changes import ChangeSet, Edit
 
@@ -15,13 +15,6 @@ _COLOURS = {"+": "32", "-": "31", "@": "36"}
 _KINDS = {"added": "32", "modified": "33", "deleted": "31", "moved": "36"}
 _MOST_LISTED = 200
 _MOST_FOLDERS = 5
-
-
-def escaped(text: str) -> str:
-    """Spell out all that could hide or reorder text: escapes, returns, bidi marks, stray bytes."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() or c == "\t" else ascii(c)[1:-1] for c in text)
 
 
 def counted(changes: ChangeSet) -> str:

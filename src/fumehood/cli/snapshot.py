@@ -15,7 +15,7 @@ from fumehood.cli.terminal import write_all
 from fumehood.client.background import call
 from fumehood.client.stored import snapshots_of
 from fumehood.errors import ConfigError
-from fumehood.rpc.far_store import FarStore
+from fumehood.rpc.connection import FarStore
 from fumehood.snapshots import Snapshot, SnapshotStore
 
 _HEADING = ("ID", "NAME", "SANDBOX", "CREATED", "SIZE", "FILES", "EXPIRES")

@@ -24,6 +24,13 @@ def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)
 
 
+def escaped(text: str) -> str:
+    """Spell out all that could hide or reorder text: escapes, returns, bidi marks, stray bytes."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() or c == "\t" else ascii(c)[1:-1] for c in text)
+
+
 def say(message: str) -> None:
     """Tell the user something, in one line on standard error."""
     with contextlib.suppress(OSError):
@@ -69,8 +76,8 @@ class Output:
         return text.encode()
 
 
-def table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
-    cells = [heading, *([_cell(text) for text in row] for row in rows)]
+def table(heading: Sequence[str], rows: Iterable[Sequence[str]], shorten: bool = True) -> list[str]:
+    cells = [heading, *([*map(_cell if shorten else printable, row)] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
 

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+_T = TypeVar("_T")
 
 _CLEAN_UP_SECONDS = 15
 
@@ -82,6 +83,18 @@ def blocking(
     @functools.wraps(method)
     def twin(self: Any, /, *arguments: _P.args, **keywords: _P.kwargs) -> _R:
         return call(method(self._async, *arguments, **keywords))
+
+    return twin
+
+
+def wrapping(
+    method: Callable[Concatenate[Any, _P], Coroutine[Any, Any, _R]], wrap: Callable[[_R], _T]
+) -> Callable[Concatenate[Any, _P], _T]:
+    """As `blocking`, where the result has a twin too, which `wrap` makes."""
+
+    @functools.wraps(method)
+    def twin(self: Any, /, *arguments: _P.args, **keywords: _P.kwargs) -> _T:
+        return wrap(call(method(self._async, *arguments, **keywords)))
 
     return twin
 

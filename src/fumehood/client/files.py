@@ -4,24 +4,22 @@ import asyncio
 import errno
 import os
 import posixpath
-from collections.abc import AsyncGenerator, Callable, Iterable
+from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from types import EllipsisType
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar
+from typing import Any, Literal, Self, TypeAlias, TypeVar
 
-from fumehood.client.background import blocking, call
+from fumehood.client.background import blocking, call, wrapping
 from fumehood.client.commands import Data, as_bytes, as_word
+from fumehood.client.handle import Handle
 from fumehood.client.process import check_loop
 from fumehood.errors import ConfigError
-from fumehood.ops import Way, Within, files, seconds
+from fumehood.ops import Within, files, seconds
 from fumehood.ops.files import LARGEST, FileEntry, Row, Transfer
 from fumehood.options import values
 from fumehood.supervisor import host_trees
 from fumehood.wire.frames import ProtocolError
-
-if TYPE_CHECKING:
-    from fumehood.client.asynchronous import AsyncSandbox
 
 Path: TypeAlias = str | os.PathLike[str]
 Timeout: TypeAlias = float | str | EllipsisType | None
@@ -137,9 +135,9 @@ class AsyncFiles:
     matching built-in errors, such as `FileNotFoundError`.
     """
 
-    def __init__(self, sandbox: "AsyncSandbox", way: Callable[[], Way]) -> None:
+    def __init__(self, sandbox: Handle) -> None:
         self._sandbox = sandbox
-        self._way = way
+        self._way = sandbox.way
 
     async def read(self, path: Path, *, offset: int = 0, size: int | None = None) -> bytes:
         """A file's bytes, or at most `size` of them from `offset`."""
@@ -266,10 +264,8 @@ class AsyncFiles:
         path, max_file = _absolute(source), self._sandbox.options.max_file
         target = _on_host(destination, "the destination")
         Within(0, LARGEST)(max_entries, "max_entries")
-        try:
+        with values.called("max_bytes"):
             most = max_file if max_bytes is None else values.size(0, LARGEST)(max_bytes)
-        except ValueError as error:
-            raise ConfigError(f"max_bytes {error}") from None
         way = self._way()
         try:
             async with aclosing(way.stream(files.GetTree(path))) as batches:
@@ -313,10 +309,7 @@ class Files:
     grep = blocking(AsyncFiles.grep)
     upload = blocking(AsyncFiles.upload)
     download = blocking(AsyncFiles.download)
-
-    def watch(self, path: Path = ".", *, recursive: bool = True) -> Watcher:
-        """Watch a folder or a file. Every change made after this returns is reported."""
-        return Watcher(call(self._async.watch(path, recursive=recursive)))
+    watch = wrapping(AsyncFiles.watch, Watcher)
 
 
 def file_path(given: Path) -> str:

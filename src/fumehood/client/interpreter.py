@@ -4,18 +4,16 @@ import inspect
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from types import EllipsisType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fumehood.client import background, commands
 from fumehood.client.commands import Data, Script
+from fumehood.client.handle import Handle
 from fumehood.client.process import AsyncProcess, Piece, begin, new_id
 from fumehood.errors import ConfigError, SandboxGone
 from fumehood.ops import Way, processes
 from fumehood.result import Result
 from fumehood.supervisor.outcome import SIGKILL
-
-if TYPE_CHECKING:
-    from fumehood.client.asynchronous import AsyncSandbox
 
 _MAX_NAME = 200
 
@@ -25,7 +23,7 @@ class Call:
 
     def __init__(
         self,
-        sandbox: "AsyncSandbox",
+        sandbox: Handle,
         code: str | bytes,
         language: str,
         context: str | None,
@@ -75,9 +73,9 @@ class Call:
             background.call(self._finish())
 
     async def _start(self) -> None:
-        await self._sandbox._send_files(self._files)
+        await self._sandbox.send_files(self._files)
         sandbox, followable = self._sandbox, self._on_output is not None
-        way = self._way = sandbox._way()
+        way = self._way = sandbox.way()
         start = processes.StartCell(self._id, self._context, self._launch, followable)
         await begin(way, start, self._id, lambda: sandbox.alive)
         self._unread = True
@@ -106,9 +104,9 @@ class Call:
                 await self._pieces.aclose()
 
 
-async def reset(sandbox: "AsyncSandbox", context: str | None, language: str | None) -> None:
+async def reset(sandbox: Handle, context: str | None, language: str | None) -> None:
     known: Any = None if language is None else commands.language_name(language)
-    await sandbox._way().perform(processes.ResetContext(_context_name(context), known))
+    await sandbox.way().perform(processes.ResetContext(_context_name(context), known))
 
 
 def _context_name(context: object) -> str:

@@ -4,11 +4,12 @@ import asyncio
 import warnings
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from fumehood import snapshots
 from fumehood.client import endpoints, stored
 from fumehood.client.functions import offers
+from fumehood.client.handle import Handle
 from fumehood.client.process import check_loop
 from fumehood.errors import ConfigError, FumehoodError
 from fumehood.ops.sandbox import TakeSnapshot
@@ -19,10 +20,7 @@ from fumehood.store import LogEntry, check_name
 from fumehood.supervisor.core import Supervisor
 
 if TYPE_CHECKING:
-    from fumehood.client.asynchronous import AsyncSandbox
     from fumehood.workspace.baseline import Baseline
-
-_Box = TypeVar("_Box", bound="AsyncSandbox")
 
 
 async def attach(options: Options, name: str | None, **how: Any) -> Proxy:
@@ -31,15 +29,14 @@ async def attach(options: Options, name: str | None, **how: Any) -> Proxy:
     )
 
 
-async def open_named(kind: type[_Box], name: str, options: Options, **how: Any) -> _Box:
+async def open_named(name: str, options: Options, **how: Any) -> Handle:
     """`how` is as `Proxy.open` takes it: `start=False` attaches to a sandbox as it is."""
-    check_name(name)
-    sandbox = kind._from_options(options)
-    sandbox._adopt(await attach(options, name, **how))
-    return sandbox
+    handle = Handle(options)
+    handle.adopt(await attach(options, check_name(name), **how))
+    return handle
 
 
-async def end(sandbox: "AsyncSandbox", step: str) -> None:
+async def end(sandbox: Handle, step: str) -> None:
     """Stop or destroy a named sandbox, even through a handle that has been closed."""
     proxy = _named(sandbox, step)
     if proxy.state != "gone":
@@ -62,7 +59,7 @@ async def _end(proxy: Proxy, op: messages.Stop | messages.Destroy) -> None:
             id=proxy.id,
         )
     except FumehoodError as error:
-        if not type(proxy).is_missing(error):
+        if not messages.is_missing(error):
             raise
         proxy.status = replace(proxy.status, state="gone")
         return
@@ -73,41 +70,42 @@ async def _end(proxy: Proxy, op: messages.Stop | messages.Destroy) -> None:
         await brief.close()
 
 
-async def logs(sandbox: "AsyncSandbox") -> "list[LogEntry]":
+async def logs(sandbox: Handle) -> "list[LogEntry]":
     proxy = _named(sandbox, "logs")
-    sandbox._live()
+    sandbox.live()
     return await proxy.perform(messages.Logs())
 
 
-async def snapshot(sandbox: "AsyncSandbox", name: str | None) -> stored.Snapshot:
+async def snapshot(sandbox: Handle, name: str | None) -> stored.Snapshot:
     if name is not None and not isinstance(name, str):
         raise ConfigError(f"a snapshot's name must be text, not {type(name).__name__}")
-    taken = snapshots.Snapshot._from_json(await sandbox._way().perform(TakeSnapshot(name)))
-    return stored.Snapshot._of(taken, stored.snapshots_of(sandbox.options))
+    taken = snapshots.Snapshot._from_json(await sandbox.way().perform(TakeSnapshot(name)))
+    return stored.Snapshot(**vars(taken), _store=stored.snapshots_of(sandbox.options))
 
 
-async def fork(sandbox: _Box, name: str | None) -> _Box:
+async def fork(sandbox: Handle, name: str | None) -> Handle:
     """It gets a baseline of its own, so that it can be reviewed and applied by itself."""
-    review = sandbox._live().review
+    review = sandbox.live().review
     baseline = await review.copy_of_baseline() if review else None
     forked = await _fork(sandbox, name)
     try:
         if baseline:
-            await _review_against(forked._held(), baseline, forked.options)
+            await _review_against(forked.held(), baseline, forked.options)
     except BaseException:
-        await forked.destroy()
+        if forked.name:
+            await end(forked, "destroy")
         await forked.close()
         raise
     return forked
 
 
-async def _fork(sandbox: _Box, name: str | None) -> _Box:
-    kind, options, proxy = type(sandbox), sandbox.options, sandbox._proxy
+async def _fork(sandbox: Handle, name: str | None) -> Handle:
+    options, proxy = sandbox.options, sandbox.proxy
     if name is not None:
         check_name(name)
         if proxy and proxy.name:
             id = await proxy.perform(messages.Fork(name))
-            return await open_named(kind, name, proxy.own_part(), start=False, id=id)
+            return await open_named(name, proxy.own_part(), start=False, id=id)
     if options.workspace and options.workspace_mode == "direct":
         raise ConfigError(
             "a fork would share this sandbox's workspace, which is the host's own folder; use"
@@ -117,29 +115,29 @@ async def _fork(sandbox: _Box, name: str | None) -> _Box:
     try:
         options = _from_snapshot(options, passing.id)
         if name is None:
-            return await kind._from_options(options).start()
-        return await open_named(kind, name, options, exclusive=True)
+            return await Handle(options).start()
+        return await open_named(name, options, exclusive=True)
     finally:
         with suppress(FumehoodError):  # It expires by itself.
-            await asyncio.shield(passing._store.delete(passing.id))
+            await asyncio.shield(stored.snapshots_of(options).delete(passing.id))
 
 
-async def restore(sandbox: "AsyncSandbox", snapshot: object) -> None:
+async def restore(sandbox: Handle, snapshot: object) -> None:
     """An unnamed sandbox is replaced by a new one, once that has started."""
-    reference, old = parse_option("snapshot", snapshot), sandbox._live()
-    if sandbox._proxy and sandbox.name:
-        for line in await sandbox._proxy.perform(messages.Restore(reference)):
+    reference, old = parse_option("snapshot", snapshot), sandbox.live()
+    if sandbox.proxy and sandbox.name:
+        for line in await sandbox.proxy.perform(messages.Restore(reference)):
             warnings.warn(line, stacklevel=1)
         return
-    if not sandbox._owned:
+    if not sandbox.owned:
         raise ConfigError("this handle does not own its sandbox; start one from the snapshot")
-    new = await sandbox._launch(_from_snapshot(sandbox.options, reference))
-    if sandbox._closed or sandbox._supervisor is not old:
+    new = await sandbox.launch(_from_snapshot(sandbox.options, reference))
+    if sandbox.closed or sandbox.supervisor is not old:
         await new.close()
         raise old.guest.gone()
     if old.review:
         await _review_against(new, await old.review.baseline(), sandbox.options)
-    sandbox._adopt(new)
+    sandbox.adopt(new)
     await old.close()
 
 
@@ -155,12 +153,12 @@ async def _review_against(new: Supervisor | Proxy, baseline: "Baseline", options
         await review.adopt(new, baseline)
 
 
-def _named(sandbox: "AsyncSandbox", call: str) -> Proxy:
-    if not (sandbox._proxy and sandbox.name):
+def _named(sandbox: Handle, call: str) -> Proxy:
+    if not (sandbox.proxy and sandbox.name):
         raise ConfigError(
             f"{call}() is for a named sandbox, which keeps its files; use Sandbox.open(name)"
         )
-    return sandbox._proxy
+    return sandbox.proxy
 
 
 def _from_snapshot(options: Options, reference: str) -> Options:

@@ -2,22 +2,23 @@
 
 import ipaddress
 import os
-from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Self, TypedDict, Unpack
 
 from fumehood.client.background import blocking
+from fumehood.client.handle import Handle
 from fumehood.client.process import check_loop
 from fumehood.errors import ConfigError
 from fumehood.ops import Way, seconds
 from fumehood.ops.sandbox import AwaitPort, Expose, Unexpose
 from fumehood.options import network, parse_option, values
+from fumehood.options.network_hosts import authority
 from fumehood.options.values import quoted
 
 if TYPE_CHECKING:
-    from fumehood.client.asynchronous import AsyncSandbox
     from fumehood.options.network_credentials import Credential
 _WAIT_SECONDS = 30
-_REACHED_BY = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+REACHED_BY = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 class NetworkKeywords(TypedDict, total=False):
@@ -35,8 +36,8 @@ class NetworkKeywords(TypedDict, total=False):
 class AsyncNetwork:
     """What a sandbox may reach, as `AsyncSandbox.network`."""
 
-    def __init__(self, update: Callable[[Mapping[str, Any]], Awaitable[None]]) -> None:
-        self._update = update
+    def __init__(self, sandbox: Handle) -> None:
+        self._sandbox = sandbox
 
     async def update(self, **settings: Unpack[NetworkKeywords]) -> None:
         """Replace each setting given, all at once, and close what is no longer allowed.
@@ -52,7 +53,7 @@ class AsyncNetwork:
             if value is not None:
                 given = network.credential_objects(value) if name == "credentials" else value
                 changes[name] = parse_option(name, given)
-        await self._update(changes)
+        await self._sandbox.update_network(changes)
 
 
 class Network:
@@ -67,49 +68,33 @@ class Network:
 class AsyncPort:
     """A published port. It lasts until `close()`, or until the sandbox ends."""
 
-    def __init__(
-        self, sandbox: "AsyncSandbox", way: Way, inside: int, host: str, port: int
-    ) -> None:
+    def __init__(self, sandbox: Handle, way: Way, inside: int, host: str, port: int) -> None:
         self._sandbox = sandbox
         self._way = way
-        self._inside, self._host, self._port = inside, host, port
+        self.host = host
+        """The host's address that it listens on."""
+        self.port = port
+        """The host's port."""
+        self.sandbox_port = inside
+        self.url = f"http://{authority(REACHED_BY.get(host, host), port)}"
+        """Where this machine reaches it, if it speaks HTTP. No slash ends it."""
         self._closed = False
 
     @property
-    def host(self) -> str:
-        """The host's address that it listens on."""
-        return self._host
-
-    @property
-    def port(self) -> int:
-        """The host's port."""
-        return self._port
-
-    @property
-    def sandbox_port(self) -> int:
-        return self._inside
-
-    @property
-    def url(self) -> str:
-        """Where this machine reaches it, if it speaks HTTP. No slash ends it."""
-        host = _REACHED_BY.get(self.host, self.host)
-        return f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
-
-    @property
     def closed(self) -> bool:
-        self._closed = self._closed or not self._way.is_exposed(self._host, self._port)
+        self._closed = self._closed or not self._way.is_exposed(self.host, self.port)
         return self._closed
 
     async def wait(self, timeout: float | str | None = _WAIT_SECONDS) -> None:
         """Wait until a server inside takes a connection, or raise `TimeoutError`."""
-        await self._sandbox._way().perform(AwaitPort(self._inside, seconds(timeout)))
+        await self._sandbox.way().perform(AwaitPort(self.sandbox_port, seconds(timeout)))
 
     async def close(self) -> None:
         """Stop listening, and break its connections. A second call is harmless."""
         if not self.closed:
-            check_loop(self._sandbox._held().guest.loop)
+            check_loop(self._sandbox.held().guest.loop)
             if self._sandbox.alive:  # After a detach, it is no longer this client's to close.
-                await self._way.perform(Unexpose(self._host, self._port))
+                await self._way.perform(Unexpose(self.host, self.port))
             self._closed = True
 
     async def __aenter__(self) -> Self:
@@ -127,25 +112,8 @@ class Port:
 
     def __init__(self, port: AsyncPort) -> None:
         self._async = port
-
-    @property
-    def host(self) -> str:
-        """The host's address that it listens on."""
-        return self._async.host
-
-    @property
-    def port(self) -> int:
-        """The host's port."""
-        return self._async.port
-
-    @property
-    def sandbox_port(self) -> int:
-        return self._async.sandbox_port
-
-    @property
-    def url(self) -> str:
-        """Where this machine reaches it, if it speaks HTTP. No slash ends it."""
-        return self._async.url
+        self.host, self.port, self.url = port.host, port.port, port.url
+        self.sandbox_port = port.sandbox_port
 
     @property
     def closed(self) -> bool:
@@ -165,11 +133,11 @@ class Port:
 
 
 async def expose(
-    sandbox: "AsyncSandbox", port: object, host: object, host_port: object, wait: bool | float | str
+    sandbox: Handle, port: object, host: object, host_port: object, wait: bool | float | str
 ) -> AsyncPort:
     inside, address = port_number(port, "`port`"), host_address(host, "`host`")
     outside = 0 if host_port is None else port_number(host_port, "`host_port`", lowest=0)
-    way = sandbox._way()
+    way = sandbox.way()
     exposed = AsyncPort(sandbox, way, inside, *await way.perform(Expose(inside, address, outside)))
     try:
         if wait:

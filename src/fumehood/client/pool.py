@@ -13,10 +13,11 @@ from typing import Self, Unpack
 
 from fumehood.client import endpoints
 from fumehood.client.asynchronous import AsyncSandbox
-from fumehood.client.background import call
+from fumehood.client.background import blocking, call
 from fumehood.client.batch import Batch, Job, JobLike, check_jobs, progress_bar
 from fumehood.client.blocking import Sandbox
 from fumehood.client.commands import Data, Script, prepare, prepare_files
+from fumehood.client.handle import Handle
 from fumehood.errors import BackendUnavailable, ConfigError, FumehoodError, SandboxGone
 from fumehood.options import OptionKeywords, Options, parse_option, resolve, values
 from fumehood.result import Result
@@ -38,10 +39,8 @@ class AsyncPool:
     """
 
     def __init__(self, size: int = 4, **options: Unpack[OptionKeywords]) -> None:
-        try:
+        with values.called("size"):
             self.size = _parse_size(size)
-        except ValueError as error:
-            raise ConfigError(f"size {error}") from None
         # The pool is its own supply of spares, and more would live beyond `size`.
         self.options = dataclasses.replace(resolve(options), spares=0)
         self._supply = Supply(self.size, self.options)
@@ -104,9 +103,9 @@ class AsyncPool:
         self._check_usable()
         box = await self._supply.take(tenant, briefly=False)
         try:
-            yield box
+            yield box.as_a(AsyncSandbox)
         except BaseException as error:
-            await box._rescue(error)
+            await box.rescue(error)
             raise
         finally:
             self._supply.give_back(box)
@@ -135,7 +134,7 @@ class AsyncPool:
         contents = prepare_files(job.files, self.options.max_file)
         box = await self._supply.take(job.tenant, briefly=True)
         try:
-            return await box._execute(launch, contents)
+            return await box.execute(launch, contents)
         finally:
             self._supply.give_back(box)
 
@@ -154,31 +153,17 @@ class Pool:
     """
 
     def __init__(self, size: int = 4, **options: Unpack[OptionKeywords]) -> None:
-        self._pool = AsyncPool(size, **options)
-        self.size = self._pool.size
-        self.options = self._pool.options
+        self._async = AsyncPool(size, **options)
+        self.size = self._async.size
+        self.options = self._async.options
         try:
-            call(self._pool.start())
+            call(self._async.start())
         except BaseException:
             self.close()
             raise
 
-    def run(
-        self,
-        code: str | bytes,
-        *,
-        language: str = "python",
-        stdin: Data | None = None,
-        files: Mapping[str, Data] | None = None,
-        timeout: float | str | EllipsisType | None = ...,
-        tenant: str | int | None = None,
-    ) -> Result:
-        """Run `code` in a fresh sandbox. The wait for one does not count against `timeout`."""
-        return call(
-            self._pool.run(
-                code, language=language, stdin=stdin, files=files, timeout=timeout, tenant=tenant
-            )
-        )
+    run = blocking(AsyncPool.run)
+    close = blocking(AsyncPool.close)
 
     def map(self, jobs: Iterable[JobLike], *, progress: bool | None = None) -> list[Result]:
         """Run each job in a fresh sandbox, and return the results in the order of the jobs.
@@ -188,7 +173,7 @@ class Pool:
         """
         check_jobs(jobs)
         with progress_bar(jobs, progress) as advance:
-            batch = Batch(self._pool._run, self.size, advance, self._pool._check_usable)
+            batch = Batch(self._async._run, self.size, advance, self._async._check_usable)
             try:
                 # In the caller's thread: a generator may be slow, or tied to it as a cursor is.
                 for job in jobs:
@@ -203,19 +188,15 @@ class Pool:
         # The stack holds the loan even if Ctrl-C comes just as it is granted.
         loan = AsyncExitStack()
         try:
-            lending = self._pool.sandbox(tenant=tenant)
-            box = call(loan.enter_async_context(lending))
+            lending = self._async.sandbox(tenant=tenant)
+            box = Handle.of(call(loan.enter_async_context(lending)))
             try:
-                yield Sandbox._wrapping(box)
+                yield box.as_a(Sandbox)
             except BaseException as error:
-                call(box._rescue(error))
+                call(box.rescue(error))
                 raise
         finally:
             call(loan.aclose())
-
-    def close(self) -> None:
-        """Destroy every sandbox, those in use too. A second call is harmless."""
-        call(self._pool.close())
 
     def __enter__(self) -> Self:
         return self
@@ -235,9 +216,9 @@ class Supply:
     def __init__(self, size: int, options: Options) -> None:
         self._size = size
         self._options = options
-        self._ready: deque[AsyncSandbox] = deque()
-        self._finished_with: dict[AsyncSandbox, asyncio.Event] = {}
-        self._ending_soon: set[AsyncSandbox] = set()
+        self._ready: deque[Handle] = deque()
+        self._finished_with: dict[Handle, asyncio.Event] = {}
+        self._ending_soon: set[Handle] = set()
         self._tasks: list[asyncio.Task[None]] = []
         # The rest hold a sandbox, and must be left to close it.
         self._cancellable: set[asyncio.Task[None] | None] = set()
@@ -253,7 +234,7 @@ class Supply:
             from fumehood.audit.recorder import Recorder
 
             Recorder(self._options).check()
-        first = await self._start()
+        first = await Handle(self._options, ahead=True).start()
         if self.closed:
             await first.close()
         self.check_open()
@@ -265,7 +246,7 @@ class Supply:
             while len(self._ready) < self._size and self._failing_since is None:
                 await self._wait_for_change()
 
-    async def take(self, tenant: object, *, briefly: bool) -> AsyncSandbox:
+    async def take(self, tenant: object, *, briefly: bool) -> Handle:
         """A fresh sandbox, in turn. `briefly` says that it comes back whatever other callers do."""
         name = None if tenant is None else parse_option("tenant", tenant)
         if name and self._options.backend in endpoints.ELSEWHERE:
@@ -279,8 +260,8 @@ class Supply:
                 if self._ready:
                     box = self._ready.popleft()
                     try:
-                        if not box._proxy:  # Another process charged and recorded it as it began.
-                            await box._started().hand_over(name)
+                        if not box.proxy:  # Another process charged and recorded it as it began.
+                            await box.started().hand_over(name)
                     except BaseException:
                         self._ready.appendleft(box)  # It is still fresh.
                         raise
@@ -292,8 +273,8 @@ class Supply:
                     raise copy.copy(self._outage)
                 await self._wait_for_change()
 
-    def give_back(self, box: AsyncSandbox) -> None:
-        box._held().release()
+    def give_back(self, box: Handle) -> None:
+        box.held().release()
         if finished := self._finished_with.get(box):
             finished.set()
 
@@ -322,7 +303,7 @@ class Supply:
         await self._changed.wait()
         self.check_open()
 
-    async def _keep_slot(self, box: AsyncSandbox | None = None) -> None:
+    async def _keep_slot(self, box: Handle | None = None) -> None:
         while box := box or await self._refill():
             try:
                 await self._finished_with[box].wait()
@@ -338,14 +319,14 @@ class Supply:
                 self._failing_since = self._outage = None
             box = None
 
-    async def _refill(self) -> AsyncSandbox | None:
+    async def _refill(self) -> Handle | None:
         """Offer a new sandbox, however many tries it takes. None once the pool is closed."""
         pause = _FIRST_RETRY_SECONDS
         self._cancellable.add(asyncio.current_task())
         try:
             while not self.closed:
                 try:
-                    box = await self._start()
+                    box = await Handle(self._options, ahead=True).start()
                 except Exception as error:
                     self._note_failure(error)
                 else:
@@ -358,12 +339,7 @@ class Supply:
         finally:
             self._cancellable.remove(asyncio.current_task())
 
-    async def _start(self) -> AsyncSandbox:
-        box = AsyncSandbox._from_options(self._options)
-        box._ahead = True
-        return await box.start()
-
-    def _offer(self, box: AsyncSandbox) -> None:
+    def _offer(self, box: Handle) -> None:
         self._finished_with[box] = asyncio.Event()
         self._failing_since = self._outage = None
         if self.closed:

@@ -6,17 +6,16 @@ They block. In async code, call them through `asyncio.to_thread`.
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Self, TypedDict, Unpack
+from typing import TypedDict, Unpack
 
 from fumehood import snapshots
 from fumehood.client import endpoints
 from fumehood.client.background import call
 from fumehood.errors import ConfigError
 from fumehood.options import Options, resolve
+from fumehood.rpc.connection import FarStore
 from fumehood.rpc.messages import Labels, SandboxInfo, info_of
-
-if TYPE_CHECKING:
-    from fumehood.rpc.far_store import FarStore
+from fumehood.store import default_folder, list_records
 
 
 class Where(TypedDict, total=False):
@@ -35,10 +34,6 @@ class Snapshot(snapshots.Snapshot):
 
     _store: "snapshots.SnapshotStore | FarStore" = field(repr=False, compare=False)
 
-    @classmethod
-    def _of(cls, record: snapshots.Snapshot, store: "snapshots.SnapshotStore | FarStore") -> Self:
-        return cls(**vars(record), _store=store)
-
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write it to one file, which `import_snapshot` takes on any machine."""
         call(self._store.export(self.id, path))
@@ -55,14 +50,12 @@ def list_sandboxes(
     options, labels = resolve(where), _checked(labels)
     if options.backend in endpoints.ELSEWHERE:
         return call(_far(options).sandboxes(labels, state))
-    from fumehood.store import default_folder, list_records
-
     return list(map(info_of, list_records(default_folder(), "", labels, state)))
 
 
 def list_snapshots(**where: Unpack[Where]) -> list[Snapshot]:
     store = snapshots_of(resolve(where))
-    return [Snapshot._of(record, store) for record in call(store.list())]
+    return [Snapshot(**vars(record), _store=store) for record in call(store.list())]
 
 
 def import_snapshot(
@@ -70,7 +63,7 @@ def import_snapshot(
 ) -> Snapshot:
     """Add what `Snapshot.export` wrote. A damaged or hostile file is refused, and adds nothing."""
     store = snapshots_of(resolve(where))
-    return Snapshot._of(call(store.import_(path, name=name)), store)
+    return Snapshot(**vars(call(store.import_(path, name=name))), _store=store)
 
 
 def sweep(
@@ -98,8 +91,6 @@ def snapshots_of(options: Options) -> "snapshots.SnapshotStore | FarStore":
 
 
 def _far(options: Options) -> "FarStore":
-    from fumehood.rpc.far_store import FarStore
-
     return FarStore(endpoints.find(options).dial)
 
 

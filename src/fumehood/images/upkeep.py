@@ -13,6 +13,7 @@ from fumehood.images import cache
 from fumehood.images.image import FACTS, held
 from fumehood.images.sources import canonical
 from fumehood.options import images as names
+from fumehood.options import values
 
 
 class Removed(NamedTuple):
@@ -66,10 +67,8 @@ def _find(text: str, records: dict[Path, cache.Record]) -> list[Path]:
                 f"several images have an id that starts with {digits}; give more of it"
             )
     if not found:
-        try:
+        with values.called("the image"):
             name = canonical(names.image(text))
-        except ValueError as error:
-            raise ConfigError(f"the image {error}") from None
         found = [path for path, record in records.items() if record.name == name]
     if not found:
         raise ConfigError(f"the cache has no image {text}; see `fumehood image ls`")

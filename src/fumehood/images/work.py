@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from fumehood import tasks
-from fumehood.errors import ConfigError
 from fumehood.options import values
 
 Progress = Callable[[str, str, int, int | None], None]
@@ -67,10 +66,8 @@ class Work:
 
 
 def size_setting(variable: str, default: str) -> int:
-    try:
+    with values.called(variable):
         return values.size(1, 1 << 50)(os.environ.get(variable, "").strip() or default)
-    except ValueError as error:
-        raise ConfigError(f"{variable} {error}") from None
 
 
 def shown(text: object, limit: int = 200) -> str:

@@ -13,6 +13,7 @@ from fumehood.options import Options, functions, network, python, values
 from fumehood.options.network_credentials import Credential
 from fumehood.options.rate_limiter import RateLimiter
 from fumehood.options.table import OPTIONS, select
+from fumehood.options.tokens import Tokens
 
 VERSION = 1
 
@@ -208,8 +209,6 @@ class _Decoder:
         if name == "credentials":
             return tuple(map(self._credential, values.items(value)))
         if name == "tokens":
-            from fumehood.options.tokens import Tokens
-
             return Tokens(**value)
         if name == "hooks":
             if len(value) > _MOST_HOOKS:

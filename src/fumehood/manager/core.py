@@ -8,14 +8,14 @@ import logging
 import os
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from fumehood.errors import ConfigError, FumehoodError, RateLimited, SandboxGone
-from fumehood.manager import codec, storage
+from fumehood.manager import booting, codec
 from fumehood.manager.managed import ManagedSandbox, checked_extra
 from fumehood.manager.settings import Settings
 from fumehood.options import Options
@@ -24,7 +24,7 @@ from fumehood.store import Record, RecordStore, Store, check_name
 from fumehood.store.database import matching
 from fumehood.store.records import Leftover
 from fumehood.supervisor.core import Supervisor
-from fumehood.tasks import Tasks
+from fumehood.tasks import Tasks, uninterrupted
 
 Populate = Callable[[Supervisor], Awaitable[object]]
 
@@ -47,7 +47,6 @@ class Manager:
         *,
         snapshot_store: str | None = None,
         max_running: int | None = None,
-        on_change: Callable[[ManagedSandbox], object] | None = None,
         prepare: Callable[[Record, Options], Options] | None = None,
     ) -> None:
         self.store: RecordStore = (
@@ -56,7 +55,7 @@ class Manager:
         self.snapshot_store = snapshot_store
         self.max_running = max_running
         """For all owners together. Each also has the option of the same name."""
-        self.on_change = on_change
+        self.on_change: builtins.list[Callable[[ManagedSandbox], object]] = []
         self.prepare = prepare or (lambda record, options: options)
         self._sandboxes: dict[tuple[str, str], ManagedSandbox] = {}
         self._active: set[ManagedSandbox] = set()
@@ -152,7 +151,7 @@ class Manager:
         managed = self._enrol(name, _settings_of(options), extra)
 
         async def make() -> None:
-            pinned = await storage.pinned(options, partial(self.prepare, managed.record))
+            pinned = await booting.pinned(options, partial(self.prepare, managed.record))
             managed.settings = _settings_of(pinned)
             await self._create([managed], populate=populate)
 
@@ -174,7 +173,7 @@ class Manager:
             if self._find(owner, name) or name in chosen[:index]:
                 raise _taken(name)
         forks = [self._enrol(name, source.settings.copy(), extra) for name in chosen]
-        passing = storage.passing_snapshot(source.record)
+        passing = booting.passing_snapshot(source.record)
 
         async def make() -> None:
             await self.store.commit(leave=[passing])
@@ -209,7 +208,7 @@ class Manager:
             created=time.time(),
             started=None,
             backend=settings.options.backend,
-            storage=storage.new_id(),
+            storage=booting.new_id(),
             labels=settings.options.labels,
             extra=checked_extra(extra or {}),
             options_json=settings.json,
@@ -231,9 +230,7 @@ class Manager:
                 await asyncio.wait([making])
             except asyncio.CancelledError:
                 making.cancel()
-                while not making.done():  # The names are not free until it has cleared up.
-                    with suppress(asyncio.CancelledError):
-                        await asyncio.wait([making])
+                await uninterrupted(asyncio.wait([making]))  # The names are not free until then.
                 raise
             self.outcome(making)
 
@@ -250,7 +247,7 @@ class Manager:
             managed.record = replace(
                 managed.record, backend=settings.options.backend, options_json=settings.json
             )
-        files = [storage.files_of(managed.record) for managed in sandboxes]
+        files = [booting.files_of(managed.record) for managed in sandboxes]
         made: builtins.list[Supervisor] = []
         storing: asyncio.Future[None] | None = None
         try:
@@ -274,7 +271,7 @@ class Manager:
     async def discard(self, *leftovers: Leftover) -> None:
         for leftover in leftovers:
             try:
-                await storage.remove(self.store, self.snapshots_of(leftover.owner), leftover)
+                await booting.remove(self.store, self.snapshots_of(leftover.owner), leftover)
             except (FumehoodError, OSError) as error:
                 _logger.warning("the %s %s stays for now: %s", leftover.kind, leftover.name, error)
 
@@ -311,9 +308,9 @@ class Manager:
             and self._sandboxes.get(key) is managed
         ):
             del self._sandboxes[key]
-        if self.on_change:
+        for tell in self.on_change:
             try:
-                self.on_change(managed)
+                tell(managed)
             except Exception:
                 _logger.exception("a manager's on_change failed")
 

@@ -11,12 +11,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from fumehood.errors import ConfigError, FumehoodError, SandboxGone
-from fumehood.manager import booting, storage
+from fumehood.manager import booting
 from fumehood.manager.settings import Settings
 from fumehood.ops.sandbox import Pause, Resume, TakeSnapshot
 from fumehood.options import Options, parse_option
 from fumehood.snapshots import Snapshot
-from fumehood.store import LogEntry, Record, logs
+from fumehood.store import LogEntry, Record, records
 from fumehood.store.records import Leftover, State
 from fumehood.supervisor.core import Supervisor
 from fumehood.supervisor.guest_connection import CLOSED
@@ -57,6 +57,11 @@ class ManagedSandbox:
         return self.settings.options
 
     @property
+    def in_force(self) -> Options:
+        """Its options, with what was added at its start, if it runs."""
+        return self.supervisor.network.options if self.supervisor else self.options
+
+    @property
     def warnings(self) -> tuple[str, ...]:
         """A line for each secret that it is running without."""
         used = self.supervisor and self.supervisor.network.options
@@ -67,7 +72,7 @@ class ManagedSandbox:
         )
 
     def logs(self) -> list[LogEntry]:
-        return logs.read_log(self._store.folder, self.record.id)
+        return records.read_log(self._store.folder, self.record.id)
 
     async def start(self, options: Options | None = None) -> None:
         """Have it running. `options` must agree with its own, and bring its secrets."""
@@ -162,14 +167,14 @@ class ManagedSandbox:
     async def _destroy(self) -> None:
         if self.state == "gone":
             return
-        files = storage.files_of(self.record)
+        files = booting.files_of(self.record)
         await self._store.commit(delete=[self.record], leave=[files], frees_room=True)
         supervisor, self.supervisor = self.supervisor, None
         self.record = replace(self.record, state="gone", reason="it was destroyed")
         try:
             if supervisor:
                 await supervisor.close()
-            await storage.remove(self._store, self.manager.snapshots_of(files.owner), files)
+            await booting.remove(self._store, self.manager.snapshots_of(files.owner), files)
         except (FumehoodError, OSError) as error:
             raise FumehoodError(
                 f"the sandbox {self.record.name!r} is destroyed, but its files stay until the next"
@@ -192,8 +197,8 @@ class ManagedSandbox:
         """New files are filled beside the old, which stay in use until one commit swaps them."""
         self._check_exists()
         old = await self._living()
-        record = replace(self.record, storage=storage.new_id())
-        before, after = storage.files_of(self.record), storage.files_of(record)
+        record = replace(self.record, storage=booting.new_id())
+        before, after = booting.files_of(self.record), booting.files_of(record)
         unwanted: Leftover | None = after
         new = None
         try:
@@ -321,7 +326,7 @@ class ManagedSandbox:
         for secret in self.settings.secret_values():
             text = text.replace(secret, "[redacted]")
         if self.state != "gone" or self.record.reason is None:  # In the making, but not destroyed.
-            logs.append(self._store.folder, self.record.id, source, text)
+            records.append(self._store.folder, self.record.id, source, text)
 
     def _check_exists(self) -> None:
         if self.state == "gone":

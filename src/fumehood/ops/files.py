@@ -94,6 +94,10 @@ def _names(joined: bytes | None, name: str) -> bytes | None:
     return joined
 
 
+def _by_path(files: Mapping[str, bytes], name: str) -> Mapping[str, bytes]:
+    return {absolute(path): data for path, data in files.items()}
+
+
 Path = Annotated[str, absolute]
 Limit = Annotated[int, Within(1, _MOST_ROWS)]
 
@@ -111,8 +115,7 @@ class Write(Operation[None]):
     """Make or replace files, each all at once."""
 
     op, event = "files.write", "file.changed"
-    files: Mapping[str, bytes]
-    """By absolute path."""
+    files: Annotated[Mapping[str, bytes], _by_path]
     replace: bool = True
 
     def subjects(self) -> list[Facts]:

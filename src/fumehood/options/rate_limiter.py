@@ -14,7 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
-from fumehood.errors import ConfigError, RateLimited
+from fumehood.errors import RateLimited
 from fumehood.options import values
 from fumehood.options.table import parse_option
 
@@ -89,10 +89,8 @@ class RateLimiter:
     def __init__(
         self, rate: float | str | None = None, burst: int | None = None, max_live: int | None = None
     ) -> None:
-        try:
+        with values.called("a RateLimiter"):
             self._limit = Limit.checked(rate, burst, max_live)
-        except ValueError as error:
-            raise ConfigError(f"a RateLimiter {error}") from None
         self._born = time.monotonic()
         self._full_at: dict[str | None, float] = {}
         self._begin_in_this_process()

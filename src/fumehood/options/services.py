@@ -44,10 +44,8 @@ class Service:
         }
         for field, parse in parsers.items():
             if (value := getattr(self, field)) is not None or field == "command":
-                try:
+                with values.called(f"a service's {field}"):
                     object.__setattr__(self, field, parse(value))
-                except ValueError as error:
-                    raise ConfigError(f"a service's {field} {error}") from None
         if self.name in _OTHER_SOURCES:
             raise ConfigError(f"the log has its own use for the name {self.name!r}; choose another")
 

@@ -5,7 +5,7 @@ all follow from here. After a change, `scripts/generate` rewrites `keywords.py` 
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, fields
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -650,6 +650,11 @@ class Options(Internals):
             for name, option in DECLARED.items()
             if name in self.asked or (name != "disk" and getattr(self, name) != option.default)
         ]
+
+    def only(self, names: Collection[str], **internals: Any) -> "Options":
+        """These options alone. The rest are unsaid."""
+        kept = {name: getattr(self, name) for name in names}
+        return Options(**kept, **internals, asked=self.asked.intersection(names))
 
 
 DECLARED: Mapping[str, Option] = {

@@ -31,10 +31,8 @@ class Tokens:
     def __init__(self, secret: str, *, audience: str, lifetime: float | str = 300) -> None:
         self._secret = _checked_secret(secret)
         self.audience = _checked_audience(audience)
-        try:
+        with values.called("the tokens' lifetime"):
             seconds = values.duration(lifetime)
-        except ValueError as error:
-            raise ConfigError(f"the tokens' lifetime {error}") from None
         if seconds is None or not 1 <= seconds <= _LONGEST_LIFETIME:
             raise ConfigError("the tokens' lifetime must be from 1 second to 24 hours, such as 5m")
         self.lifetime = int(seconds)

@@ -8,7 +8,10 @@ import math
 import os
 import posixpath
 import re
-from collections.abc import Callable, Iterable, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from contextlib import contextmanager
+
+from fumehood.errors import ConfigError
 
 _SIZE_UNITS = {"t": 1 << 40, "g": 1 << 30, "m": 1 << 20, "k": 1 << 10}
 _SECONDS = {
@@ -41,6 +44,15 @@ def quoted(value: object) -> str:
     except (ValueError, RecursionError):  # It holds such a number, or is nested too deeply.
         return "a value that large"
     return shown if len(shown) <= 60 else shown[:57] + "..."
+
+
+@contextmanager
+def called(name: str) -> Iterator[None]:
+    """Turn a parser's refusal, in the block, into a `ConfigError` about `name`."""
+    try:
+        yield
+    except ValueError as error:
+        raise ConfigError(f"{name} {error}") from None
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -1,15 +1,24 @@
-"""The client's end of a session: it dials, and after a break it dials again."""
+"""The client's end of a session: it dials, dials again after a break, and answers calls back."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
-from contextlib import suppress
+import builtins
+import json
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from fumehood.errors import BackendUnavailable, FumehoodError
-from fumehood.rpc import line, plain
+from fumehood.errors import BackendUnavailable, FumehoodError, FunctionError
+from fumehood.ops import Operation, Reply
+from fumehood.rpc import line, messages, plain
 from fumehood.rpc.line import Transport
+from fumehood.rpc.messages import Labels, SandboxInfo
 from fumehood.rpc.peer import Peer
+from fumehood.snapshots import Snapshot
+from fumehood.snapshots.store import read_file, write_file
+from fumehood.supervisor.functions import Call, Offer, encode_result
+from fumehood.wire import frames
 from fumehood.wire.frames import ProtocolError
 
 Dial = Callable[[], Awaitable[Transport]]
@@ -134,3 +143,100 @@ def _welcome(greeting: dict[str, Any]) -> Welcome:
         )
     welcome: Welcome = plain.revive(Welcome, greeting)
     return welcome
+
+
+class Answering:
+    """The functions that one client has offered."""
+
+    def __init__(self, hooks: Sequence[Callable[..., object]] = ()) -> None:
+        self._hooks = hooks
+        self._parts: list[str] = []
+        self._known: dict[str, Callable[..., Any]] = {}
+
+    def refer(self, kind: str, function: Callable[..., Any]) -> str:
+        self._known[reference := f"{kind}-{id(function):x}"] = function
+        return reference
+
+    async def settle(self) -> None:
+        """Let quick hooks catch up, before a call returns to the user."""
+        if self._hooks:
+            from fumehood.audit import hooks
+
+            await hooks.settle(self._hooks)
+
+    def _find(self, kind: str, reference: str) -> Callable[..., Any]:
+        if not reference.startswith(kind) or reference not in self._known:
+            raise plain.Malformed("it names a function that was never offered")
+        return self._known[reference]
+
+    async def _function(self, op: messages.CallFunction) -> bytes:
+        kinds = tuple[list[Any], dict[str, Any] | None]
+        args, kwargs = plain.revive(kinds, json.loads(op.arguments))
+        result = await self._find("functions", op.reference)(Call(op.name, args, kwargs))
+        return encode_result(op.name, result)
+
+    async def _credential(self, op: messages.FetchSecret) -> str:
+        from fumehood.firewall.gate import _call
+
+        function = self._find("credentials", op.reference)
+        try:
+            value = await _call(function)
+        except Exception as error:
+            # Only its kind: the text could hold a secret.
+            raise FunctionError(type(error).__name__) from None
+        return value if isinstance(value, str) else ""
+
+    def _event(self, op: messages.EventPart) -> None:
+        from fumehood.audit import events, hooks
+
+        self._parts.append(op.part)
+        if not op.last:
+            return
+        text, self._parts = "".join(self._parts), []
+        fields = frames.decode_message(text.encode())
+        if kind := events.BY_TYPE.get(str(fields.pop("type", ""))):
+            hooks.deliver(self._hooks, plain.revive(kind, fields))
+
+
+class FarStore:
+    """Its calls on snapshots are those of `SnapshotStore`."""
+
+    def __init__(self, dial: Dial) -> None:
+        self._dial = dial
+        self._answering = Answering()
+
+    async def sandboxes(self, labels: Labels, state: str | None) -> builtins.list[SandboxInfo]:
+        return await self._perform(messages.ListSandboxes(labels, state))
+
+    async def sweep(self, offers: Mapping[str, Offer], labels: Labels) -> int:
+        functions = {name: self._answering.refer("functions", it) for name, it in offers.items()}
+        return await self._perform(messages.Sweep(functions, labels))
+
+    async def list(self) -> builtins.list[Snapshot]:
+        return [*map(Snapshot._from_json, await self._perform(messages.ListSnapshots()))]
+
+    async def delete(self, reference: str) -> bool:
+        return await self._perform(messages.DeleteSnapshot(reference))
+
+    async def export(self, reference: str, path: str | os.PathLike[str]) -> None:
+        async with (
+            self._session() as peer,
+            aclosing(peer.stream(messages.ExportSnapshot(reference))) as pieces,
+        ):
+            await write_file(pieces, path)
+
+    async def import_(self, path: str | os.PathLike[str], name: str | None = None) -> Snapshot:
+        async with self._session() as peer, aclosing(read_file(path)) as pieces:
+            return Snapshot._from_json(await peer.perform(messages.ImportSnapshot(pieces, name)))
+
+    async def _perform(self, op: Operation[Reply]) -> Reply:
+        async with self._session() as peer:
+            return await peer.perform(op)
+
+    @asynccontextmanager
+    async def _session(self) -> AsyncIterator[Peer]:
+        peer, _ = await connect(self._dial, [self._answering])
+        try:
+            yield peer
+        finally:
+            await hang_up(peer)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from fumehood.backends.base import Ending
+from fumehood.errors import SandboxGone
 from fumehood.ops import Notice, Operation, Stream, Upload
 from fumehood.ops.sandbox import Port
 from fumehood.options.table import select
@@ -67,6 +68,10 @@ class SandboxInfo:
 
 def info_of(record: Record) -> SandboxInfo:
     return SandboxInfo(**{it.name: getattr(record, it.name) for it in fields(SandboxInfo)})
+
+
+def is_missing(error: BaseException) -> bool:
+    return isinstance(error, SandboxGone) and str(error).startswith(MISSING)
 
 
 class Open(Operation[Description]):

@@ -16,9 +16,8 @@ from fumehood.options.rate_limiter import RateLimiter
 from fumehood.options.table import select
 from fumehood.protections import Protections
 from fumehood.rpc import messages
-from fumehood.rpc.answering import Answering
-from fumehood.rpc.connection import Dial, connect, hang_up
-from fumehood.rpc.messages import MISSING, OWN, Description, Status
+from fumehood.rpc.connection import Answering, Dial, connect, hang_up
+from fumehood.rpc.messages import OWN, Description, Status
 from fumehood.rpc.peer import Peer
 from fumehood.store.records import State
 from fumehood.supervisor.admission import charge, recorder_for
@@ -124,16 +123,11 @@ class Proxy:
         if how.get("start", True):
             _warn(described)
 
-    @staticmethod
-    def is_missing(error: Exception) -> bool:
-        return isinstance(error, SandboxGone) and str(error).startswith(MISSING)
-
     def own_part(self) -> Options:
         """Options for another handle, which say nothing that is stored."""
         names = {*OWN, "backend", "url", "api_key", "timeout"}
         names |= {"trust"} if self.endpoint.server else set()
-        own = {name: getattr(self.mine, name) for name in names}
-        return Options(**own, asked=self.mine.asked & names)
+        return self.mine.only(names)
 
     def reviewed(
         self, root: str, withhold: tuple[str, ...], withheld: tuple[Withheld, ...]
@@ -297,7 +291,7 @@ class Proxy:
         """A limiter counts where its other users are: in this process, or on this machine."""
         limiter = self.mine.rate_limiter
         is_ours = isinstance(limiter, RateLimiter) or (limiter and self.endpoint.server)
-        if is_ours and (permit := await charge(self.mine, recorder_for(self.mine, traced=False))):
+        if is_ours and (permit := await charge(self.mine, recorder_for(self.mine))):
             self.release = permit.release
 
     async def _open(self, how: dict[str, Any]) -> Description:
@@ -332,7 +326,7 @@ class Proxy:
             options = await asyncio.to_thread(self.endpoint.prepare, options)
             self._is_far = options.backend != self.mine.backend
         else:  # The sandbox has its options, and its engine, already.
-            options = Options(**{it: getattr(options, it) for it in OWN}, asked=options.asked & OWN)
+            options = options.only(OWN)
         options = replace(options, provider_keys=self.endpoint.provider_keys())
         sent = codec.to_wire(options, self._answering.refer)
         self._settled = False
@@ -348,7 +342,7 @@ class Proxy:
             await self._attach(start=False, id=self.id)
         except BaseException as error:
             if self._peer:
-                if isinstance(error, Exception) and self.is_missing(error):
+                if messages.is_missing(error):
                     self.status = replace(self.status, state="gone")
                 self._peer.end()
             raise

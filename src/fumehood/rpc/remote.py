@@ -6,6 +6,7 @@ import os
 import socket
 import ssl
 import urllib.request
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
@@ -13,6 +14,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import aiohttp
+from aiohttp import WSMsgType
 
 from fumehood.errors import BackendUnavailable, ConfigError, PolicyDenied, RateLimited
 from fumehood.firewall import trust
@@ -22,13 +24,33 @@ from fumehood.options.remote import INSECURE
 from fumehood.options.table import select
 from fumehood.rpc.connection import NotNow
 from fumehood.rpc.proxy import Endpoint
-from fumehood.rpc.websocket import LONGEST_MESSAGE, PATH, WebSocketTransport
+
+PATH = "/v1/attach"
+LONGEST_MESSAGE = 1 << 20
 
 DIAL_SECONDS = 15.0
 
 _LONGEST_ERROR = 4096
 _KEPT_HERE = select(lambda it: it.sent_to == "daemon")
 _UNSET = Options()
+
+
+class WebSocketTransport:
+    """A message that is not binary ends the connection."""
+
+    def __init__(self, websocket: Any, close: Callable[[], object]) -> None:
+        self._websocket = websocket
+        self._close = close
+
+    async def read(self) -> bytes:
+        message = await self._websocket.receive()
+        return bytes(message.data) if message.type is WSMsgType.BINARY else b""
+
+    async def write(self, data: bytes) -> None:
+        await self._websocket.send_bytes(data)
+
+    def close(self) -> None:
+        self._close()
 
 
 def endpoint(options: Options) -> Endpoint:

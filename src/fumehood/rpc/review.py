@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from fumehood.errors import ConfigError
 from fumehood.options import Options
 from fumehood.options.values import quoted
+from fumehood.supervisor.admission import recorder_for
 from fumehood.supervisor.review import BaseReview
 from fumehood.workspace.baseline import Baseline
 from fumehood.workspace.folder import checked_root
@@ -45,13 +46,9 @@ class AttachedReview(BaseReview):
             else super()._changing()
         )
 
-    def _recorder(self) -> "Recorder | None":
-        from fumehood.audit.recorder import Recorder
-
-        if not (self._options.audit or self._options.hooks):
-            return None
-        recorder = Recorder(self._options)
-        recorder.sandbox = self._proxy.recorded_as
+    def recorder(self) -> "Recorder | None":
+        if recorder := recorder_for(self._options):
+            recorder.sandbox = self._proxy.recorded_as
         return recorder
 
 

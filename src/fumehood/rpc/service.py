@@ -22,21 +22,16 @@ class Service:
     """The sessions of one daemon or server."""
 
     def __init__(self, manager: Manager) -> None:
-        """It adds to the manager's `on_change`, so set any other first."""
         self.manager = manager
         self.sessions: dict[str, Session] = {}
         self._expiries: dict[str, asyncio.TimerHandle] = {}
         self._connections: dict[str, Transport] = {}
         self._ending = Tasks()
-        before = manager.on_change
+        manager.on_change.append(self._announce)
 
-        def on_change(managed: ManagedSandbox) -> None:
-            if before:
-                before(managed)
-            for session in self.attached(managed.record.owner, managed.record.name):
-                session.announce()
-
-        manager.on_change = on_change
+    def _announce(self, managed: ManagedSandbox) -> None:
+        for session in self.attached(managed.record.owner, managed.record.name):
+            session.announce()
 
     @property
     def idle(self) -> bool:

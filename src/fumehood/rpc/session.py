@@ -1,6 +1,7 @@
 """One client's session: the sandbox that it has opened, and the steps of that sandbox's life."""
 
 import asyncio
+from collections.abc import AsyncGenerator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from fumehood.errors import ConfigError, FumehoodError, PolicyDenied, SandboxGone, SandboxPaused
 from fumehood.firewall.pipes import ChannelPipe
-from fumehood.manager import ManagedSandbox, codec
+from fumehood.manager import ManagedSandbox, Manager, codec
 from fumehood.ops import Notice, Operation, Stream, sandbox
 from fumehood.options import Options
 from fumehood.rpc import messages
@@ -16,9 +17,9 @@ from fumehood.rpc.callbacks import Audience, Callbacks, fetch_secrets
 from fumehood.rpc.messages import MISSING, OWN, Description, Status
 from fumehood.rpc.peer import Exchange, Peer
 from fumehood.rpc.policy import SessionPolicy
-from fumehood.rpc.stores import Stores
-from fumehood.snapshots import Snapshot
+from fumehood.snapshots import Snapshot, SnapshotStore
 from fumehood.store import LogEntry, check_name
+from fumehood.store.database import matching
 from fumehood.store.records import State
 from fumehood.supervisor.core import Supervisor
 from fumehood.supervisor.entrance import Allowance, Entrance, offered
@@ -27,6 +28,7 @@ from fumehood.supervisor.services import bring_up
 
 if TYPE_CHECKING:
     from fumehood.rpc.service import Service
+
 
 _RESCUE_SECONDS = 120.0
 _MOST_PROCESSES = 4096
@@ -268,12 +270,9 @@ class Session:
 
     def _description(self) -> Description:
         supervisor, managed = self._supervisor, self._managed
-        options = supervisor.network.options if supervisor else self._named().options
-        if managed:
-            options = managed.options
-        elif supervisor and self._options:
-            # Without what a supervisor adds for itself, such as the roots of mounts.
-            options = self._options
+        # Without what a supervisor adds for itself, such as the roots of mounts.
+        options = self._options if supervisor and not managed else self._named().options
+        assert options
         held = supervisor.protections if supervisor else None
         identity = supervisor.options.identity if supervisor else None
         recording = supervisor.guest.recording if supervisor else None
@@ -298,8 +297,7 @@ class Session:
         managed, options = self._named(), self._options
         assert options
         await fetch_secrets(options)
-        own = {name: getattr(options, name) for name in OWN}
-        await managed.start(Options(**own, asked=options.asked & OWN, owner=options.owner))
+        await managed.start(options.only(OWN, owner=options.owner))
         await self._equip()
         return self._description()
 
@@ -366,3 +364,52 @@ class Session:
 
     def _company(self) -> "list[Session]":
         return self._service.attached(self.policy.owner, self.name) if self.name else []
+
+
+class Stores:
+    """Answers them for one session."""
+
+    def __init__(self, manager: Manager, policy: SessionPolicy, callbacks: Callbacks) -> None:
+        self._manager = manager
+        self._policy = policy
+        self._callbacks = callbacks
+
+    async def _list(self, op: messages.ListSandboxes) -> list[messages.SandboxInfo]:
+        records = self._manager.list(self._policy.owner, op.labels, op.state)
+        return list(map(messages.info_of, records))
+
+    async def _sweep(self, op: messages.Sweep) -> int:
+        """Calls that come meanwhile are for the next sweep."""
+        resolve = self._callbacks.resolve
+        offers = {name: resolve("functions", it) for name, it in op.functions.items()}
+        calls = []
+        for managed in self._manager.live():
+            record, supervisor = managed.record, managed.supervisor
+            if (
+                supervisor
+                and record.owner == self._policy.owner
+                and matching([record], op.labels, None)
+            ):
+                calls += supervisor.functions.relay(offers)
+        if calls:
+            await asyncio.wait(calls)
+        return len(calls)
+
+    async def _list_snapshots(self, op: messages.ListSnapshots) -> list[dict[str, Any]]:
+        return [vars(snapshot) for snapshot in await self._snapshots().list()]
+
+    async def _delete_snapshot(self, op: messages.DeleteSnapshot) -> bool:
+        return await self._snapshots().delete(op.reference)
+
+    def _export_snapshot(self, op: messages.ExportSnapshot) -> AsyncGenerator[bytes, None]:
+        return self._snapshots().export_stream(op.reference)
+
+    async def _import_snapshot(self, op: messages.ImportSnapshot) -> dict[str, Any]:
+        store, expiry = self._snapshots(), self._policy.import_expiry
+        added = await self._policy.add_snapshot(
+            lambda most: store.import_stream(op.pieces, op.name, max_size=most, expiry=expiry)
+        )
+        return vars(added)
+
+    def _snapshots(self) -> SnapshotStore:
+        return SnapshotStore(self._manager.snapshot_store, self._policy.owner)

@@ -16,10 +16,10 @@ from fumehood.options import Options
 from fumehood.rpc import service as sessions
 from fumehood.rpc.peer import Room
 from fumehood.rpc.policy import MakeSnapshot, SessionPolicy
-from fumehood.rpc.websocket import LONGEST_MESSAGE, PATH, WebSocketTransport
+from fumehood.rpc.remote import LONGEST_MESSAGE, PATH, WebSocketTransport
 from fumehood.server import policy
+from fumehood.server.bodies import Refused
 from fumehood.server.gateway import SERVICE, TENANT, Gateway, Surface, hang_up
-from fumehood.server.refusals import Refused
 from fumehood.server.service import Service
 from fumehood.server.tenant import MAX_CALLS, Tenant
 from fumehood.snapshots import Snapshot
@@ -32,7 +32,6 @@ SILENCE_SECONDS = 30.0
 _SHOWN = set(policy.SETTABLE) - {"mounts", "trust"}
 _QUIET_SECONDS = 0.5  # For a last answer to go out, or a cell's next call to come.
 _CLOSE_SECONDS = 2.0
-_UNSET = Options()
 
 
 def mount(gateway: Gateway) -> None:
@@ -133,8 +132,7 @@ class KeySessionPolicy(SessionPolicy):
         return vetter.limits["timeout"] if seconds is None else vetter.timeout(seconds)
 
     def show(self, options: Options) -> Options:
-        shown = {name: getattr(options, name) for name in _SHOWN}
-        return Options(**shown, asked=options.asked & _SHOWN)
+        return options.only(_SHOWN)
 
     @asynccontextmanager
     async def admit(self, kind: type[Operation[Any]]) -> AsyncIterator[None]:
@@ -159,9 +157,7 @@ class KeySessionPolicy(SessionPolicy):
         self, manager: Manager, name: str, sent: Options, vetted: Options, **how: Any
     ) -> ManagedSandbox:
         """What the server has filled in is for a new sandbox. A stored one has its own."""
-        said = sent.asked | {
-            it for it in codec.NAMES if it != "disk" and getattr(sent, it) != getattr(_UNSET, it)
-        }
+        said = frozenset(sent.given()).intersection(codec.NAMES)
         own = Options(**{it: getattr(vetted, it) for it in said}, asked=said, owner=self.owner)
         if manager.get(self.owner, name):
             try:

@@ -10,10 +10,11 @@ from typing import Protocol
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from fumehood import long_json
 from fumehood.errors import RateLimited
-from fumehood.server import bodies, refusals
+from fumehood.server import bodies
+from fumehood.server.bodies import Refused
 from fumehood.server.metrics import Metrics
-from fumehood.server.refusals import Refused
 from fumehood.server.service import Service, log
 from fumehood.server.tenant import Tenant
 from fumehood.supervisor.core import Supervisor
@@ -39,6 +40,8 @@ _OUR_HEADERS = {
     "Content-Security-Policy": "default-src 'none'; frame-ancestors 'none'; sandbox",
 }
 
+_JSON = {"Content-Type": "application/json; charset=utf-8"}
+
 
 def key_in(request: web.Request) -> str | None:
     scheme, _, secret = request.headers.get("Authorization", "").strip().partition(" ")
@@ -60,7 +63,7 @@ class Surface:
     name: str
     routes: Iterable[web.AbstractRouteDef]
     authenticate: Callable[[web.Request], Tenant | None] = by_key
-    render: Callable[[web.Request, Refused], web.StreamResponse] = refusals.as_json
+    render: Callable[[web.Request, Refused], web.StreamResponse] = bodies.as_json
     is_visitor: bool = False
     """Whether its callers only hold a link, and so must not use up the key's own allowance."""
 
@@ -151,7 +154,7 @@ class Gateway:
     ) -> web.StreamResponse:
         if isinstance(error, web.HTTPException) and error.status < 400:
             return web.Response(status=error.status, headers=error.headers)
-        refused = refusals.refusal_for(error)
+        refused = bodies.refusal_for(error)
         if refused is None and not isinstance(error, ConnectionError):
             log.error("internal error", exc_info=error)
         if request.get(_BEGUN):
@@ -159,7 +162,7 @@ class Gateway:
             raise ConnectionResetError
         refused = refused or Refused(500, "internal", "fumehood failed; the server's log says how")
         response = surface.render(request, refused)
-        response.headers.update(refusals.headers_of(refused))
+        response.headers.update(bodies.headers_of(refused))
         if isinstance(error, web.HTTPMethodNotAllowed):
             response.headers["Allow"] = error.headers["Allow"]
         if self._service.draining:
@@ -218,3 +221,29 @@ def hang_up(request: web.Request) -> None:
     """Break the connection, which cancels its handler."""
     if request.transport:
         request.transport.abort()
+
+
+async def send(request: web.Request, document: object, status: int = 200) -> web.StreamResponse:
+    """`document` has a `long_json.Long` for all that may be large."""
+    parts = long_json.parts(document)
+    hold(request, sum(len(it) if isinstance(it, bytes) else it.size for it in parts))
+    pieces, start = long_json.pieces(parts), b""
+    for piece in pieces:
+        if len(start := start + piece) > LARGE:
+            break
+    else:
+        return web.Response(body=start, status=status, headers=_JSON)
+    response = web.StreamResponse(status=status, headers=_JSON)
+    await response.prepare(request)
+    await response.write(start)
+    await write(request, response, pieces)
+    return response
+
+
+async def write(
+    request: web.Request, response: web.StreamResponse, pieces: Iterable[bytes]
+) -> None:
+    """A write waits only for a slow reader, so a fast one would keep the loop to itself."""
+    for piece in pieces:
+        await response.write(piece)
+        await request[TENANT].turns.take(len(piece))

@@ -1,23 +1,45 @@
 """Turns what a client asks for into a sandbox's options, under its key.
 
+What a sandbox reaches is decided by `fumehood.firewall.policy`, for each connection.
+
 An option is closed to clients unless its declaration says otherwise.
 """
 
 import dataclasses
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 from fumehood.backends.isolation import STRENGTHS
 from fumehood.errors import ConfigError, PolicyDenied
 from fumehood.firewall import policy as firewall
+from fumehood.firewall.policy import WEB_PORTS
 from fumehood.firewall.presets import expand
-from fumehood.options import Options, network, presets, values
+from fumehood.options import (
+    Options,
+    images,
+    network,
+    network_hosts,
+    network_rules,
+    parse_option,
+    presets,
+    values,
+)
 from fumehood.options.network_credentials import Credential
+from fumehood.options.network_rules import ANY, Rule
 from fumehood.options.table import DECLARED, PROFILES, find_option, select
 from fumehood.options.tokens import Tokens
-from fumehood.server import grants, rules
 from fumehood.server.keys import OWN, Key
+
+GRANTED = select(lambda it: it.key == "grant")
+CREDENTIALS = "credentials"
+"""Not a client's own, which need no grant: those that the server was started with."""
+
+_WHOLE = (*select(lambda it: it.key == "grant" and it.metavar == ""), CREDENTIALS)
+_PATTERNED = ("image", "packages", "preload")
+_UNSET = Options()
 
 LIMITS = {name: it.most for name, it in DECLARED.items() if it.key == "limit"}
 """The most that a client may ask for, where neither its key nor the server's options say."""
@@ -26,7 +48,100 @@ SETTABLE = select(lambda it: it.key not in ("closed", "ignored"))
 
 _IGNORED = select(lambda it: it.key == "ignored")
 _MOST_LABELS = 16 << 10
-_UNSET = Options()
+
+
+def fits(text: str, ceiling: Collection[str]) -> bool:
+    """Both are as `network_rules.spell` gives them."""
+    if text in ceiling or text.startswith("@"):
+        return text in ceiling or ANY in ceiling
+    rule = network_rules.parse(text)
+    above = [network_rules.parse(it) for it in ceiling if not it.startswith("@")]
+    ports = [port for it in above if _holds_host(it, rule) for port in _ports(it)]
+    return ANY in ports or set(_ports(rule)) <= set(ports)
+
+
+def _holds_host(above: Rule, rule: Rule) -> bool:
+    if above.host == rule.host:
+        return True
+    if rule.range is None:
+        if above.host == ANY:
+            return rule.host != "localhost"
+        return above.host.startswith("*.") and rule.host.endswith(above.host[1:])
+    closed = network_hosts.closed_block(rule.range.network_address)
+    widest = closed[0].prefixlen if closed and rule.range.prefixlen >= closed[0].prefixlen else 0
+    if above.range is None:
+        return above.host == ANY and not widest
+    holds = rule.range[0] in above.range and rule.range[-1] in above.range
+    return holds and above.range.prefixlen >= widest
+
+
+def _ports(rule: Rule) -> tuple[int | str, ...]:
+    if rule.port is None:
+        return (ANY,) if rule.host == ANY else WEB_PORTS
+    return (rule.port,)
+
+
+def parse(text: str) -> list[str]:
+    """The grants in `text`, each in its one spelling."""
+    name, has_value, value = text.strip().partition("=")
+    name, known = name.strip().lower().replace("-", "_"), (*GRANTED, CREDENTIALS)
+    name = {"mount": "mounts", "capability": "capabilities", "syscall": "syscalls"}.get(name, name)
+    if name not in known:
+        remedy = values.suggestion(name, known) or f"the grants are {', '.join(known)}"
+        raise ConfigError(f"there is no grant named {values.quoted(name)}; {remedy}")
+    if not has_value:
+        return [name]
+    if name in _WHOLE:
+        raise ConfigError(f"the grant {name} takes no value; give its name alone")
+    if name in _PATTERNED and "*" in value:
+        return [f"{name}={value.strip()}"]
+    if not (found := _items(name, parse_option(name, value))):
+        raise ConfigError(f"the grant {name}= has no value; give one, or the name alone for any")
+    return [f"{name}={item}" for item in found]
+
+
+def missing(name: str, value: Any, grants: Iterable[str], defaults: Options) -> list[str]:
+    """The parts of a parsed option that neither a grant nor the server's own options hold."""
+    if value == getattr(defaults, name) or (name in _WHOLE and value == getattr(_UNSET, name)):
+        return []
+    held = _items(name, getattr(defaults, name))
+    for grant in grants:
+        if grant == name:
+            return []
+        if grant.startswith(f"{name}="):
+            held.append(grant.partition("=")[2])
+    return [item for item in _items(name, value) if not any(_holds(name, it, item) for it in held)]
+
+
+def exact_images(named: Iterable[str]) -> tuple[str, ...]:
+    """For `Options.granted_images`: these very images, and no other tag of theirs."""
+    found = []
+    for image in named:
+        if images.is_archive(image) or images.is_digest(image):
+            found.append(image)
+            continue
+        with suppress(ValueError):  # The back end says what is wrong with it.
+            registry, repository, tag, digest = images.reference(image)
+            found.append(digest or f"{registry}/{repository}:{tag or 'latest'}")
+    return tuple(found)
+
+
+def _items(name: str, value: Any) -> list[str]:
+    if name == "mounts":
+        return [f"{mount.source}:{'rw' if mount.writable else 'ro'}" for mount in value]
+    if isinstance(value, Mapping):
+        return [f"{host}={address}" for host, address in value.items()]
+    return list(value) if isinstance(value, tuple) else [] if value is None else [str(value)]
+
+
+def _holds(name: str, held: str, item: str) -> bool:
+    if name == "mounts":
+        # The very path, and none below it: a sandbox that can write there could plant a link.
+        return held in (item, item.removesuffix(":ro") + ":rw" if item.endswith(":ro") else item)
+    if name in _PATTERNED and "*" in held:
+        # A star stands for no slash, so it cannot lead to a file, a URL or another registry.
+        return bool(re.fullmatch(r"[\w.=<>~+-]*".join(map(re.escape, held.split("*"))), item))
+    return held == item
 
 
 class Policy:
@@ -39,7 +154,7 @@ class Policy:
             defaults, credentials=(), hooks=(), asked=defaults.asked - {"credentials", "hooks"}
         )
         self._hooks = defaults.hooks
-        trusted = key.id == OWN or grants.CREDENTIALS in key.grants
+        trusted = key.id == OWN or CREDENTIALS in key.grants
         self._servers_credentials = defaults.credentials
         self._credentials = defaults.credentials if trusted else ()
         self.ceiling = (
@@ -78,7 +193,7 @@ class Policy:
         for name in ("env", "labels"):
             chosen[name] = {**getattr(base, name), **chosen.get(name, {})}
         chosen["deny"] = self._denied(chosen.get("deny", ()))
-        chosen.setdefault("allow", tuple(it for it in base.allow if rules.fits(it, self.ceiling)))
+        chosen.setdefault("allow", tuple(it for it in base.allow if fits(it, self.ceiling)))
         chosen["isolation"] = max(
             base.isolation, chosen.get("isolation", base.isolation), key=STRENGTHS.index
         )
@@ -121,10 +236,10 @@ class Policy:
     def enforce(self, options: Options) -> Options:
         """For each start. The key, or the server's options, may have changed since it was made."""
         key, defaults = self._key, self._defaults
-        for name in grants.GRANTED if key.former_grants else ():
+        for name in GRANTED if key.former_grants else ():
             value = getattr(options, name)
-            lacking = grants.missing(name, value, key.grants, defaults)
-            if set(lacking) - set(grants.missing(name, value, key.former_grants, defaults)):
+            lacking = missing(name, value, key.grants, defaults)
+            if set(lacking) - set(missing(name, value, key.former_grants, defaults)):
                 raise _needs_grant(name)
         return dataclasses.replace(
             self._under_limits(options),
@@ -166,10 +281,10 @@ class Policy:
                 most = self._capped(name, value)
                 shown = values.format_size(int(most)) if DECLARED[name].is_size else f"{most:g}"
                 raise PolicyDenied(f"this key's `{name}` is at most {shown}; ask for no more")
-            if name in grants.GRANTED and grants.missing(name, value, self._key.grants, base):
+            if name in GRANTED and missing(name, value, self._key.grants, base):
                 raise _needs_grant(name)
         for rule in chosen.get("allow", ()):
-            if not rules.fits(rule, self.ceiling):
+            if not fits(rule, self.ceiling):
                 held = values.quoted(", ".join(self.ceiling)) if self.ceiling else "no network"
                 raise PolicyDenied(
                     f"the rule {values.quoted(rule)} is beyond this key, which has {held}; the"
@@ -189,8 +304,8 @@ class Policy:
     def _granted_images(self, image: str | None) -> tuple[str, ...]:
         """Only an image that the operator has named may come from the host's engine or files."""
         named = [grant for grant in self._key.grants if grant != "image"]
-        if image and not grants.missing("image", image, named, self._defaults):
-            return grants.exact_images([image]) or self._defaults.granted_images
+        if image and not missing("image", image, named, self._defaults):
+            return exact_images([image]) or self._defaults.granted_images
         return self._defaults.granted_images
 
     def _denied(self, own: tuple[str, ...]) -> tuple[str, ...]:

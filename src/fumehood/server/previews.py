@@ -14,9 +14,9 @@ from multidict import CIMultiDict
 from fumehood.errors import ConfigError
 from fumehood.manager import ManagedSandbox
 from fumehood.server import proxy
+from fumehood.server.bodies import Refused
 from fumehood.server.e2b import terms
 from fumehood.server.gateway import SERVICE, TENANT, Surface, hang_up
-from fumehood.server.refusals import Refused
 from fumehood.server.tenant import Tenant
 from fumehood.supervisor.ports import MOST_PORTS
 

@@ -19,7 +19,7 @@ from fumehood.errors import FumehoodError, RateLimited
 from fumehood.firewall.pipes import ChannelPipe, SocketPipe, splice
 from fumehood.ops.sandbox import Connect
 from fumehood.server import bodies
-from fumehood.server.refusals import Refused
+from fumehood.server.bodies import Refused
 from fumehood.supervisor.core import Supervisor
 
 MAX_OPEN = 128

@@ -12,10 +12,9 @@ from fumehood.errors import AuditError, ConfigError, PolicyDenied, RateLimited
 from fumehood.manager import ManagedSandbox, Manager
 from fumehood.options import Options
 from fumehood.options.rate_limiter import Permit, RateLimiter
-from fumehood.server.bodies import Budget
+from fumehood.server.bodies import Budget, Full, Refused
 from fumehood.server.keys import OWN, Key, Keys, KeyStore, digest
 from fumehood.server.policy import Policy
-from fumehood.server.refusals import Full, Refused
 from fumehood.server.site import Site
 from fumehood.server.tenant import NAME_LABEL, Tenant
 from fumehood.store import Record

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from aiohttp import web
 
 from fumehood.options.network_hosts import address_of, canonical_host, split_authority
-from fumehood.server.refusals import Refused
+from fumehood.server.bodies import Refused
 
 _PREVIEW = re.compile(r"([1-9][0-9]{0,4})-([a-z0-9]{1,56})")
 

@@ -9,15 +9,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from fumehood.client.asynchronous import AsyncSandbox
+from fumehood.client.handle import Handle
 from fumehood.errors import ConfigError, RateLimited, SandboxPaused
 from fumehood.firewall.turns import Turns
 from fumehood.manager import ManagedSandbox
 from fumehood.ops.sandbox import UpdateNetwork
 from fumehood.options import Options
 from fumehood.options.values import format_size, quoted
+from fumehood.server.bodies import Refused
 from fumehood.server.keys import OWN, Key
 from fumehood.server.policy import Policy
-from fumehood.server.refusals import Refused
 from fumehood.snapshots import Snapshot, SnapshotStore
 from fumehood.store import Record
 from fumehood.supervisor.core import Supervisor
@@ -140,7 +141,8 @@ class Tenant:
 
     def sandbox(self, managed: ManagedSandbox) -> AsyncSandbox:
         """A handle for one request. Change its network with `update_network`, which vets."""
-        return AsyncSandbox._around(self.supervisor(managed))
+        supervisor = self.supervisor(managed)
+        return Handle.around(supervisor, self.entrance(supervisor)).as_a(AsyncSandbox)
 
     async def update_network(self, supervisor: Supervisor, given: Mapping[str, Any]) -> None:
         changes = self.policy.vet_network(given, supervisor.network.options)
@@ -162,10 +164,10 @@ class Tenant:
         return await Supervisor.start(self._service.prepare(options))
 
     @asynccontextmanager
-    async def fresh(self, options: Options) -> AsyncIterator[AsyncSandbox]:
+    async def fresh(self, options: Options) -> AsyncIterator[Handle]:
         supervisor = await self.start_unnamed(options)
         try:
-            yield AsyncSandbox._around(supervisor)
+            yield Handle.around(supervisor)
         finally:
             await supervisor.close(hurry=True)
 

@@ -15,7 +15,7 @@ from typing import ParamSpec, Self, TypeVar
 from fumehood import durable, home
 from fumehood.backends import registry
 from fumehood.errors import ConfigError, FumehoodError
-from fumehood.options import Options
+from fumehood.options import Options, values
 from fumehood.options import snapshots as names
 from fumehood.options.values import quoted
 from fumehood.snapshots import archive
@@ -239,10 +239,8 @@ def _root(folder: StrPath | None) -> Path:
 
 
 def _parsed(value: object, parse: Callable[[object], str] = names.reference) -> str:
-    try:
+    with values.called("a snapshot's name"):
         return parse(value)
-    except ValueError as error:
-        raise ConfigError(f"a snapshot's name {error}") from None
 
 
 def _path(value: StrPath) -> Path:

@@ -45,7 +45,7 @@ async def admit(
     return supervisor
 
 
-def recorder_for(options: Options, *, traced: bool) -> "Recorder | None":
+def recorder_for(options: Options, *, traced: bool = False) -> "Recorder | None":
     if not (options.audit or options.hooks or traced):
         return None
     from fumehood.audit.recorder import Recorder

@@ -216,7 +216,7 @@ class Supervisor:
                     await supervisor.network.installing.preload(preload)
             await supervisor.network.start()
             if options.tokens:
-                from fumehood.supervisor.tokens import token_functions
+                from fumehood.supervisor.functions import token_functions
 
                 built_in = token_functions(options.tokens, options.identity)
                 await supervisor.functions.provide(built_in)
@@ -227,9 +227,9 @@ class Supervisor:
                 supervisor.review = Review(supervisor, options, baseline)
                 await supervisor.review.copy_in()
             if (disk := supervisor.protections.get("disk")) and disk.waived:
-                from fumehood.supervisor import runaway
+                from fumehood.supervisor import expiry
 
-                runaway.watch(supervisor.guest, options.disk)
+                expiry.watch(supervisor.guest, options.disk)
         except BaseException:
             await supervisor.close()
             raise

@@ -1,14 +1,26 @@
-"""`idle_timeout` and `lifetime`.
+"""Ends a sandbox that has idled or lived too long, and stops one that writes without end.
 
 A sandbox is in use while the host has a channel open to it: a command, a cell, a file call, or a
 connection to a published port. What the code itself asks for does not count, so it cannot keep
 itself alive.
+
+It rests on the guest's own count, so it is no protection, and `protections` does not claim it.
 """
 
+import asyncio
+from contextlib import suppress
+
 from fumehood.backends.base import Ending
+from fumehood.errors import FumehoodError
 from fumehood.options import Options
 from fumehood.supervisor.clock import Timer
 from fumehood.supervisor.guest_connection import GuestConnection
+
+_BUSY_SECONDS = 1.0
+_IDLE_SECONDS = 30.0
+_COUNT_SECONDS = 3600.0
+_SHARE_OF_TIME = 0.1
+_SLACK = 1 << 20
 
 
 class Expiry:
@@ -50,3 +62,31 @@ class Expiry:
         else:
             ending = Ending(f"it was idle for {self._idle_timeout:g} s", "idle_timeout")
             self._guest.wind_down(ending)
+
+
+def watch(guest: GuestConnection, disk: int) -> None:
+    guest.after_end(guest.loop.create_task(_watch(guest, disk)).cancel)
+
+
+async def _watch(guest: GuestConnection, disk: int) -> None:
+    most, counted, rest = disk, guest.loop.time(), _BUSY_SECONDS
+    while True:
+        await asyncio.sleep(rest)
+        began, rest = guest.loop.time(), _BUSY_SECONDS
+        if guest.idle_for() > began - counted < _IDLE_SECONDS:
+            continue
+        with suppress(FumehoodError, OSError), guest.unnoticed():
+            used = await _count(guest)
+            if used > most:
+                await guest.call("processes.stop_all", limit="disk")
+                used = await _count(guest)
+            # Past the limit, a command that adds little may still clean up.
+            most = used + _SLACK if used > disk else disk
+        counted = guest.loop.time()
+        rest = max(rest, (counted - began) / _SHARE_OF_TIME)
+
+
+async def _count(guest: GuestConnection) -> int:
+    with guest.channel("stats.report", disk=True) as channel:
+        used = (await guest.reply(channel, seconds=_COUNT_SECONDS)).get("disk")
+    return used if type(used) is int else 0

@@ -15,8 +15,9 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from fumehood.errors import ConfigError, FunctionError
+from fumehood.errors import ConfigError, FunctionError, PolicyDenied
 from fumehood.firewall.pipes import ChannelPipe
+from fumehood.options.tokens import Tokens, sign, verify_token
 from fumehood.supervisor.guest_connection import GuestConnection
 from fumehood.tasks import Tasks
 from fumehood.wire.channels import Channel
@@ -278,3 +279,24 @@ def _source(name: str) -> str:
     package = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
     with open(os.path.join(package, "guest", "drivers", name), encoding="utf-8") as file:
         return file.read()
+
+
+def token_functions(settings: Tokens, identity: tuple[str, str] | None) -> dict[str, Invoke]:
+    sandbox_id, name = identity or (os.urandom(16).hex(), None)
+
+    async def sandbox_token(call: Call) -> str:
+        if call.args or call.kwargs:
+            raise FunctionError("sandbox_token takes no arguments: the owner sets what it says")
+        return sign(settings, sandbox_id, name)
+
+    async def check_sandbox_token(call: Call) -> object:
+        keywords = call.kwargs or {}
+        given = [*call.args, *keywords.values()]
+        if len(given) != 1 or keywords.keys() - {"token"}:
+            raise FunctionError("check_sandbox_token takes one argument, the token")
+        try:
+            return verify_token(given[0], secret=settings._secret, audience=settings.audience)
+        except PolicyDenied as error:
+            raise FunctionError(str(error)) from None
+
+    return {"sandbox_token": sandbox_token, "check_sandbox_token": check_sandbox_token}

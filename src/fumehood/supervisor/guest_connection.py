@@ -217,9 +217,19 @@ class GuestConnection:
         with self.channel(op, **arguments) as channel:
             return await self.reply(channel)
 
-    async def reply(self, channel: Channel, path: str | None = None) -> dict[str, Any]:
+    async def send(self, op: str, data: bytes, **arguments: object) -> dict[str, Any]:
+        """Make a request that carries `data`, and return the guest's reply."""
+        with self.channel(op, **arguments) as channel:
+            with suppress(ChannelClosed), self.patience():
+                await channel.send(data)
+            channel.end()
+            return await self.reply(channel)
+
+    async def reply(
+        self, channel: Channel, path: str | None = None, seconds: float | None = None
+    ) -> dict[str, Any]:
         """Wait for the guest to close `channel`. An error becomes an exception about `path`."""
-        with self.patience():
+        with self.patience(seconds):
             while await channel.receive():
                 pass
         if channel.reply is None:

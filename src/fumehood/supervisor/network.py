@@ -4,7 +4,6 @@ import asyncio
 import dataclasses
 import re
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +12,7 @@ from fumehood.errors import ConfigError
 from fumehood.options import Options
 from fumehood.protections import Protection
 from fumehood.supervisor.guest_connection import GuestConnection
-from fumehood.wire.channels import Channel, ChannelClosed
+from fumehood.wire.channels import Channel
 
 if TYPE_CHECKING:
     from fumehood.firewall.gate import Ask, Gate
@@ -151,14 +150,10 @@ class Network:
     async def _configure(
         self, loopback: list[tuple[str, int]], certificates: bytes
     ) -> dict[str, Any]:
-        with self._guest.channel("network.configure", loopback=loopback) as channel:
-            with suppress(ChannelClosed), self._guest.patience():
-                await channel.send(certificates)
-            channel.end()
-            try:
-                return await self._guest.reply(channel)
-            except OSError as error:
-                raise ConfigError(
-                    "the network's rules are in force, but the sandbox could not store its"
-                    f" certificates ({error.strerror}); make room in its home, or raise `disk`"
-                ) from None
+        try:
+            return await self._guest.send("network.configure", certificates, loopback=loopback)
+        except OSError as error:
+            raise ConfigError(
+                "the network's rules are in force, but the sandbox could not store its"
+                f" certificates ({error.strerror}); make room in its home, or raise `disk`"
+            ) from None

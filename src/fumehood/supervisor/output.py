@@ -1,11 +1,29 @@
-"""A process's output, held in bounded memory and read by offset."""
+"""A process's output, held in bounded memory and read by offset.
+
+A client may keep thousands of commands, each with all that it was given and all that it said.
+"""
 
 import asyncio
+import gc
+import time
+from collections import Counter
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from fumehood.supervisor.holdings import Holding
+from fumehood.errors import RateLimited
+from fumehood.options.values import format_size
+
+MOST = 1 << 30
+
+UNREAD_RATE = 8 << 20
+"""Bytes a second that are taken from a key's commands only to be thrown away."""
+
+_SMALLEST_PIECE = 16 << 10  # A smaller one costs as much.
+_COLLECT_SECONDS = 5.0
+
+_held: Counter[str] = Counter()
+_throttled_until: dict[str, float] = {}
+_collected = float("-inf")
+
 
 _TAIL = 1 << 20
 _READ_SIZE = 1 << 18
@@ -14,6 +32,42 @@ _ALWAYS_KEPT = 1 << 16
 _IN_FLIGHT = 4 << 20
 # `spawn` returns before its caller can start to read. Lose nothing in that gap.
 _READER_GRACE_SECONDS = 1.0
+
+
+class Holding:
+    """One command's part. It is given back when nothing refers to the command any more."""
+
+    def __init__(self, owner: str, size: int) -> None:
+        self._owner = owner
+        self._size = 0
+        if not self.has_room(size):
+            raise RateLimited(
+                f"this key's commands hold {format_size(MOST)} of input and output on the server;"
+                " end some, and let go of those that have ended",
+                _COLLECT_SECONDS,
+            )
+        self.add(size)
+
+    def has_room(self, size: int) -> bool:
+        global _collected
+        if _held[self._owner] + size > MOST and time.monotonic() > _collected + _COLLECT_SECONDS:
+            gc.collect()  # A command that failed may be held only by its traceback.
+            _collected = time.monotonic()
+        return _held[self._owner] + size <= MOST
+
+    def add(self, size: int) -> None:
+        self._size += size
+        _held[self._owner] += size
+
+    def delay(self, size: int) -> float:
+        """The seconds to wait before taking output that no one reads."""
+        now = time.monotonic()
+        due = max(_throttled_until.get(self._owner, now), now)
+        _throttled_until[self._owner] = due + max(size, _SMALLEST_PIECE) / UNREAD_RATE
+        return due - now
+
+    def __del__(self) -> None:
+        _held[self._owner] -= self._size
 
 
 class _Log:

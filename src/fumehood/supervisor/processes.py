@@ -18,7 +18,7 @@ from fumehood.result import Result
 from fumehood.supervisor import outcome
 from fumehood.supervisor.clock import Timer
 from fumehood.supervisor.guest_connection import GuestConnection
-from fumehood.supervisor.output import Output
+from fumehood.supervisor.output import Holding, Output
 from fumehood.wire import frames
 from fumehood.wire.channels import ChannelClosed
 
@@ -51,8 +51,6 @@ class Running:
         self.started = asyncio.Event()
         holding = None
         if options.owner:
-            from fumehood.supervisor.holdings import Holding
-
             holding = Holding(options.owner, launch.size())
         self.output = Output(options.max_output, followable=followable, holding=holding)
         self._guest = guest

@@ -97,7 +97,7 @@ class BaseReview(ABC):
     @abstractmethod
     def _load(self) -> Baseline: ...
     @abstractmethod
-    def _recorder(self) -> "Recorder | None": ...
+    def recorder(self) -> "Recorder | None": ...
     def _changing(self) -> AbstractContextManager[Baseline]:
         return nullcontext(self._load())
 
@@ -321,7 +321,7 @@ class BaseReview(ABC):
             if not same(self._in_diffs.get(edit.path, edit.new), edit.new)
         ]:
             raise conflict(unseen, "changed in the sandbox after diff()", "read diff() again")
-        recorder = self._recorder()
+        recorder = self.recorder()
         with self._changing() as baseline:
             if journal := (recorder.apply if recorder else apply)(chosen):
                 self._journals.append((journal, changes if changes is self._reviewed else None))
@@ -333,7 +333,7 @@ class BaseReview(ABC):
     def _take_back(self) -> list[Change]:
         from fumehood.workspace.apply import undo
 
-        recorder = self._recorder()
+        recorder = self.recorder()
         with self._changing() as baseline:
             # One may have expired, or been taken back by the command.
             baseline.journals = [it for it in baseline.journals if store.journals.path(it).exists()]
@@ -365,7 +365,7 @@ class Review(BaseReview):
     def _load(self) -> Baseline:
         return self._baseline
 
-    def _recorder(self) -> "Recorder | None":
+    def recorder(self) -> "Recorder | None":
         return self._guest.recording.recorder if self._guest.recording else None
 
     def _patience(self) -> AbstractContextManager[None]:

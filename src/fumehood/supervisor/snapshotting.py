@@ -206,9 +206,7 @@ async def _fill(supervisor: "Supervisor", session: Session, snapshot: Row) -> li
                             await channel.send(page)
         channel.end()
         try:
-            with guest.patience(_SECONDS):
-                await channel.receive()
-            reply = await guest.reply(channel)
+            reply = await guest.reply(channel, seconds=_SECONDS)
         except OSError as error:
             if error.errno == errno.ENOSPC:
                 if (disk := guest.boundary.disk) and disk.host_is_fuller:

@@ -65,10 +65,8 @@ class ToolPolicy:
 
 
 def parse_field(name: str, value: object, called: str) -> Any:
-    try:
+    with values.called(called):
         return _PARSERS[name](value)
-    except ValueError as error:
-        raise ConfigError(f"{called} {error}") from None
 
 
 def languages(policy: ToolPolicy) -> list[str]:

@@ -9,7 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from fumehood import AsyncSandbox, ConfigError, FumehoodError, Sandbox, SandboxGone
 from fumehood.client import background
+from fumehood.client.handle import BaseSandbox, Handle
 from fumehood.options import Options
+from fumehood.supervisor.admission import recorder_for
+from fumehood.supervisor.core import Supervisor
 from fumehood.tools.catalogue import Facts
 from fumehood.tools.context import ToolContext
 from fumehood.tools.pace import finish
@@ -35,7 +38,7 @@ class Source(ABC):
     @abstractmethod
     async def arun(self, work: Work) -> Reply: ...
 
-    def current(self) -> AsyncSandbox | None:
+    def current(self) -> BaseSandbox | None:
         """The sandbox that the next call would use, if there is one already."""
         return None
 
@@ -54,8 +57,8 @@ class GivenBlocking(Source):
         self._tool_context = ToolContext(box, policy)
         self._box = box
 
-    def current(self) -> AsyncSandbox:
-        return self._box._async
+    def current(self) -> Sandbox:
+        return self._box
 
     def facts(self) -> Facts:
         return facts_of(self._tool_context.box)
@@ -114,18 +117,18 @@ class Fresh(Source):
         return Facts(self._options, lasting=False)
 
     def run(self, work: Work) -> Reply:
-        box = background.call(AsyncSandbox._from_options(self._options).start())
+        handle = background.call(Handle(self._options).start())
         try:
-            return finish(work(ToolContext(Sandbox._wrapping(box), self._policy)))
+            return finish(work(ToolContext(handle.as_a(Sandbox), self._policy)))
         finally:
-            background.call(box._held().close(hurry=True))
+            background.call(handle.held().close(hurry=True))
 
     async def arun(self, work: Work) -> Reply:
-        box = await AsyncSandbox._from_options(self._options).start()
+        handle = await Handle(self._options).start()
         try:
-            return await work(ToolContext(box, self._policy))
+            return await work(ToolContext(handle.as_a(AsyncSandbox), self._policy))
         finally:
-            await box._held().close(hurry=True)
+            await handle.held().close(hurry=True)
 
 
 async def on_live(
@@ -144,14 +147,10 @@ async def on_live(
 def recorder_of(source: Source) -> "Recorder | None":
     """The way to the audit log and the hooks, even before there is a sandbox."""
     box = source.current()
-    if box and box._supervisor and not box._proxy:
-        recording = box._supervisor.guest.recording
+    if box and isinstance(supervisor := Handle.of(box).supervisor, Supervisor):
+        recording = supervisor.guest.recording
         return recording.recorder if recording else None
-    if (options := source.facts().options).audit or options.hooks:
-        from fumehood.audit.recorder import Recorder
-
-        return Recorder(options)
-    return None
+    return recorder_for(source.facts().options)
 
 
 def facts_of(box: Sandbox | AsyncSandbox) -> Facts:

@@ -6,13 +6,14 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from fumehood import AsyncSandbox, Sandbox, Script
+from fumehood import Sandbox, Script
 from fumehood.backends import registry
 from fumehood.backends.base import container_options
 from fumehood.backends.docker import EngineReport, engine_report
 from fumehood.cli.doctor import probes
 from fumehood.client import endpoints
 from fumehood.client.background import call
+from fumehood.client.handle import Handle
 from fumehood.errors import FumehoodError, ProtectionWarning
 from fumehood.options import Options
 from fumehood.protections import Protection
@@ -96,7 +97,7 @@ def examine(name: str, options: Options, canaries: probes.Canaries) -> Report:
     asked = options.asked - {*limits, "profile"}
     options = dataclasses.replace(options, **limits, spares=0, asked=asked)
     options = dataclasses.replace(options, rate_limiter=None, audit=None, hooks=())
-    box = Sandbox._wrapping(AsyncSandbox._from_options(options))
+    box = Handle(options).as_a(Sandbox)
 
     def run(code: str, timeout: float) -> Result:
         return box.exec(Script(code), timeout=timeout)

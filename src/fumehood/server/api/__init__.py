@@ -1,35 +1,24 @@
 """The JSON API, under /v1, and its OpenAPI document."""
 
+from functools import partial
 from typing import Any
 
 from aiohttp import web
 
-from fumehood.server.api import account, changes, files, ports, routes, running, sandboxes, schemas
+from fumehood.server.api import account, changes, routes, running, sandboxes, schemas
 from fumehood.server.api.routes import Declared
 from fumehood.server.gateway import Surface, public
 from fumehood.supervisor.entrance import offered
 
 __all__ = ["SURFACES", "account", "changes", "document", "files", "ports", "running", "sandboxes"]
 
+_public = partial(Declared, "GET", security=[{}])
 _PUBLIC = (
-    Declared(
-        "GET",
-        "/v1/openapi.json",
-        "getOpenApi",
-        "This document.",
-        reply={"type": "object"},
-        security=[{}],
+    _public("/v1/openapi.json", "getOpenApi", "This document.", reply={"type": "object"}),
+    _public(
+        "/healthz", "getHealth", "Whether it takes requests.", reply=schemas.answer(status=str)
     ),
-    Declared(
-        "GET",
-        "/healthz",
-        "getHealth",
-        "Whether it takes requests.",
-        reply=schemas.answer(status=str),
-        security=[{}],
-    ),
-    Declared(
-        "GET",
+    _public(
         "/metrics",
         "getMetrics",
         "Prometheus metrics. With a key, that key's too.",

@@ -7,14 +7,11 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from aiohttp import web
-
 from fumehood.audit import chain
 from fumehood.server.api import schemas
-from fumehood.server.api.routes import query_of, route
+from fumehood.server.api.routes import route
 from fumehood.server.api.schemas import answer, array, count, of
-from fumehood.server.gateway import TENANT
-from fumehood.server.tenant import BY_ID, NAME_LABEL
+from fumehood.server.tenant import BY_ID, NAME_LABEL, Tenant
 
 _QUOTAS = ("max_running", "max_sandboxes", "max_snapshots", "max_snapshot_space", "rate", "burst")
 WINDOW = 16 << 20
@@ -33,21 +30,18 @@ WINDOW = 16 << 20
         usage=dict[str, int],
     ),
 )
-async def describe(request: web.Request) -> web.Response:
+async def describe(tenant: Tenant) -> object:
     """What this key may do, and what it uses."""
-    tenant = request[TENANT]
     key, policy = tenant.key, tenant.policy
-    return web.json_response(
-        {
-            "name": key.name,
-            "allow": policy.ceiling,
-            "deny": key.deny,
-            "grants": key.grants,
-            "limits": policy.limits,
-            "quotas": {name: getattr(key, name) for name in _QUOTAS},
-            "usage": await tenant.usage(),
-        }
-    )
+    return {
+        "name": key.name,
+        "allow": policy.ceiling,
+        "deny": key.deny,
+        "grants": key.grants,
+        "limits": policy.limits,
+        "quotas": {name: getattr(key, name) for name in _QUOTAS},
+        "usage": await tenant.usage(),
+    }
 
 
 @route(
@@ -61,15 +55,11 @@ async def describe(request: web.Request) -> web.Response:
     },
     reply=answer(records=array(answer(seq=int, type=str, time=str))),
 )
-async def audit(request: web.Request) -> web.Response:
+async def audit(tenant: Tenant, sandbox: str | None, before: int, limit: int) -> object:
     """The key's latest audit records, oldest first."""
-    tenant = request[TENANT]
-    limit = query_of(request, "limit")
-    before = query_of(request, "before")
-    name = query_of(request, "sandbox")
-    subject = None if name is None else Subject(name)
-    if name and name.startswith(BY_ID):  # All who had its name before had gone when it was made.
-        managed = tenant.get(name)
+    subject = None if sandbox is None else Subject(sandbox)
+    if sandbox and sandbox.startswith(BY_ID):  # All who had its name had gone when it was made.
+        managed = tenant.get(sandbox)
         recording = managed.supervisor and managed.supervisor.guest.recording
         running_as = recording.recorder.sandbox if recording else None
         subject = Subject(managed.record.name, managed.record.created, running_as)
@@ -77,7 +67,7 @@ async def audit(request: web.Request) -> web.Response:
         found = await asyncio.to_thread(
             latest, tenant.audit_path, tenant.owner, subject, before, limit
         )
-    return web.json_response({"records": found})
+    return {"records": found}
 
 
 class Subject(NamedTuple):

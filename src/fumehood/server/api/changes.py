@@ -14,18 +14,14 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from aiohttp import web
-
 from fumehood.errors import ConfigError, FumehoodError, RateLimited
 from fumehood.long_json import Text
 from fumehood.manager import ManagedSandbox
-from fumehood.server import answers
-from fumehood.server.api import shapes
-from fumehood.server.api.routes import BOX, body_of, route
+from fumehood.server.api.routes import BOX, route
 from fumehood.server.api.schemas import answer, array, given, of, ref
-from fumehood.server.gateway import TENANT
 from fumehood.server.tenant import Tenant
 from fumehood.snapshots.database import Database, Row
+from fumehood.tasks import Tasks
 from fumehood.wire import listing
 from fumehood.workspace import names, risky
 from fumehood.workspace.changes import Edit
@@ -36,6 +32,8 @@ from fumehood.workspace.patterns import Patterns
 _MOST_PATTERNS = 32
 _LONGEST_PATTERN = 256
 _under_way: WeakKeyDictionary[Tenant, asyncio.Task[Any]] = WeakKeyDictionary()
+
+_diffs = Tasks()
 MAX_CHANGES = 1000
 MAX_FILE = 1 << 20
 """The largest whose lines are compared."""
@@ -59,10 +57,8 @@ _NAMELESS = (listing.DATA, listing.DIGEST)
     ),
     reply=answer(changes=array(ref("Change"), "The first 1,000."), total=int),
 )
-async def diff(request: web.Request) -> web.StreamResponse:
+async def diff(tenant: Tenant, managed: ManagedSandbox, body: dict[str, Any]) -> object:
     """Compare its workspace with a snapshot's, or with an empty one."""
-    tenant, managed = request[TENANT], shapes.managed_of(request)
-    body = await body_of(request)
     exclude = body.get("exclude", [])
     if len(exclude) > _MOST_PATTERNS or not all(
         isinstance(it, str) and len(it) <= _LONGEST_PATTERN for it in exclude
@@ -76,15 +72,10 @@ async def diff(request: web.Request) -> web.StreamResponse:
     if tenant in _under_way:
         raise RateLimited("this key has a diff under way; wait for it")
 
-    def ended(task: asyncio.Task[Any]) -> None:
-        del _under_way[tenant]
-        if not task.cancelled():
-            task.exception()
-
-    _under_way[tenant] = task = asyncio.create_task(_compare(tenant, managed, before, exclude))
-    task.add_done_callback(ended)
+    _under_way[tenant] = task = _diffs.start_for_caller(_compare(tenant, managed, before, exclude))
+    task.add_done_callback(lambda _: _under_way.pop(tenant))
     # It goes on if the client leaves, or nothing would delete that snapshot.
-    return await answers.send(request, await asyncio.shield(task))
+    return await asyncio.shield(task)
 
 
 async def _compare(

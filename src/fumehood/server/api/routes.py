@@ -1,29 +1,35 @@
 """Each route of the JSON API is declared once. Its checks and its documentation follow from that.
 
 An operation that has a `Route` needs nothing here. Any other route has `@route` on its handler,
-whose docstring's first line is its summary.
+whose docstring's first line is its summary. A handler is given what its parameters name: `request`,
+`tenant`, `managed`, the checked `body`, or a part of the query. It returns its answer's document.
 """
 
 import dataclasses
+import inspect
 import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from functools import wraps
 from types import NoneType
 from typing import Any
 
 from aiohttp import web
 
 from fumehood.errors import ConfigError
+from fumehood.manager import ManagedSandbox
 from fumehood.ops import Operation, Within
 from fumehood.ops.files import absolute
 from fumehood.ops.sandbox import Measure
-from fumehood.server import bodies
-from fumehood.server.api import schemas, shapes
+from fumehood.options import values
+from fumehood.options.network_credentials import Credential
+from fumehood.server import bodies, gateway
+from fumehood.server.api import schemas
 from fumehood.server.api.schemas import Schema
 from fumehood.server.gateway import HELD, TENANT
+from fumehood.server.tenant import Tenant
 
 BOX = "/v1/sandboxes/{name}"
-Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+Handler = Callable[..., Awaitable[object]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +52,6 @@ class Declared:
 
 DECLARED: list[Declared] = []
 ROUTES: list[web.RouteDef] = []
-_OWN = web.RequestKey("declared", Declared)
 
 
 def route(method: str, path: str, id: str, **details: Any) -> Callable[[Handler], Handler]:
@@ -54,11 +59,21 @@ def route(method: str, path: str, id: str, **details: Any) -> Callable[[Handler]
 
     def add(handler: Handler) -> Handler:
         declared = Declared(method, path, id, **{"summary": _summary(handler), **details})
+        wanted = inspect.signature(handler).parameters
 
-        @wraps(handler)
         async def handle(request: web.Request) -> web.StreamResponse:
-            request[_OWN] = declared
-            return await handler(request)
+            given: dict[str, Any] = {"request": request, "tenant": request[TENANT]}
+            if path.startswith(BOX):
+                given["managed"] = request[TENANT].get(request.match_info["name"])
+            given["query"] = {name: _query(request, declared, name) for name in declared.query}
+            if declared.body and "body" in wanted:
+                given["body"] = await _body(request, declared.body)
+            answer = await handler(**{name: (given["query"] | given)[name] for name in wanted})
+            if isinstance(answer, web.StreamResponse):
+                return answer
+            if declared.reply is None:
+                return web.Response(status=204)
+            return await gateway.send(request, answer, declared.status)
 
         DECLARED.append(declared)
         ROUTES.append(web.route(method, path, handle))
@@ -74,41 +89,38 @@ def add_operation(kind: type[Operation[Any]]) -> None:
     required = tuple(name for name, field in fields.items() if field not in kind.defaults)
     reply = None if kind.reply in (None, NoneType) else schemas.of(kind.reply)
 
-    async def perform(request: web.Request) -> web.Response:
-        tenant, managed = request[TENANT], shapes.managed_of(request)
+    async def perform(
+        request: web.Request, tenant: Tenant, managed: ManagedSandbox, query: dict[str, Any]
+    ) -> object:
         # What a sandbox uses can be read in a pause too.
         supervisor = (managed.supervisor if kind is Measure else None) or tenant.supervisor(managed)
-        named = (name for name in fields if name in required or name in request.query)
-        op = kind(**{fields[name]: query_of(request, name) for name in named})
+        op = kind(**{fields[name]: it for name, it in query.items() if name in request.query})
         answer = await tenant.entrance(supervisor).perform(op, request[HELD])
-        return web.json_response(dataclasses.asdict(answer)) if reply else shapes.nothing()
+        return dataclasses.asdict(answer) if reply else None
 
     details = {"summary": _summary(kind), "query": query, "required": required, "reply": reply}
     route(method, f"{BOX}/{path}", id, **details)(perform)
 
 
-def query_of(request: web.Request, name: str) -> Any:
-    """A parameter, as its route declares it."""
-    declared = request[_OWN]
+def _query(request: web.Request, declared: Declared, name: str) -> Any:
     schema = declared.query[name]
-    if name not in request.query:
+    if schema["type"] == "array":
+        return request.query.getall(name, [])
+    if (text := request.query.get(name)) is None:
         if name in declared.required:
             example = "notes.txt" if schema["type"] == "string" else "1"
             raise ConfigError(f"the query has no {name!r}; add one, as in ?{name}={example}")
         return schema.get("default")
-    if schema["type"] == "integer":
-        return shapes.count_in(request.query, name, 0, schema["minimum"], schema["maximum"])
-    if schema["type"] == "boolean":
-        return shapes.flag_in(request.query, name)
-    if (text := request.query[name]) not in schema.get("enum", [text]):
-        raise ConfigError(f"{name} must be one of {', '.join(schema['enum'])}")
-    return text
+    with values.called(name):
+        if schema["type"] == "integer":
+            return values.count(schema["minimum"], schema["maximum"])(text)
+        if text not in schema.get("enum", [text]):
+            raise ValueError(f"must be one of {', '.join(schema['enum'])}")
+        return values.boolean(text) if schema["type"] == "boolean" else text
 
 
-async def body_of(request: web.Request) -> dict[str, Any]:
-    """The body without its nulls, once it has the fields that its route declares."""
-    schema = request[_OWN].body
-    assert schema
+async def _body(request: web.Request, schema: Schema) -> dict[str, Any]:
+    """Without its nulls, once it has the fields that its route declares."""
     types = {name: schemas.types_of(it) for name, it in schema["properties"].items()}
     (required,) = schema.get("required", [""])
     return bodies.check_fields(await bodies.read_json(request), required, **types)
@@ -191,3 +203,19 @@ def _reference(kind: str, name: str) -> dict[str, str]:
 
 def _summary(documented: object) -> str:
     return (documented.__doc__ or "").partition("\n")[0]
+
+
+def with_credentials(given: dict[str, Any]) -> dict[str, Any]:
+    """JSON gives each secret itself, and cannot name a variable."""
+    if (entries := given.get("credentials")) is None:
+        return given
+    if not isinstance(entries, list) or len(entries) > 64:
+        raise ConfigError("credentials must be a list of up to 64 objects")
+    return {**given, "credentials": list(map(_credential, entries))}
+
+
+def _credential(entry: Any) -> Credential:
+    if not isinstance(entry, dict) or not all(map(entry.get, ("host", "header", "value"))):
+        raise ConfigError("each of credentials must have a host, a header and a value")
+    texts = dict.fromkeys(("host", "header", "value", "env", "path"), str)
+    return Credential(**bodies.check_fields(entry, **texts, methods=(str, list), plain_http=bool))

@@ -1,26 +1,37 @@
-"""Routes that run code, and that list and kill what any front end has spawned."""
+"""Routes that run code, list and kill what any front end has spawned, and move files."""
 
+import base64
+import binascii
+import errno
 from typing import Any
 
 from aiohttp import web
 
 from fumehood.client import commands
 from fumehood.client.commands import Script
-from fumehood.ops import processes
-from fumehood.options.values import quoted
-from fumehood.server import answers
-from fumehood.server.api import schemas, shapes
-from fumehood.server.api.routes import BOX, body_of, route
-from fumehood.server.api.schemas import answer, array, given, of, ref
-from fumehood.server.gateway import TENANT, entrance_to
-from fumehood.server.refusals import Refused
-from fumehood.supervisor.entrance import Entrance
+from fumehood.client.files import file_path
+from fumehood.errors import ConfigError
+from fumehood.long_json import Base64, Items, Text, is_utf8
+from fumehood.manager import ManagedSandbox
+from fumehood.ops import files, processes
+from fumehood.options.values import format_size, quoted
+from fumehood.result import Result
+from fumehood.server import bodies
+from fumehood.server.api import schemas
+from fumehood.server.api.routes import BOX, route, with_credentials
+from fumehood.server.api.schemas import answer, array, count, given, of, ref
+from fumehood.server.bodies import Refused
+from fumehood.server.gateway import HELD, TENANT, entrance_to
+from fumehood.server.tenant import Tenant
 from fumehood.supervisor.outcome import SIGKILL
 
 _DATA = ref("Data")
 _FILES = of({"type": "object", "additionalProperties": _DATA}, "Files to write first, by path.")
 _LANGUAGE = of(str, "python (the default), javascript or bash.", examples=["python"])
 _COMMAND = of({"oneOf": [of(str), array(str)]}, "Text for the shell, or argv.")
+
+_PIECE = 1 << 20
+_LARGEST = 1 << 53
 
 
 @route(
@@ -37,21 +48,18 @@ _COMMAND = of({"oneOf": [of(str), array(str)]}, "Text for the shell, or argv.")
     ),
     reply=ref("Result"),
 )
-async def run_fresh(request: web.Request) -> web.StreamResponse:
+async def run_fresh(tenant: Tenant, body: dict[str, Any]) -> object:
     """Run code in a sandbox of its own."""
-    tenant = request[TENANT]
-    body = await body_of(request)
-    options = tenant.policy.vet(shapes.with_credentials(body.get("options", {})))
+    options = tenant.policy.vet(with_credentials(body.get("options", {})))
     # Check everything before paying for a sandbox.
     launch = commands.prepare(
         Script(body["code"], body.get("language", "python")),
-        stdin=shapes.data_of(body.get("stdin", ""), "stdin"),
+        stdin=_data(body.get("stdin", ""), "stdin"),
         timeout=options.timeout,
     )
     files = commands.prepare_files(_files(body), options.max_file)
     async with tenant.fresh(options) as box:
-        result = await box._execute_last(launch, files)
-    return await answers.send(request, shapes.result_json(result))
+        return _shown(await box.execute_last(launch, files))
 
 
 @route(
@@ -69,23 +77,17 @@ async def run_fresh(request: web.Request) -> web.StreamResponse:
     ),
     reply=ref("Result"),
 )
-async def execute(request: web.Request) -> web.StreamResponse:
+async def execute(tenant: Tenant, managed: ManagedSandbox, body: dict[str, Any]) -> object:
     """Run a command to its end."""
-    managed = shapes.managed_of(request)
-    body = await body_of(request)
-    result = (
-        await request[TENANT]
-        .sandbox(managed)
-        .exec(
-            body["command"],
-            cwd=body.get("cwd"),
-            env=body.get("env"),
-            stdin=shapes.data_of(body.get("stdin", ""), "stdin"),
-            files=_files(body),
-            timeout=_timeout(request, body),
-        )
+    result = await tenant.sandbox(managed).exec(
+        body["command"],
+        cwd=body.get("cwd"),
+        env=body.get("env"),
+        stdin=_data(body.get("stdin", ""), "stdin"),
+        files=_files(body),
+        timeout=_timeout(tenant, body),
     )
-    return await answers.send(request, shapes.result_json(result))
+    return _shown(result)
 
 
 @route(
@@ -97,22 +99,16 @@ async def execute(request: web.Request) -> web.StreamResponse:
     ),
     reply=ref("Result"),
 )
-async def run_cell(request: web.Request) -> web.StreamResponse:
+async def run_cell(tenant: Tenant, managed: ManagedSandbox, body: dict[str, Any]) -> object:
     """Run a cell in an interpreter that keeps its state."""
-    managed = shapes.managed_of(request)
-    body = await body_of(request)
-    result = (
-        await request[TENANT]
-        .sandbox(managed)
-        .run(
-            body["code"],
-            language=body.get("language", "python"),
-            context=body.get("context"),
-            files=_files(body) or None,
-            timeout=_timeout(request, body),
-        )
+    result = await tenant.sandbox(managed).run(
+        body["code"],
+        language=body.get("language", "python"),
+        context=body.get("context"),
+        files=_files(body) or None,
+        timeout=_timeout(tenant, body),
     )
-    return await answers.send(request, shapes.result_json(result))
+    return _shown(result)
 
 
 @route(
@@ -121,32 +117,129 @@ async def run_cell(request: web.Request) -> web.StreamResponse:
     "listProcesses",
     reply=answer(processes=array(answer(pid=int, command=of(str, "Its first 1,000 characters.")))),
 )
-async def list_processes(request: web.Request) -> web.StreamResponse:
+async def list_processes(request: web.Request, managed: ManagedSandbox) -> object:
     """List what has been spawned and still runs, oldest first."""
-    _, found = await _processes(request)
-    shown = [{"pid": it.pid, "command": it.launch.as_typed()[:1000]} for it in found]
-    return await answers.send(request, {"processes": shown})
+    found = await entrance_to(request, request[TENANT].supervisor(managed)).perform(
+        processes.List()
+    )
+    return {"processes": [{"pid": it.pid, "command": it.launch.as_typed()[:1000]} for it in found]}
 
 
 @route("DELETE", BOX + "/processes/{pid}", "killProcess")
-async def kill_process(request: web.Request) -> web.Response:
+async def kill_process(request: web.Request, tenant: Tenant, managed: ManagedSandbox) -> None:
     """Kill a process, and all that it started."""
-    (entrance, found), pid = await _processes(request), request.match_info["pid"]
-    for process in found:
+    entrance, pid = entrance_to(request, tenant.supervisor(managed)), request.match_info["pid"]
+    for process in await entrance.perform(processes.List()):
         if str(process.pid) == pid:
-            await entrance.perform(processes.Kill(process.id, SIGKILL))
-            return shapes.nothing()
+            return await entrance.perform(processes.Kill(process.id, SIGKILL))
     raise Refused(404, "not_found", f"no process with pid {quoted(pid)} is running; list them")
 
 
-async def _processes(request: web.Request) -> tuple[Entrance, list[processes.ProcessInfo]]:
-    entrance = entrance_to(request, request[TENANT].supervisor(shapes.managed_of(request)))
-    return entrance, await entrance.perform(processes.List())
-
-
 def _files(body: dict[str, Any]) -> dict[str, str | bytes]:
-    return {path: shapes.data_of(it, "each of files") for path, it in body.get("files", {}).items()}
+    return {path: _data(it, "each of files") for path, it in body.get("files", {}).items()}
 
 
-def _timeout(request: web.Request, body: dict[str, Any]) -> Any:
-    return request[TENANT].policy.timeout(body["timeout"]) if "timeout" in body else ...
+def _timeout(tenant: Tenant, body: dict[str, Any]) -> Any:
+    return tenant.policy.timeout(body["timeout"]) if "timeout" in body else ...
+
+
+def _data(value: object, called: str) -> str | bytes:
+    """Text, or {"base64": TEXT}."""
+    if isinstance(value, str):
+        return value
+    try:
+        if isinstance(value, dict) and list(value) == ["base64"]:
+            return base64.b64decode("".join(value["base64"].split()), validate=True)
+    except (binascii.Error, ValueError, AttributeError):
+        pass
+    raise ConfigError(f'{called} must be text, or {{"base64": "..."}} with valid base64')
+
+
+def _shown(result: Result) -> dict[str, Any]:
+    plain = ("ok", "status", "exit_code", "limit", "truncated", "duration", "cpu_time")
+    report = {name: getattr(result, name) for name in (*plain, "peak_memory")}
+    report["value"] = result.value and Text(result.value)
+    for stream, data in (("stdout", result.stdout_bytes), ("stderr", result.stderr_bytes)):
+        report[stream] = Text(data)
+        if not is_utf8(data):
+            report[f"{stream}_base64"] = Base64(data)
+    report["error"] = result.error and {name: Text(it) for name, it in vars(result.error).items()}
+    report["state_lost"] = result.state_lost
+    report["network"] = Items(map(vars, result.network))
+    report["displays"] = [
+        {"mime": shown.mime, "data": Text(shown.data)}
+        if isinstance(shown.data, str)
+        else {"mime": shown.mime, "base64": Base64(shown.data)}
+        for shown in result.displays
+    ]
+    return report
+
+
+@route(
+    "GET",
+    BOX + "/files",
+    "readFile",
+    query={
+        "path": schemas.PATH,
+        "offset": count(0, _LARGEST, 0),
+        "size": count(0, _LARGEST, _LARGEST),
+    },
+    required=("path",),
+    reply=schemas.BYTES,
+)
+async def read(
+    request: web.Request, managed: ManagedSandbox, path: str, offset: int, size: int
+) -> object:
+    """Read a file.
+
+    A piece at a time, so that a slow reader holds one piece.
+    """
+    box = request[TENANT].sandbox(managed)
+    size = min(size, max((await box.files.stat(path)).size - offset, 0))
+    if size > box.options.max_file:
+        most = format_size(box.options.max_file)
+        raise OSError(errno.EFBIG, f"File is larger than {most}; read it in parts", path)
+    request[bodies.SHARE].take(2 * min(size, _PIECE))  # The piece, and the socket's copy of it.
+    data = await box.files.read(path, offset=offset, size=min(size, _PIECE))
+    response = web.StreamResponse(headers={"Content-Disposition": "attachment"})
+    response.content_type = "application/octet-stream"
+    await response.prepare(request)
+    while data and request.method != "HEAD":
+        await response.write(data)
+        offset, size = offset + len(data), size - len(data)
+        data = await box.files.read(path, offset=offset, size=min(size, _PIECE)) if size else b""
+    return response
+
+
+@route(
+    "PUT",
+    BOX + "/files",
+    "writeFile",
+    query={
+        "path": schemas.PATH,
+        "replace": of(bool, "If false, a name that is taken gets EEXIST.", default=True),
+    },
+    required=("path",),
+    body=schemas.BYTES,
+)
+async def write(request: web.Request, managed: ManagedSandbox, path: str, replace: bool) -> None:
+    """Make or replace a file, all at once."""
+    supervisor = request[TENANT].supervisor(managed)
+    data = await bodies.read_bytes(request, min(supervisor.options.max_file, bodies.MAX_HELD // 2))
+    await supervisor.perform(files.Write({file_path(path): data}, replace))
+
+
+@route(
+    "GET",
+    BOX + "/files/list",
+    "listFolder",
+    query={"path": of(str, default="."), "limit": count(1, 10_000, 1000)},
+    reply=answer(entries=array(ref("Entry")), truncated=bool),
+)
+async def list_folder(
+    request: web.Request, managed: ManagedSandbox, path: str, limit: int
+) -> object:
+    """List a folder."""
+    entrance = entrance_to(request, request[TENANT].supervisor(managed))
+    rows, more = await entrance.perform(files.List(path, limit), request[HELD])
+    return {"entries": Items(vars(files.entry_of(row)) for row in sorted(rows)), "truncated": more}

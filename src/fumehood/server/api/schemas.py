@@ -1,6 +1,7 @@
 """The shapes of the JSON API, as JSON Schema. They check requests, and make its document."""
 
 import dataclasses
+from collections.abc import Mapping
 from types import NoneType, UnionType
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
@@ -193,3 +194,8 @@ NAMED: dict[str, Schema] = {
         expires=of(int, "Seconds since the epoch."),
     ),
 }
+
+
+def picked(source: object, schema: Mapping[str, Any]) -> dict[str, Any]:
+    """The attributes that a schema lists, and no others."""
+    return {name: getattr(source, name) for name in schema["properties"]}

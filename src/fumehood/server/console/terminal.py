@@ -13,7 +13,6 @@ from aiohttp import WSMsgType, web
 
 from fumehood.client.process import AsyncProcess
 from fumehood.errors import ConfigError, FumehoodError, SandboxPaused
-from fumehood.server.api import shapes
 from fumehood.server.gateway import SERVICE, TENANT, key_in
 from fumehood.server.tenant import Tenant
 from fumehood.tasks import Tasks
@@ -45,7 +44,7 @@ def authenticate(request: web.Request) -> Tenant:
 @routes.get("/console/terminal/{name}", allow_head=False)
 async def attach(request: web.Request) -> web.StreamResponse:
     tenant = request[TENANT]
-    box = tenant.sandbox(shapes.managed_of(request))
+    box = tenant.sandbox(tenant.get(request.match_info["name"]))
     socket = web.WebSocketResponse(
         protocols=[PROTOCOL], max_msg_size=MAX_MESSAGE + 1, compress=False, heartbeat=60
     )

@@ -14,10 +14,10 @@ from aiohttp import web
 from fumehood.client.commands import as_word
 from fumehood.errors import ConfigError
 from fumehood.options.values import quoted
+from fumehood.server.bodies import Refused
 from fumehood.server.e2b import terms
 from fumehood.server.e2b.boxes import BOXES, Box, gone
 from fumehood.server.gateway import SERVICE, TENANT, entrance_to
-from fumehood.server.refusals import Refused
 from fumehood.server.tenant import Tenant
 from fumehood.supervisor.core import Supervisor
 from fumehood.supervisor.entrance import Entrance

@@ -5,7 +5,9 @@ running, and starts again at its next call.
 """
 
 import asyncio
+import math
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -15,11 +17,12 @@ from aiohttp import web
 
 from fumehood.errors import ConfigError, FumehoodError
 from fumehood.manager import ManagedSandbox
+from fumehood.ops.sandbox import Measure
 from fumehood.options.values import quoted
+from fumehood.server.bodies import Refused
 from fumehood.server.e2b import terms
 from fumehood.server.e2b.terms import Terms
 from fumehood.server.gateway import TENANT
-from fumehood.server.refusals import Refused
 from fumehood.server.service import Service, log
 from fumehood.server.tenant import Tenant
 from fumehood.supervisor.core import Supervisor
@@ -30,6 +33,10 @@ DEFAULT_SECONDS = 300
 _LONGEST_SLEEP = 60.0  # The loop's clock stands still while the machine sleeps, and ours does not.
 _RETRY_SECONDS = 5.0
 _T = TypeVar("_T")
+
+_EVERY_SECONDS = 5.0
+_KEPT = 720
+_SHORTEST_SPAN = 0.1
 
 
 class Box:
@@ -196,15 +203,11 @@ class Boxes:
         self.is_open = False
         self._service = service
         self.tasks = Tasks()
-        before = service.manager.on_change
+        service.manager.on_change.append(self._changed)
 
-        def on_change(managed: ManagedSandbox) -> None:
-            if before:
-                before(managed)
-            if managed.state == "gone" and (box := self.known.get(managed.record.id)):
-                box.arm()  # Which forgets it, whichever of our APIs destroyed it.
-
-        service.manager.on_change = on_change
+    def _changed(self, managed: ManagedSandbox) -> None:
+        if managed.state == "gone" and (box := self.known.get(managed.record.id)):
+            box.arm()  # Which forgets it, whichever of our APIs destroyed it.
 
     async def lifespan(self, app: web.Application) -> AsyncIterator[None]:
         """Deadlines hold from the server's start, whether or not a client comes back."""
@@ -261,3 +264,50 @@ def gone(id: str, why: str = "or the token is not its own; it may have timed out
 
 def _unknown(id: str) -> Refused:
     return Refused(404, "not_found", f"the sandbox {quoted(id)} was not found; check its id")
+
+
+class History:
+    """The latest samples of one run of a sandbox."""
+
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+        self._samples: deque[dict[str, Any]] = deque(maxlen=_KEPT)
+        self._last: tuple[float, float] | None = None
+        self._turn = asyncio.Lock()
+        supervisor.guest.after_end(asyncio.create_task(self._keep_sampling()).cancel)
+
+    async def read(self) -> list[dict[str, Any]]:
+        await self._sample()
+        return list(self._samples)
+
+    async def _keep_sampling(self) -> None:
+        while self._supervisor.guest.alive:
+            await asyncio.sleep(_EVERY_SECONDS)
+            with suppress(FumehoodError, OSError):
+                await self._sample()
+
+    async def _sample(self) -> None:
+        supervisor, options = self._supervisor, self._supervisor.options
+        async with self._turn:
+            if supervisor.paused or (self._last and time.monotonic() - self._last[0] < 1):
+                return
+            if not self._last:  # A rate needs two readings.
+                usage = await supervisor.guest.boundary.usage()
+                before = time.monotonic(), usage.cpu_time or 0.0
+                await asyncio.sleep(_SHORTEST_SPAN)
+            then, spent = self._last or before
+            stats = await supervisor.perform(Measure())
+            now, cpu_time = self._last = time.monotonic(), stats.cpu_time or 0.0
+            share = (cpu_time - spent) / (now - then) / options.cpus
+            self._samples.append(
+                {
+                    "timestampUnix": int(time.time()),
+                    "cpuCount": math.ceil(options.cpus),
+                    "cpuUsedPct": round(min(max(share, 0.0), 1.0) * 100, 2),
+                    "memUsed": stats.memory or 0,
+                    "memTotal": options.memory,
+                    "memCache": 0,
+                    "diskUsed": stats.disk or 0,
+                    "diskTotal": options.disk,
+                }
+            )

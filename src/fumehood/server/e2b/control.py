@@ -1,29 +1,33 @@
-"""E2B's control plane: making, finding, timing and ending sandboxes."""
+"""E2B's control plane: making, finding, timing and ending sandboxes, and their snapshots."""
 
 import asyncio
 import hashlib
 import math
 import re
 import time
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from aiohttp import web
 
 from fumehood.errors import ConfigError
 from fumehood.ops.sandbox import Ping
+from fumehood.options import snapshots as naming
+from fumehood.options import values
 from fumehood.options.model import MIB
 from fumehood.options.values import quoted, suggestion
 from fumehood.server import bodies
-from fumehood.server.e2b import metrics, network, paging, templates, terms
+from fumehood.server.bodies import Refused
+from fumehood.server.e2b import network, templates, terms
 from fumehood.server.e2b.access import not_served
-from fumehood.server.e2b.boxes import BOXES, Box, box_in_path, seconds_to_live
+from fumehood.server.e2b.boxes import BOXES, Box, History, box_in_path, seconds_to_live
 from fumehood.server.e2b.terms import Terms
 from fumehood.server.gateway import SERVICE, TENANT
-from fumehood.server.refusals import Refused
 from fumehood.server.tenant import new_name
+from fumehood.snapshots import Snapshot
 
 routes = web.RouteTableDef()
 
@@ -46,6 +50,11 @@ _UNSERVED = {
     "iam": "pass credentials in network.rules",
     "volumeMounts": "keep files in a snapshot",
 }
+
+_MOST = 100
+_T = TypeVar("_T")
+
+_TAG = ":default"
 
 
 @routes.post("/sandboxes")
@@ -148,7 +157,7 @@ async def list_sandboxes(request: web.Request) -> web.Response:
         and query.get("template", box.terms.template).lower() == box.terms.template
         and _started(box) >= after
     ]
-    return paging.answer(request, found, lambda box: (box.managed.record.created, box.id), _listed)
+    return answer(request, found, lambda box: (box.managed.record.created, box.id), _listed)
 
 
 @routes.delete("/sandboxes/{id}")
@@ -207,7 +216,7 @@ async def get_metrics(request: web.Request) -> web.Response:
             raise ConfigError(f"{name} must be a whole number of seconds since 1970")
         bounds.append(int(text))
     supervisor = box.managed.supervisor if box.paused else await box.awake(request[TENANT])
-    samples = await box.part(supervisor, metrics.History).read() if supervisor else []
+    samples = await box.part(supervisor, History).read() if supervisor else []
     return web.json_response(
         [
             {**sample, "timestamp": as_time(sample["timestampUnix"])}
@@ -342,3 +351,80 @@ def _listed(box: Box) -> dict[str, Any]:
         "pausedRetentionSeconds": box.terms.retention,
         "expiresAt": box.expires and as_time(box.expires),
     }
+
+
+def answer(
+    request: web.Request,
+    items: Iterable[_T],
+    place: Callable[[_T], tuple[float, str]],
+    shown: Callable[[_T], object],
+) -> web.Response:
+    """`place` gives an item's time and its id. The newest come first, unless `order` is asc."""
+    with values.called("limit"):
+        limit = values.count(1, 10 * _MOST)(request.query.get("limit", _MOST))
+    if (order := request.query.get("order", "desc").lower()) not in ("asc", "desc"):
+        raise ConfigError("order must be asc or desc")
+    ordered = sorted(items, key=place, reverse=order == "desc")
+    if token := request.query.get("nextToken"):
+        if not (found := re.fullmatch(r"([0-9]{1,12}\.[0-9]{1,20})_([\w-]{1,64})", token)):
+            raise ConfigError("nextToken is not one that this server gave; list from the start")
+        last = float(found[1]), found[2]
+        ordered = [
+            it for it in ordered if (place(it) < last if order == "desc" else place(it) > last)
+        ]
+    response = web.json_response([shown(it) for it in ordered[:limit]])
+    if len(ordered) > limit:
+        when, id = place(ordered[limit - 1])
+        response.headers["X-Next-Token"] = f"{float(when)!r}_{id}"
+    return response
+
+
+@routes.post("/sandboxes/{id}/snapshots")
+async def take(request: web.Request) -> web.Response:
+    box, tenant = box_in_path(request), request[TENANT]
+    body = await fields_of(request, name=str, memory=bool)
+    name = _name(request, body["name"]) if body.get("name") else None
+    older = [it for it in await tenant.snapshots.list() if name and it.name == name]
+    # A name moves to the new snapshot, but only once there is one that will do.
+    snapshot = await tenant.snapshot(box.managed, None if older else name)
+    if body.get("memory") and snapshot.beyond_files != "memory":
+        await tenant.snapshots.delete(snapshot.id)
+        raise not_served("a snapshot with memory on this back end", "use mode='filesystem'")
+    if older:
+        await tenant.snapshots.delete(older[0].id)
+        spare, snapshot = snapshot, await tenant.snapshot(box.managed, name)
+        await tenant.snapshots.delete(spare.id)
+    return web.json_response(_shown(snapshot), status=201)
+
+
+@routes.get("/snapshots")
+async def list_snapshots(request: web.Request) -> web.Response:
+    tenant, query = request[TENANT], request.query
+    found = await tenant.list_snapshots()
+    if "sandboxID" in query:
+        names = {it.name for it in tenant.records() if it.id == query["sandboxID"]}
+        found = [it for it in found if it.source in names]
+    if name := query.get("name", "").removesuffix(_TAG):
+        found = [it for it in found if name in (it.name, it.id)]
+    return answer(request, found, lambda it: (it.created, it.id), _shown)
+
+
+@routes.delete("/templates/{snapshot}")
+async def delete(request: web.Request) -> web.Response:
+    tenant, reference = request[TENANT], request.match_info["snapshot"].removesuffix(_TAG)
+    if reference.lower() in templates.read(request.app[SERVICE].config):
+        raise not_served("deleting a template", "its operator can edit the server's [templates]")
+    await tenant.snapshots.delete((await tenant.find_snapshot(reference)).id)
+    return web.Response(status=204)
+
+
+def _name(request: web.Request, asked: str) -> str:
+    with values.called("a snapshot's name"):
+        name = naming.name(asked.removesuffix(_TAG))
+    if name.lower() in templates.read(request.app[SERVICE].config):
+        raise Refused(409, "conflict", f"{name!r} is a template of the server's; use another name")
+    return name
+
+
+def _shown(snapshot: Snapshot) -> dict[str, Any]:
+    return {"snapshotID": snapshot.id, "names": [snapshot.name] if snapshot.name else []}

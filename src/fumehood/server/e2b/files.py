@@ -10,11 +10,11 @@ from aiohttp import web
 from fumehood.errors import ConfigError
 from fumehood.long_json import Items
 from fumehood.ops import envd, files
+from fumehood.server.bodies import Refused
 from fumehood.server.e2b import access, rpc
 from fumehood.server.e2b.control import as_time
 from fumehood.server.e2b.rpc import Message, field
 from fumehood.server.gateway import HELD
-from fumehood.server.refusals import Refused
 from fumehood.supervisor.entrance import Entrance
 
 routes = rpc.Calls("filesystem.Filesystem")

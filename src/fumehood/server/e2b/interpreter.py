@@ -20,11 +20,11 @@ from fumehood.long_json import Base64, Text
 from fumehood.ops import processes
 from fumehood.options.values import quoted
 from fumehood.result import Display, Result
-from fumehood.server import answers, bodies
+from fumehood.server import bodies, gateway
+from fumehood.server.bodies import Refused
 from fumehood.server.e2b import access, terms
 from fumehood.server.e2b.processes import require_folder
 from fumehood.server.gateway import TENANT
-from fumehood.server.refusals import Refused
 from fumehood.supervisor.core import Supervisor
 from fumehood.supervisor.entrance import Entrance
 
@@ -138,7 +138,7 @@ async def execute(request: web.Request) -> web.StreamResponse:
     async with aclosing(_run(entrance, context, cell)) as lines:
         async for line in lines:
             pieces = long_json.pieces([*long_json.parts(line), b"\n"])
-            await answers.write(request, response, pieces)
+            await gateway.write(request, response, pieces)
     return response
 
 

@@ -13,7 +13,7 @@ from fumehood.options import network_rules, parse_option
 from fumehood.options.network_credentials import Credential
 from fumehood.options.network_hosts import Range
 from fumehood.options.values import quoted
-from fumehood.server import bodies, rules
+from fumehood.server import bodies, policy
 from fumehood.server.e2b.access import not_served
 
 _EVERYTHING = "0.0.0.0/0"
@@ -79,13 +79,13 @@ def _widened(text: str, ceiling: tuple[str, ...]) -> list[str]:
     if rule.port is not None or rule.is_request_rule:
         return [text]
     whole = str(network_rules.Rule(rule.host, network_rules.ANY, range=rule.range))
-    if rule.range and rules.fits(whole, ceiling):
+    if rule.range and policy.fits(whole, ceiling):
         return [whole]
-    return [text] if rules.fits(text, ceiling) else _below(whole, ceiling) or [text]
+    return [text] if policy.fits(text, ceiling) else _below(whole, ceiling) or [text]
 
 
 def _below(whole: str, ceiling: tuple[str, ...]) -> list[str]:
-    return [it for it in ceiling if not it.startswith("@") and rules.fits(it, [whole])]
+    return [it for it in ceiling if not it.startswith("@") and policy.fits(it, [whole])]
 
 
 def _without(text: str, spared: list[Range]) -> list[str]:

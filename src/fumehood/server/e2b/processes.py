@@ -15,10 +15,10 @@ from fumehood.ops import files, processes
 from fumehood.ops.processes import ProcessInfo
 from fumehood.options.values import quoted
 from fumehood.result import Result
+from fumehood.server.bodies import Refused
 from fumehood.server.e2b import access, rpc, terms
 from fumehood.server.e2b.rpc import Message, field
 from fumehood.server.gateway import TENANT
-from fumehood.server.refusals import Refused
 from fumehood.supervisor.core import Supervisor
 from fumehood.supervisor.entrance import Entrance
 

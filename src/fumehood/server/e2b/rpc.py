@@ -12,9 +12,9 @@ from aiohttp import web
 from fumehood.backends import connect
 from fumehood.backends.connect import ConnectError
 from fumehood.errors import ConfigError
-from fumehood.server import answers, bodies, refusals
+from fumehood.server import bodies, gateway
+from fumehood.server.bodies import Refused
 from fumehood.server.e2b import access
-from fumehood.server.refusals import Refused
 
 Message = dict[str, Any]
 Unary = Callable[[web.Request, Message], Awaitable[Message]]
@@ -49,7 +49,7 @@ class Calls(list[web.RouteDef]):
             async def handle(request: web.Request) -> web.StreamResponse:
                 _require_json(request)
                 message = await bodies.read_json(request)
-                return await answers.send(request, await work(request, message))
+                return await gateway.send(request, await work(request, message))
 
             self.append(web.post(f"/{self._service}/{method}", handle))
             return work
@@ -88,11 +88,11 @@ class Calls(list[web.RouteDef]):
                 async with aclosing(replies(request)) as out:
                     async for message in out:
                         await response.prepare(request)
-                        await answers.write(request, response, [connect.frame(message)])
+                        await gateway.write(request, response, [connect.frame(message)])
             except ConnectError as error:
                 failure = error
             except Exception as error:
-                if isinstance(error, ConnectionError) or not (it := refusals.refusal_for(error)):
+                if isinstance(error, ConnectionError) or not (it := bodies.refusal_for(error)):
                     raise
                 failure = _as_error(request, it)
             await response.prepare(request)

@@ -10,7 +10,6 @@ from fumehood.server.e2b import (
     interpreter,
     processes,
     rpc,
-    snapshots,
     transfers,
     watching,
 )
@@ -29,7 +28,7 @@ def mount(gateway: Gateway) -> None:
     gateway.app.cleanup_ctx.append(boxes.lifespan)
     calls = [*processes.routes, *files.routes, *watching.routes, *_UNSERVED_CALLS]
     for surface in (
-        Surface("e2b", [*control.routes, *snapshots.routes, *_UNSERVED]),
+        Surface("e2b", [*control.routes, *control.routes, *_UNSERVED]),
         Surface("e2b-envd", calls, access.by_envd_token, rpc.render),
         Surface(
             "e2b-files",

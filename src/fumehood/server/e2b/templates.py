@@ -9,7 +9,7 @@ from fumehood.options import presets, values
 from fumehood.options.config_file import read_table
 from fumehood.options.layers import STORED_DISK
 from fumehood.options.table import OPTIONS
-from fumehood.server import grants
+from fumehood.server import policy
 from fumehood.server.e2b.terms import USER
 from fumehood.server.service import Service
 
@@ -40,7 +40,7 @@ def read(config: object) -> dict[str, dict[str, Any]]:
 
 def granted_images(config: object) -> tuple[str, ...]:
     """The operator has named these, so they may come from the host's engine or files."""
-    return grants.exact_images(it["image"] for it in read(config).values() if "image" in it)
+    return policy.exact_images(it["image"] for it in read(config).values() if "image" in it)
 
 
 def preset(service: Service, template: Mapping[str, Any]) -> dict[str, Any]:

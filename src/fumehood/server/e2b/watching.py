@@ -11,10 +11,10 @@ from aiohttp import web
 from fumehood.errors import ConfigError, FumehoodError
 from fumehood.ops import envd, files
 from fumehood.options.values import quoted
+from fumehood.server.bodies import Refused
 from fumehood.server.e2b import access, rpc
 from fumehood.server.e2b.files import entry_json, path_in
 from fumehood.server.e2b.rpc import Message, field
-from fumehood.server.refusals import Refused
 from fumehood.supervisor.core import Supervisor
 
 routes = rpc.Calls("filesystem.Filesystem")

@@ -19,7 +19,7 @@ from yarl import URL
 from fumehood.backends.kubernetes.api import Cluster
 from fumehood.errors import ConfigError
 from fumehood.server import proxy
-from fumehood.server.refusals import Refused
+from fumehood.server.bodies import Refused
 from fumehood.server.replicas import objects
 
 CONNECT_SECONDS = 5.0

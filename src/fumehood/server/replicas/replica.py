@@ -10,11 +10,11 @@ from aiohttp import web
 
 from fumehood.errors import ConfigError, FumehoodError
 from fumehood.options import Options
+from fumehood.server.bodies import Refused
 from fumehood.server.gateway import HOLDER
-from fumehood.server.refusals import Refused
 from fumehood.server.replicas import objects, peers
-from fumehood.server.replicas.keys import FollowedKeys
 from fumehood.server.replicas.leases import SECONDS, Leases
+from fumehood.server.replicas.objects import FollowedKeys
 from fumehood.server.replicas.store import TAG_LENGTH, SharedStore, tag_of
 from fumehood.server.service import Service, log
 from fumehood.server.tenant import Tenant

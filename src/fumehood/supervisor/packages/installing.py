@@ -3,7 +3,6 @@
 import asyncio
 import hashlib
 import importlib.util
-from contextlib import suppress
 from pathlib import Path
 
 from fumehood import durable, home
@@ -11,7 +10,6 @@ from fumehood.backends import launch
 from fumehood.errors import ConfigError
 from fumehood.options.mounts import PACKAGE_FOLDERS
 from fumehood.supervisor.guest_connection import HELLO_SECONDS, GuestConnection
-from fumehood.wire.channels import ChannelClosed
 
 _ZIPS = "pip-v1"
 
@@ -38,7 +36,8 @@ class Installing:
                 )
                 self._found_pip = bool(reply.get("has_pip"))
             if pip and not self._added_pip:
-                await self._add_pip(b"" if self._found_pip else await asyncio.to_thread(_pip_zip))
+                archive = b"" if self._found_pip else await asyncio.to_thread(_pip_zip)
+                await self._guest.send("packages.add_pip", archive)
                 self._added_pip = True
         except OSError as error:
             raise ConfigError(
@@ -47,20 +46,11 @@ class Installing:
             ) from None
 
     async def preload(self, modules: tuple[str, ...]) -> None:
-        """In this sandbox alone. A native template has powers that no package may have."""
+        """In this sandbox alone. A native zygote has powers that no package may have."""
         with self._guest.channel("packages.preload", sites=self._sites, modules=modules) as channel:
-            with self._guest.patience(HELLO_SECONDS):
-                await channel.receive()
-            failed = (await self._guest.reply(channel)).get("failed")
+            failed = (await self._guest.reply(channel, seconds=HELLO_SECONDS)).get("failed")
         if isinstance(failed, dict):
             raise ConfigError(launch.preload_failure(failed.get("module"), failed.get("message")))
-
-    async def _add_pip(self, archive: bytes) -> None:
-        with self._guest.channel("packages.add_pip") as channel:
-            with suppress(ChannelClosed), self._guest.patience():
-                await channel.send(archive)
-            channel.end()
-            await self._guest.reply(channel)
 
 
 def _pip_zip() -> bytes:

@@ -1,19 +1,75 @@
-"""`fumehood apply`: write kept changes to their folder, or take an apply back."""
+"""`fumehood diff` and `apply`: show changes that were kept, write them, or take that back."""
 
+import dataclasses
 import json
+import os
+import time
 from typing import Any
 
 import click
 
-from fumehood.audit.recorder import Recorder
 from fumehood.cli import showing
 from fumehood.cli.flags import json_flag, keywords_from, sandbox_flags
-from fumehood.cli.terminal import say
+from fumehood.cli.terminal import printable, say, write_all
+from fumehood.errors import ConfigError
 from fumehood.options import resolve
+from fumehood.supervisor.admission import recorder_for
 from fumehood.workspace import apply, store
 from fumehood.workspace.changes import path_names
 from fumehood.workspace.moves import paired
+from fumehood.workspace.patch import patch
 from fumehood.workspace.stored_baseline import baseline_of
+
+
+@click.command("diff")
+@click.argument("id", required=False)
+@click.argument("paths", nargs=-1)
+@json_flag
+def diff(id: str | None, paths: tuple[str, ...], as_json: bool) -> None:
+    """Show the changes kept as ID, or those to PATHS. With no ID, list what is kept.
+
+    A terminal gets a coloured diff. A file or a pipe gets a patch that `git apply` takes.
+    """
+    if id is None:
+        _list(as_json)
+        return
+    changes = store.kept.load(id)
+    changes = changes.under(path_names(paths or None, changes.root))
+    if as_json:
+        listed = [dataclasses.asdict(edit.change) for edit in changes.edits]
+        click.echo(json.dumps({"workspace": changes.root, "changes": listed}))
+        return
+    if os.isatty(1):
+        showing.coloured(changes, 1)
+        showing.summary(changes, 1)
+    else:
+        for piece in patch(changes):
+            write_all(1, piece.encode())
+    showing.say_commits(id)
+
+
+def _list(as_json: bool) -> None:
+    found: dict[str, list[dict[str, Any]]] = {"kept": [], "applied": []}
+    for rows, records in zip(found.values(), (store.kept, store.journals), strict=True):
+        for id in records.ids():
+            try:
+                changes, made = records.load(id), records.path(id).stat().st_mtime
+            except (ConfigError, OSError) as error:
+                say(str(error))
+                continue
+            rows.append(
+                {"id": id, "time": made, "workspace": changes.root, "changes": len(changes.edits)}
+            )
+    if as_json:
+        click.echo(json.dumps(found))
+        return
+    for state, rows in found.items():
+        for row in rows:
+            when = time.strftime("%Y-%m-%d %H:%M", time.localtime(row["time"]))
+            where = printable(row["workspace"])
+            click.echo(f"{row['id']}  {state:7}  {when}  {row['changes']:5} changed  {where}")
+    if not any(found.values()):
+        click.echo("No changes are kept.")
 
 
 @sandbox_flags("audit", "hooks", "tenant")
@@ -23,7 +79,7 @@ from fumehood.workspace.stored_baseline import baseline_of
 @click.option("--undo", is_flag=True, help="Take back the apply that printed this ID.")
 @click.option("--discard", is_flag=True, help="Delete the kept changes, and write nothing.")
 @json_flag
-def command(
+def apply_(
     id: str, paths: tuple[str, ...], undo: bool, discard: bool, as_json: bool, **flags: Any
 ) -> None:
     """Write the changes kept as ID, or those to PATHS, to the folder that they came from.
@@ -33,9 +89,7 @@ def command(
     """
     if undo + discard + bool(paths) > 1:
         raise click.UsageError("Give only one of PATHS, --undo and --discard.")
-    options, recorder = resolve(keywords_from(flags)), None
-    if options.audit or options.hooks:
-        recorder = Recorder(options)
+    recorder = recorder_for(resolve(keywords_from(flags)))
     report: dict[str, object]
     if undo:
         with baseline_of(store.journals.load(id)) as baseline:
