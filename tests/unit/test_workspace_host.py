@@ -165,7 +165,7 @@ def test_too_many_rules_of_the_codes_own_make_every_new_file_ignored(tmp_path):
 RISKY = """.git/hooks/pre-commit .git/config sub/.git/config .github/workflows/ci.yml .gitlab-ci.yml
     .vscode/tasks.json a/.VSCode/tasks.json .idea/workspace.xml .bashrc .envrc .claude/settings.json
     .mcp.json AGENTS.md .husky/pre-push .gitattributes Jenkinsfile a/b.pyc .env
-    fumehood.toml"""
+    fumehood.toml .fleet/run.json"""
 
 
 def test_files_that_run_on_the_host_are_risky(tmp_path):

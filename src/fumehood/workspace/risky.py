@@ -30,7 +30,7 @@ _PLACES = {
         .buildkite .drone.yml .woodpecker* appveyor.yml .appveyor.yml cloudbuild.y*ml .cirrus.yml
         buildspec.y*ml .forgejo/workflows .gitea/workflows .teamcity .readthedocs.y*ml""",
     "an editor runs it, or takes commands from it": """.vscode *.code-workspace .idea .run .zed
-        .manager .helix .devcontainer .devcontainer.json .vimrc .exrc .nvim.lua .nvimrc .lazy.lua
+        .fleet .helix .devcontainer .devcontainer.json .vimrc .exrc .nvim.lua .nvimrc .lazy.lua
         .dir-locals.el *.sublime-project .gitpod.yml""",
     "a shell runs it, or takes its environment from it": """.bashrc .bash_profile .bash_login
         .bash_logout .bash_aliases .profile .zshrc .zshenv .zprofile .zlogin .zlogout .kshrc .cshrc
