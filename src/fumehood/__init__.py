@@ -5,8 +5,6 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from fumehood.client.asynchronous import AsyncSandbox as AsyncSandbox
     from fumehood.client.asynchronous import arun as arun
-    from fumehood.client.batch import FailedJob as FailedJob
-    from fumehood.client.batch import Job as Job
     from fumehood.client.blocking import Sandbox as Sandbox
     from fumehood.client.commands import Script as Script
     from fumehood.client.files import AsyncFiles as AsyncFiles
@@ -22,6 +20,8 @@ if TYPE_CHECKING:
     from fumehood.client.network import Port as Port
     from fumehood.client.one_run import run as run
     from fumehood.client.pool import AsyncPool as AsyncPool
+    from fumehood.client.pool import FailedJob as FailedJob
+    from fumehood.client.pool import Job as Job
     from fumehood.client.pool import Pool as Pool
     from fumehood.client.process import AsyncProcess as AsyncProcess
     from fumehood.client.process import Piece as Piece
@@ -65,13 +65,12 @@ if TYPE_CHECKING:
 
 _NAMES = {
     "client.asynchronous": "AsyncSandbox arun",
-    "client.batch": "FailedJob Job",
     "client.blocking": "Sandbox",
     "client.commands": "Script",
     "client.files": "AsyncFiles AsyncWatcher FileEvent FileMatch Files Listing Watcher",
     "client.network": "AsyncNetwork AsyncPort Network Port",
     "client.one_run": "run",
-    "client.pool": "AsyncPool Pool",
+    "client.pool": "AsyncPool FailedJob Job Pool",
     "client.process": "AsyncProcess Piece Process",
     "client.stored": "Snapshot import_snapshot list_sandboxes list_snapshots sweep",
     "errors": "ApplyConflict AuditError BackendUnavailable ConfigError FumehoodError"

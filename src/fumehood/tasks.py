@@ -50,3 +50,9 @@ async def hang_up(close: Callable[[], Awaitable[object]]) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(0):
                 await close()
+
+
+def discard(future: asyncio.Future[Any]) -> None:
+    """Give it up, along with any error that it has."""
+    if not future.cancel() and not future.cancelled():
+        future.exception()

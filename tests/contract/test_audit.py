@@ -15,7 +15,7 @@ from support import eventually, python_output
 
 import fumehood
 from fumehood import AuditError, ConfigError, Credential, RateLimited, RateLimiter, audit
-from fumehood.audit import traffic
+from fumehood.audit import recorder as recording
 
 API, _, OTHER = PINS
 native = pytest.mark.backends("native")
@@ -132,9 +132,9 @@ def test_pauses_snapshots_ports_and_host_functions(options):
 
 
 def test_calls_of_host_functions_are_rationed(monkeypatch):
-    monkeypatch.setattr(traffic, "CALLS", (3, 0))
+    monkeypatch.setattr(recording, "CALLS", (3, 0))
     recorder = mock.Mock()
-    rations = traffic.Traffic(recorder)
+    rations = recording.Traffic(recorder)
     for _ in range(5):
         rations.function_called("shout")
     rations.flush()
@@ -205,7 +205,7 @@ except OSError: socket.getaddrinfo("{own}.example.test", 80)"""
 
 @native
 def test_code_cannot_flood_the_log(options, log, monkeypatch):
-    monkeypatch.setattr(traffic, "DENIALS", (5, 0))
+    monkeypatch.setattr(recording, "DENIALS", (5, 0))
     code = """import socket
 for number in range(30):
     try: socket.gethostbyname(f"{number}.example.test")

@@ -7,7 +7,7 @@ from unittest import mock
 from fuzz._inputs import assert_one_line
 
 from fumehood import ConfigError
-from fumehood.options import config_file, recording, resolve
+from fumehood.options import layers, parsers, resolve
 
 COVERS = ["options.config_file", "options.presets", "options.layers"]
 _PRESET = 'resources = "mine"\n[presets.mine]\nmemory = "2g"\ncpus = 2\n'
@@ -22,11 +22,11 @@ SEEDS = [
 
 
 def check(data):
-    config_file._load.cache_clear()
+    layers._load.cache_clear()
     # `hooks` imports the module that it names, so it is not for a fuzzer to choose.
     with (
         tempfile.NamedTemporaryFile() as file,
-        mock.patch.object(recording.pkgutil, "resolve_name", side_effect=ImportError),
+        mock.patch.object(parsers.pkgutil, "resolve_name", side_effect=ImportError),
     ):
         os.write(file.fileno(), data)
         try:

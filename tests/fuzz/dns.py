@@ -4,7 +4,7 @@ import asyncio
 import struct
 from unittest import mock
 
-from fumehood.guest import names
+from fumehood.guest import network
 
 COVERS = ["guest.names"]
 _ADDRESS = "127.77.1.2"
@@ -21,9 +21,9 @@ def check(data):
         asked.append(name)
         return _ADDRESS if name.startswith("yes") else None
 
-    with mock.patch.object(names, "_address_of", address_of):
+    with mock.patch.object(network, "_address_of", address_of):
         try:
-            reply = asyncio.run(names._answer(query))
+            reply = asyncio.run(network._answer(query))
         except (ValueError, IndexError):  # `serve` drops these.
             return False
     ident, flags, questions, answers, *others = struct.unpack_from("!6H", reply)

@@ -23,7 +23,7 @@ from fumehood.server.e2b.boxes import BOXES
 from fumehood.server.keys import Key
 from fumehood.server.service import Service
 from fumehood.server.site import Site
-from fumehood.supervisor import output, snapshotting
+from fumehood.supervisor import outcome, snapshotting
 
 pytestmark = pytest.mark.backends("native")
 
@@ -188,20 +188,20 @@ async def test_a_command_that_e2bs_client_has_left_holds_nothing_once_it_ends(he
     await e2b_start(api, "sh", "-c", "read go; echo done")
     table = api.tenant.get(box.rpartition("/")[2]).supervisor.processes
     await until(lambda: not here.gateway.calls)
-    assert output._held[api.tenant.owner] > 0
+    assert outcome._held[api.tenant.owner] > 0
     await table.listed[0].write(b"\n")
-    await until(lambda: (gc.collect(), output._held[api.tenant.owner])[1] == 0)
+    await until(lambda: (gc.collect(), outcome._held[api.tenant.owner])[1] == 0)
 
 
 async def test_output_that_no_one_reads_is_throttled(here, monkeypatch):
-    monkeypatch.setattr(output, "UNREAD_RATE", 1)
+    monkeypatch.setattr(outcome, "UNREAD_RATE", 1)
     api = here.client(limits={"max_output": 1024})
     box = await e2b_box(api)
     await e2b_start(api, "sh", "-c", "read go; head -c 40000000 /dev/zero")
     (running,) = api.tenant.get(box.rpartition("/")[2]).supervisor.processes._live
     await until(lambda: not here.gateway.calls)
     await running.write(b"\n")
-    await until(lambda: api.tenant.owner in output._throttled_until)
+    await until(lambda: api.tenant.owner in outcome._throttled_until)
     ok(await api.post(f"{box}/exec", json={"command": "head -c 100000000 /dev/zero | wc"}))
     assert running.output.stdout.total < 2 << 20
     while await running.output.read("a reader"):
@@ -235,7 +235,7 @@ async def test_displays_past_a_keys_share_are_dropped(here, monkeypatch):
     code = "class A:\n  def _repr_html_(self): return '\\0' * 3_000_000\ndisplay(A()); 42"
     async with AsyncSandbox(**api.remote) as remote:
         assert (await remote.run(code)).displays[0].data == "\0" * 3_000_000
-    monkeypatch.setattr(output, "MOST", 1 << 20)
+    monkeypatch.setattr(outcome, "MOST", 1 << 20)
     result = ok(await api.post(f"{BOX}/run", json={"code": code}))
     assert (result["value"], result["truncated"]) == ("42", True)
     assert "text/html" not in [it["mime"] for it in result["displays"]]
@@ -334,8 +334,8 @@ async def test_an_imported_snapshot_expires_as_its_key_says(here):
 
 
 async def test_a_keys_commands_hold_bounded_memory(here, monkeypatch):
-    monkeypatch.setattr(output, "MOST", 500_000)
-    monkeypatch.setattr(output, "_COLLECT_SECONDS", 0)
+    monkeypatch.setattr(outcome, "MOST", 500_000)
+    monkeypatch.setattr(outcome, "_COLLECT_SECONDS", 0)
     api, other, loud = here.client(), here.client("b"), "head -c 300000 /dev/zero"
     async with AsyncSandbox(**api.remote) as box:
         for _ in range(3):
@@ -347,7 +347,7 @@ async def test_a_keys_commands_hold_bounded_memory(here, monkeypatch):
         theirs = await other.post("/v1/run", json={"code": loud, "language": "bash"})
         assert not ok(theirs)["truncated"]
         await kept.kill()
-    await until(lambda: (gc.collect(), output._held[api.tenant.owner])[1] == 0)
+    await until(lambda: (gc.collect(), outcome._held[api.tenant.owner])[1] == 0)
 
 
 @pytest.mark.parametrize("front", ["json", "attach"])

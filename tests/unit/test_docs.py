@@ -19,7 +19,7 @@ from manual_pages import PAGES, ROOT, anchors, code_spans, links, snippets
 import fumehood
 from fumehood.cli.app import SUBCOMMANDS, group
 from fumehood.options import parse_option
-from fumehood.options.config_file import read_config
+from fumehood.options.layers import read_config
 from fumehood.options.table import OPTIONS
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -14,12 +14,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fumehood import ConfigError, Credential
-from fumehood.firewall import connection, dial, paths, presets, tls, trust
+from fumehood.firewall import connection, dial, paths, presets, tls
 from fumehood.firewall.authority import Authority
 from fumehood.firewall.masking import Masker, Secrets
-from fumehood.firewall.pipes import PacedPipe, SocketPipe
+from fumehood.firewall.pipes import STEP, TURN, PacedPipe, SocketPipe, Turns
 from fumehood.firewall.policy import CappedPolicy, Policy
-from fumehood.firewall.turns import STEP, TURN, Turns
 from fumehood.options import parse_option, resolve
 from fumehood.options.network_hosts import canonical_host
 
@@ -300,7 +299,7 @@ def test_trust_refuses_what_is_no_certificate(tmp_path):
     (tmp_path / "empty.pem").write_text("hello")
     for name in ("empty.pem", "missing.pem", "."):
         with pytest.raises(ConfigError, match="cannot trust"):
-            trust.read([str(tmp_path / name)])
+            tls.read([str(tmp_path / name)])
 
 
 @pytest.mark.parametrize(
@@ -363,9 +362,9 @@ def test_a_preset_narrows_no_other_rule_and_widens_none(index, others, allowed, 
 async def test_there_are_roots_where_python_finds_none(monkeypatch, tmp_path):
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "missing.pem"))
     monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path))
-    monkeypatch.setattr(trust, "_USUAL_BUNDLES", [os.devnull])
+    monkeypatch.setattr(tls, "_USUAL_BUNDLES", [os.devnull])
     assert ssl.get_default_verify_paths().cafile is None
-    assert trust.system_roots().count(b"BEGIN CERTIFICATE") > 50
+    assert tls.system_roots().count(b"BEGIN CERTIFICATE") > 50
     assert (await tls.verifying_context(b"")).cert_store_stats()["x509_ca"] > 50
     (tmp_path / "0123abcd.0").write_bytes(own := Authority().certificate)
-    assert trust.system_roots() == own
+    assert tls.system_roots() == own

@@ -11,11 +11,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fumehood.audit.fingerprint import fingerprint
+from fumehood.audit.recorder import fingerprint
 from fumehood.backends import registry
 from fumehood.errors import ConfigError
 from fumehood.options import OptionKeywords, Options, parse_option, resolve
-from fumehood.options.config_file import user_config_path
+from fumehood.options.layers import user_config_path
 from fumehood.options.table import OPTIONS, select
 from fumehood.protections import Protections
 

@@ -4,7 +4,7 @@ import pytest
 
 from fumehood import ConfigError
 from fumehood.options import parse_option, resolve
-from fumehood.options.config_file import read_table
+from fumehood.options.layers import read_table
 from fumehood.options.services import Service
 
 MIB, GIB = 1 << 20, 1 << 30

@@ -16,7 +16,7 @@ from fumehood.client import commands
 from fumehood.firewall import connection, messages, paths
 from fumehood.firewall.policy import Policy, Refusal
 from fumehood.manager import codec, managed
-from fumehood.options import network_rules, packages, parse_option, resolve
+from fumehood.options import network_rules, parse_option, parsers, resolve
 from fumehood.options.network_hosts import canonical_host
 from fumehood.rpc import line
 from fumehood.rpc.peer import Peer
@@ -281,7 +281,7 @@ def test_what_a_cell_shows(most, said):
 
 @pytest.mark.parametrize(
     ("name", "module", "step"),
-    [("packages", packages, "_requirement"), ("allow", network_rules, "split")],
+    [("packages", parsers, "_requirement"), ("allow", network_rules, "split")],
 )
 def test_a_list_that_is_far_too_long_is_not_read_to_its_end(monkeypatch, name, module, step):
     read, real = [], getattr(module, step)

@@ -1,18 +1,27 @@
-"""The one way out for a sandbox's events: scrubbed, then to the log, then to the hooks."""
+"""The one way out for a sandbox's events: scrubbed, then to the log, then to the hooks.
 
+It chooses how many there are, so they are rationed, or it could fill the host's disk with them.
+"""
+
+import hashlib
+import json
 import os
 import time
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
 
+from fumehood.attempts import Entry
 from fumehood.audit import events, hooks
 from fumehood.audit.log import Log
 from fumehood.audit.scrubbing import Scrubber
 from fumehood.errors import ConfigError, PolicyDenied
 from fumehood.options import Options
+from fumehood.options.table import select
+from fumehood.protections import Protections
 
 if TYPE_CHECKING:
     from fumehood.workspace.changes import ChangeSet
+
 
 MOST_CONTENT = 64 << 10
 _MOST_TEXT = 4096
@@ -20,6 +29,13 @@ _MOST_TEXT = 4096
 _OURS = frozenset(
     "kind language code_sha256 sha256 policy status limit action change backend isolation".split()  # noqa: SIM905
 ) | {"snapshot"}
+
+CONNECTIONS = (10_000, 100)
+CALLS = (10_000, 100)
+DENIALS = (1000, 10)
+"""How many are recorded at once, and then each second."""
+
+_CONFINING = select(lambda it: it.confines)
 
 
 class Recorder:
@@ -141,3 +157,89 @@ def _refuse_a_log_within_reach(options: Options) -> None:
                     f"the audit log {options.audit!r} is in {source!r}, where the sandbox could"
                     " rewrite it; keep it outside"
                 )
+
+
+class _Ration:
+    def __init__(self, what: str, burst: int, rate: int) -> None:
+        self.what = what
+        self.dropped = 0
+        self._burst, self._rate = burst, rate
+        self._left, self._when = float(burst), time.monotonic()
+
+    def take(self) -> bool:
+        now = time.monotonic()
+        self._left = min(self._left + (now - self._when) * self._rate, self._burst)
+        self._when = now
+        if self._left < 1:
+            self.dropped += 1
+            return False
+        self._left -= 1
+        return True
+
+
+class Traffic:
+    """The rations of one sandbox."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        # Apart, so that a flood of denials cannot hide a connection that went through.
+        self._rations = {
+            True: _Ration("connections", *CONNECTIONS),
+            False: _Ration("network denials", *DENIALS),
+        }
+        self._calls = _Ration("calls of host functions", *CALLS)
+        self._last_lookup: tuple[str, float] = ("", 0.0)
+
+    def watch(self, entry: Entry) -> None:
+        if not entry.port and (entry.allowed or self._is_repeat(entry.host)):
+            return
+        if not self._rations[entry.allowed].take():
+            return
+        if entry.allowed:
+            self._recorder.emit(
+                events.Connection,
+                host=entry.host,
+                port=entry.port,
+                reason=entry.reason,
+                method=entry.method,
+                path=entry.path,
+            )
+        else:
+            place = f"{entry.host}:{entry.port}" if entry.port else entry.host
+            target = f"{entry.method} {place}{entry.path or ''}" if entry.method else place
+            self._recorder.denied("network", target, entry.reason)
+
+    def function_called(self, name: str) -> None:
+        if self._calls.take():
+            self._recorder.emit(events.FunctionCalled, name=name)
+
+    def flush(self) -> None:
+        """Say how many were left out. Called as a run or the sandbox ends."""
+        self._last_lookup = ("", 0.0)
+        for ration in (*self._rations.values(), self._calls):
+            if count := ration.dropped:
+                ration.dropped = 0
+                reason = f"too many {ration.what}"
+                self._recorder.emit(events.EventsDropped, count=count, reason=reason)
+
+    def _is_repeat(self, host: str) -> bool:
+        """A resolver asks for each kind of address, and then again."""
+        now = time.monotonic()
+        if host == self._last_lookup[0] and now - self._last_lookup[1] < 1:
+            return True
+        self._last_lookup = (host, now)
+        return False
+
+
+def fingerprint(options: Options, protections: Protections) -> str:
+    policy = {name: getattr(options, name) for name in _CONFINING}
+    policy |= {
+        "hosts": dict(options.hosts),
+        "mounts": sorted((str(it.source), str(it.target), it.writable) for it in options.mounts),
+        "credentials": [(str(it._scope), it.header, it.plain_http) for it in options.credentials],
+        "tokens": options.tokens and (options.tokens.audience, options.tokens.lifetime),
+        "functions": sorted(options.functions),
+        "boundary": (protections.backend, protections.isolation, protections.fingerprint),
+        "gaps": sorted(name for name, item in protections.items() if not item.enforced),
+    }
+    return hashlib.sha256(json.dumps(policy, sort_keys=True).encode()).hexdigest()[:32]

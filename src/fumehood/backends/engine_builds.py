@@ -12,7 +12,7 @@ from pathlib import Path
 from fumehood.backends.docker.engine import Engine, EngineRefused, one_line
 from fumehood.backends.engine_images import LocalEngine
 from fumehood.errors import ConfigError
-from fumehood.images import Image, context, logins, sources
+from fumehood.images import Image, context, sources, transport
 from fumehood.images.work import Work
 from fumehood.options.images import reference
 
@@ -67,9 +67,9 @@ async def _logins_for(recipe: str, arguments: Mapping[str, str]) -> str:
             registries.add(reference(text).registry)
     found = {}
     for registry in registries:
-        login = await logins.find(registry)
+        login = await transport.find(registry)
         if login.username or login.identity_token:
-            found[logins.server_name(registry)] = {
+            found[transport.server_name(registry)] = {
                 "username": login.username,
                 "password": login.password,
                 "identitytoken": login.identity_token,

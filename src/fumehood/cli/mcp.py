@@ -16,8 +16,8 @@ from fumehood.cli.flags import keywords_from, name_flag, sandbox_flags
 from fumehood.cli.terminal import say
 from fumehood.errors import ConfigError
 from fumehood.options import values
-from fumehood.tools.pinning import pinned
 from fumehood.tools.policy import ToolPolicy, parse_field
+from fumehood.tools.sources import pinned
 
 TOKEN_VARIABLE = "FUMEHOOD_MCP_TOKEN"
 _DEFAULT_PORT = 8765

@@ -25,8 +25,8 @@ from fumehood.options import Options
 from fumehood.rpc.messages import is_missing
 from fumehood.tools import ToolPolicy, ToolResult, Toolset
 from fumehood.tools.catalogue import Facts
-from fumehood.tools.context import ToolContext
 from fumehood.tools.reply import Refusal, Reply, encoded
+from fumehood.tools.running import ToolContext
 from fumehood.tools.sources import Source, Work, facts_of, on_live
 
 Context = ServerRequestContext[Any, Any]
@@ -62,7 +62,7 @@ class ClientSandbox(Source):
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._tool_context: ToolContext | None = None
+        self._context: ToolContext | None = None
         self._box: AsyncSandbox | None = None
         self._changing = asyncio.Lock()
         self._calls: set[asyncio.Task[ToolResult]] = set()
@@ -108,12 +108,12 @@ class ClientSandbox(Source):
                 raise SandboxGone("the client has gone")
             if self._box and not self._box.alive:
                 await self._discard("ended")
-            if self._tool_context is None:
+            if self._context is None:
                 self._box = await self._open()
-                self._tool_context = ToolContext(self._box, self._settings.policy)
-            tool_context = self._tool_context
+                self._context = ToolContext(self._box, self._settings.policy)
+            context = self._context
         try:
-            reply = await on_live(tool_context, work, self.after_loss)
+            reply = await on_live(context, work, self.after_loss)
         except Refusal as refusal:  # A missing file is when the model most needs the news.
             reply = Reply(f"Error: {refusal}", is_error=True)
         if self._loss:
@@ -152,7 +152,7 @@ class ClientSandbox(Source):
             await self._discard(why)
 
     async def _discard(self, why: str) -> None:
-        box, self._box, self._tool_context = self._box, None, None
+        box, self._box, self._context = self._box, None, None
         if box is None:
             return
         self._loss = why

@@ -13,8 +13,8 @@ import click
 
 from fumehood.cli.flags import keywords_from, sandbox_flags
 from fumehood.errors import ConfigError
-from fumehood.options import Options, kubernetes, remote, resolve, values
-from fumehood.options.config_file import read_table
+from fumehood.options import Options, parsers, remote, resolve, values
+from fumehood.options.layers import read_table
 from fumehood.options.network_hosts import address_of, canonical_host, split_authority
 from fumehood.options.table import OPTIONS, select
 
@@ -63,7 +63,7 @@ _SETTINGS: dict[str, tuple[Any, str, str]] = {
     "preview_domain": (_name, "NAME", "Serve previews under *.NAME; localhost by default."),
     "drain": (values.duration, "TIME", "Time that requests get at shutdown; 30s by default."),
     "state_namespace": (
-        kubernetes.namespace,
+        parsers.namespace,
         "NAME",
         "Be one of the replicas that keep their state in this Kubernetes namespace.",
     ),

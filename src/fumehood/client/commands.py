@@ -19,7 +19,7 @@ _TERMINAL_SIZE = (24, 80)
 _BOM = b"\xef\xbb\xbf"
 
 _FILE_NAMES = {"python": "main.py", "javascript": "main.js", "bash": "main.sh"}
-_ALIASES = {
+LANGUAGE_ALIASES = {
     **dict.fromkeys(("py", "python3"), "python"),
     **dict.fromkeys(("js", "node", "nodejs"), "javascript"),
     **dict.fromkeys(("sh", "shell"), "bash"),
@@ -43,7 +43,7 @@ Command: TypeAlias = str | Sequence[str | os.PathLike[str]] | Script
 
 def language_name(language: object) -> str:
     name = str(language).strip().lower()
-    name = _ALIASES.get(name, name)
+    name = LANGUAGE_ALIASES.get(name, name)
     if name not in _FILE_NAMES:
         raise ConfigError(f"unknown language {language!r}; use python, javascript or bash")
     return name

@@ -79,7 +79,7 @@ async def logs(sandbox: Handle) -> "list[LogEntry]":
 async def snapshot(sandbox: Handle, name: str | None) -> stored.Snapshot:
     if name is not None and not isinstance(name, str):
         raise ConfigError(f"a snapshot's name must be text, not {type(name).__name__}")
-    taken = snapshots.Snapshot._from_json(await sandbox.way().perform(TakeSnapshot(name)))
+    taken = snapshots.snapshot_of(await sandbox.way().perform(TakeSnapshot(name)))
     return stored.Snapshot(**vars(taken), _store=stored.snapshots_of(sandbox.options))
 
 

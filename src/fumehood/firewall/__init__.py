@@ -5,6 +5,5 @@ gate          one sandbox's firewall: the policy in force, the caps, the live co
 connection    one client: TLS, HTTP or neither, and so a tunnel or a relay
 relay         HTTP, request by request
 route, dial   where a connection leads, and how it gets there
-pipes, tls    byte streams over channels, sockets and TLS
-turns         each sandbox's share of the event loop
+pipes, tls    byte streams over channels, sockets and TLS, and each sandbox's share of the loop
 """

@@ -16,11 +16,10 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Literal
 
 from fumehood.firewall import relay
-from fumehood.firewall.pipes import ChannelPipe, Filter, Pipe, splice
+from fumehood.firewall.pipes import TURN, ChannelPipe, Filter, Pipe, splice
 from fumehood.firewall.policy import WEB_PORTS, Refusal
 from fumehood.firewall.route import Route
 from fumehood.firewall.tls import TlsPipe
-from fumehood.firewall.turns import TURN
 from fumehood.options.network_hosts import address_of, authority, canonical_host
 from fumehood.wire.channels import Channel
 

@@ -14,10 +14,9 @@ from urllib.parse import unquote, urlsplit
 
 import aiohappyeyeballs
 
-from fumehood.firewall.pipes import Pipe, SocketPipe
+from fumehood.firewall.pipes import Pipe, SocketPipe, seen_through
 from fumehood.firewall.policy import Unreachable
 from fumehood.firewall.tls import TlsPipe, verifying_context
-from fumehood.firewall.turns import seen_through
 from fumehood.options.network_hosts import Address, address_of, authority, split_authority
 
 _NEXT_ADDRESS_SECONDS = 0.25

@@ -11,9 +11,8 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from fumehood.attempts import AttemptLog, Entry
-from fumehood.firewall.pipes import IdleConnections
+from fumehood.firewall.pipes import IdleConnections, Turns, seen_through
 from fumehood.firewall.policy import CappedPolicy, Policy, Unreachable
-from fumehood.firewall.turns import Turns, seen_through
 from fumehood.options import Options
 from fumehood.options.network_credentials import Credential
 from fumehood.options.network_hosts import address_of, canonical_host
@@ -96,10 +95,10 @@ class Gate:
         policy.require_allowed(it for it in policy.credentials if it not in self.policy.credentials)
         trusted = certificates = b""
         if options.trust or extra_files:
-            from fumehood.firewall import trust
+            from fumehood.firewall import tls
 
-            trusted = trust.read(options.trust)
-            certificates = trusted + trust.read(extra_files)
+            trusted = tls.read(options.trust)
+            certificates = trusted + tls.read(extra_files)
         own = self.authority.certificate if policy.opens_tls else b""
 
         self.policy, self.certificates = policy, certificates + own

@@ -3,11 +3,18 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Hashable
-from typing import cast
+from collections.abc import Awaitable, Callable, Hashable
+from typing import TypeVar, cast
 
-from fumehood.firewall.turns import TURN, Turns
+from fumehood.tasks import discard
 from fumehood.wire.channels import Channel, ChannelClosed
+
+T = TypeVar("T")
+
+TURN = 16 << 10
+"""Work is counted in bytes that are parsed one by one. This many take some milliseconds."""
+STEP = 256
+"""What the smallest piece of work counts for."""
 
 Filter = Callable[[bytes], bytes]
 
@@ -17,6 +24,39 @@ _FLUSH_SECONDS = 30.0
 # Well under any server's own patience, so that one is not taken just as the server drops it.
 _KEPT_SECONDS = 1.0
 _MOST = 8
+
+
+class Turns:
+    """Bytes that have arrived are read without a wait, however costly the sender has made them."""
+
+    def __init__(self) -> None:
+        self._spent = 0
+        self._queue = asyncio.Lock()
+
+    async def take(self, size: int = 0) -> None:
+        """Call before the work. Past a turn, the sandbox's connections go on one at a time."""
+        self._spent += STEP + size
+        if self._spent > TURN:
+            async with self._queue:
+                await asyncio.sleep(0)
+                self._spent = STEP + size
+
+
+async def seen_through(
+    place: asyncio.Lock | asyncio.Semaphore, work: Callable[[], Awaitable[T]]
+) -> T:
+    """Do `work` while holding `place`. A client that hangs up neither stops it nor frees that."""
+
+    def finished(job: asyncio.Future[T]) -> None:
+        place.release()
+        if not job.cancelled():
+            job.exception()  # Or asyncio would log its text, which could hold a secret.
+
+    await place.acquire()
+    job = asyncio.ensure_future(work())
+    job.add_done_callback(finished)
+    await asyncio.wait([job])  # Unlike a plain await, it passes no cancellation on.
+    return job.result()
 
 
 class Pipe(ABC):
@@ -62,7 +102,7 @@ class Pipe(ABC):
 
 
 class ChannelPipe(Pipe):
-    """The other end is `fumehood.guest.pump`."""
+    """The other end is `fumehood.guest.ports`."""
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
@@ -212,8 +252,7 @@ async def splice(
                 task.result()
     finally:
         for task in (sending, receiving):
-            if not task.cancel() and not task.cancelled():
-                task.exception()  # Or asyncio would complain of the second failure.
+            discard(task)
 
 
 async def _copy(source: Pipe, sink: Pipe, change: Filter | None) -> None:

@@ -10,14 +10,12 @@ from contextlib import AsyncExitStack
 import h11
 
 from fumehood.firewall import messages, paths
-from fumehood.firewall.codings import PIECE
 from fumehood.firewall.masking import FrameMasker
 from fumehood.firewall.messages import Headers, Target, value_of
-from fumehood.firewall.pipes import PacedPipe, Pipe, splice
+from fumehood.firewall.pipes import TURN, PacedPipe, Pipe, splice
 from fumehood.firewall.policy import Refusal, Unreachable
-from fumehood.firewall.reply import Reply
+from fumehood.firewall.reply import PIECE, Reply
 from fumehood.firewall.route import Route
-from fumehood.firewall.turns import TURN
 from fumehood.options.network_hosts import authority
 
 HEAD_SECONDS = 60.0

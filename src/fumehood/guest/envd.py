@@ -8,11 +8,11 @@ import stat
 import termios
 
 from ..shared import linux
-from ..shared.new_file import ENTERING, READING, TEMPORARY_PREFIX
+from ..shared.new_file import ENTERING, READING, TEMPORARY_PREFIX, Closing
 from ..wire.channels import ChannelClosed
 from . import loop, watching
 from .files import as_line
-from .paths import ResolvedPath
+from .paths import ResolvedPath, opened
 from .state import Refusal
 
 TYPE_CHECKING = False
@@ -68,7 +68,7 @@ async def entries(channel: Channel, request: dict[str, Any]) -> None:
     describer = _Entries()
 
     async def walk(folder: int, path: str, depth: int) -> None:
-        try:
+        with Closing(folder):
             for count, name in enumerate(sorted(os.listdir(folder))):
                 if count % 256 == 0:
                     await loop.sleep(0)
@@ -79,22 +79,15 @@ async def entries(channel: Channel, request: dict[str, Any]) -> None:
                         await walk(os.open(name, ENTERING, dir_fd=folder), row[0], depth - 1)
                 except (FileNotFoundError, NotADirectoryError, PermissionError):
                     continue
-        finally:
-            os.close(folder)
 
-    with ResolvedPath(request["path"], request["roots"]) as place:
-        top = place.open()
+    top = opened(request)
     await walk(top, request["path"], request["depth"])
 
 
 async def label(channel: Channel, request: dict[str, Any]) -> None:
-    with ResolvedPath(request["path"], request["roots"]) as place:
-        fd = place.open()
-    try:
+    with opened(request) as fd:
         for key, value in request["metadata"].items():
             os.setxattr(fd, _PREFIX + key, os.fsencode(value))
-    finally:
-        os.close(fd)
 
 
 class _Watch(watching.Watch):
@@ -162,27 +155,21 @@ async def _until_closed(watcher: _Watch) -> None:
 
 def _metadata(folder: int, name: str) -> dict[str, str]:
     found, room = {}, _MOST_METADATA
-    fd = os.open(name, READING, dir_fd=folder)
-    try:
+    with Closing(os.open(name, READING, dir_fd=folder)) as fd:
         for key in os.listxattr(fd):
             if key.startswith(_PREFIX):
                 value = os.getxattr(fd, key)
                 room -= len(key) + len(value)
                 if room >= 0:
                     found[key[len(_PREFIX) :]] = os.fsdecode(value)
-    finally:
-        os.close(fd)
     return found
 
 
 def _names(table: str) -> dict[int, str]:
     """Not by `pwd`, which can load libraries into the guest."""
     try:
-        fd = os.open(table, READING)
-        try:
+        with Closing(os.open(table, READING)) as fd:
             lines = os.fsdecode(os.read(fd, 1 << 20)).splitlines()
-        finally:
-            os.close(fd)
     except OSError:
         return {}
     rows = (line.split(":") for line in reversed(lines))

@@ -7,10 +7,10 @@ import os
 import stat
 
 from ..shared import linux
-from ..shared.new_file import NewFile
+from ..shared.new_file import Closing, NewFile
 from ..wire import frames
 from . import loop, usage
-from .paths import ResolvedPath, failure
+from .paths import ResolvedPath, failure, opened
 from .state import Refusal
 
 TYPE_CHECKING = False
@@ -41,9 +41,7 @@ async def write(channel: Channel, request: dict[str, Any]) -> None:
 
 
 async def read(channel: Channel, request: dict[str, Any]) -> None:
-    with ResolvedPath(request["path"], request["roots"]) as place:
-        fd = place.open()
-    try:
+    with opened(request) as fd:
         info = os.fstat(fd)
         if stat.S_ISDIR(info.st_mode):
             raise failure(errno.EISDIR)
@@ -56,8 +54,6 @@ async def read(channel: Channel, request: dict[str, Any]) -> None:
             offset += len(data)
             left -= len(data)
             await channel.send(data)
-    finally:
-        os.close(fd)
 
 
 async def describe(channel: Channel, request: dict[str, Any]) -> dict[str, Any]:
@@ -69,7 +65,7 @@ async def entries(channel: Channel, request: dict[str, Any]) -> None:
     with ResolvedPath(request["path"], request["roots"]) as place:
         fd = place.open()
         prefix = place.path.rstrip("/") + "/"
-    try:
+    with Closing(fd):
         rows = []
         with os.scandir(fd) as found:
             for entry in found:
@@ -82,8 +78,6 @@ async def entries(channel: Channel, request: dict[str, Any]) -> None:
                     await loop.sleep(0)
                     rows.clear()
         await channel.send(b"".join(rows))
-    finally:
-        os.close(fd)
 
 
 async def mkdir(channel: Channel, request: dict[str, Any]) -> None:
@@ -127,12 +121,10 @@ async def chmod(channel: Channel, request: dict[str, Any]) -> None:
     with ResolvedPath(request["path"], request["roots"]) as place:
         # It may be unreadable, and `chmod` by name would follow a link that was swapped in.
         fd = os.open(place.name, os.O_PATH | os.O_NOFOLLOW, dir_fd=place.folder)
-    try:
+    with Closing(fd):
         if stat.S_ISLNK(os.fstat(fd).st_mode):
             raise Refusal("denied")
         os.chmod(f"/proc/self/fd/{fd}", request["mode"])
-    finally:
-        os.close(fd)
 
 
 def as_line(row: list[Any]) -> bytes:

@@ -6,6 +6,7 @@ import _socket
 import os
 import sys
 
+from ..shared.new_file import replace
 from ..wire.channels import ChannelClosed
 from . import loop, state
 
@@ -28,11 +29,7 @@ async def serve(channel: Channel, request: dict[str, Any]) -> dict[str, Any]:
     folder = f"{os.environ['HOME']}/.fumehood"
     for name, text in request["files"].items():
         os.makedirs(os.path.dirname(f"{folder}/{name}"), exist_ok=True)
-        # Whole or not at all, and never into what the code has put there: a pipe would stop us.
-        draft = f"{folder}/.{os.urandom(8).hex()}"
-        with open(draft, "x", encoding="utf-8") as file:
-            file.write(text)
-        os.replace(draft, f"{folder}/{name}")
+        replace(f"{folder}/{name}", text.encode())
     if not _listening:
         address = f"{folder}/functions.socket"
         if os.path.lexists(address):
@@ -78,7 +75,7 @@ async def _accept(listener: _socket.socket) -> None:
 
 
 async def _carry(caller: _socket.socket) -> None:
-    from .pump import pump
+    from .ports import pump
 
     try:
         await pump(caller, state.switch.open("functions.call"))

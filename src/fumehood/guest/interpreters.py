@@ -13,7 +13,7 @@ from binascii import hexlify
 from ..shared import linux
 from ..wire import frames
 from ..wire.channels import ChannelClosed
-from . import children, job, loop, processes, trees, usage
+from . import children, job, loop, processes, state, trees, usage
 from .state import Refusal
 
 TYPE_CHECKING = False
@@ -191,11 +191,9 @@ class Cell(processes.Job):
             self._tasks.pop().cancel()
 
     async def _feed(self) -> None:
-        code = []
-        while (piece := await self.channel.receive()) and piece[1]:
-            code.append(piece[1])
+        code = await state.gathered(self.channel)
         room, env = self.request["text_room"], self.request["env"]
-        message = self._interpreter.message_for(b"".join(code), room, env)
+        message = self._interpreter.message_for(code, room, env)
         await self._write(self.child.control, message)
         self._began = loop.now()
         timeout = self.request["timeout"]

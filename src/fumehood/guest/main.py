@@ -154,9 +154,9 @@ async def _serve_names() -> None:
         return  # Clients that heed the proxy variables still get out.
     sock.setblocking(False)
     await loop.readable(sock.fileno())
-    from . import names
+    from . import network
 
-    await names.serve(sock)
+    await network.serve_names(sock)
 
 
 async def _receive(fd: int) -> NoReturn:

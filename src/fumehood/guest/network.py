@@ -2,6 +2,8 @@
 
 Nothing here protects anything: the host decides every connection. A listener keeps the code's own
 servers from binding 0.0.0.0 on its port, so one opens only when its name is looked up.
+
+A name that may be reached gets a loopback address of its own.
 """
 
 from __future__ import annotations
@@ -9,6 +11,7 @@ from __future__ import annotations
 import _socket
 import os
 
+from ..shared.new_file import replace
 from ..wire.channels import ChannelClosed
 from . import loop, state
 
@@ -17,6 +20,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from ..wire.channels import Channel
+
 
 _MOST_NAMES = 256
 _MOST_PORTS = 32  # For one name.
@@ -31,6 +35,13 @@ _proxy: Listener | None = None
 _names: dict[str, tuple[str, dict[int, Listener]]] = {}
 _named = 0
 _loopback: dict[tuple[str, int], Listener] = {}
+
+_HEADER = 12
+_LONGEST_LABEL = 63  # A larger length is a pointer, and a question has nothing to point at.
+_ADDRESS_QUERY = b"\0\1\0\1"  # Type A, class IN.
+_NO_ERROR, _TRY_AGAIN, _NO_SUCH_NAME = 0, 2, 3
+# It points at the question's name, and must not be cached: each lookup renews the listeners.
+_ANSWER = b"\xc0\x0c" + _ADDRESS_QUERY + b"\0\0\0\0" + b"\0\4"
 
 
 class Listener:
@@ -66,7 +77,7 @@ class Listener:
     async def _accept(self) -> None:
         while True:
             await loop.readable(self._sock.fileno())
-            from .pump import pump
+            from .ports import pump
 
             try:
                 fd, _ = self._sock._accept()  # type: ignore[attr-defined]
@@ -107,14 +118,12 @@ def stand_in_for(name: str, ports: list[int]) -> str:
 async def configure(channel: Channel, request: dict[str, Any]) -> dict[str, Any]:
     """Open the proxy and the listeners for `loopback`, and trust the certificates that follow."""
     global _proxy
-    pieces = []
-    while (piece := await channel.receive()) and piece[1]:
-        pieces.append(piece[1])
+    certificates = await state.gathered(channel)
     _proxy = _proxy or Listener(f"{_outside()}.0.1", 0, None)
     _listen_on_loopback([(host, port) for host, port in request["loopback"]])
     folder = f"{os.environ['HOME']}/.fumehood"
     roots = next((it for it in _ROOTS if os.path.isfile(it) and os.path.getsize(it)), None)
-    _write_certificates(folder, roots, b"".join(pieces))
+    _write_certificates(folder, roots, certificates)
     return {"proxy": f"{_outside()}.0.1:{_proxy.port}", "folder": folder, "roots": bool(roots)}
 
 
@@ -137,28 +146,55 @@ def _listen_on_loopback(places: list[tuple[str, int]]) -> None:
 def _write_certificates(folder: str, roots: str | None, extra: bytes) -> None:
     """Most tools take one file that replaces their roots. Node takes one that adds to them."""
     os.makedirs(folder, exist_ok=True)
-    _replace(f"{folder}/extra.pem", extra)
-    _replace(f"{folder}/apt.conf", os.fsencode(f'Acquire::https::CAInfo "{folder}/bundle.pem";\n'))
+    replace(f"{folder}/extra.pem", extra)
+    replace(f"{folder}/apt.conf", os.fsencode(f'Acquire::https::CAInfo "{folder}/bundle.pem";\n'))
     if roots and not extra:
-        _replace(f"{folder}/bundle.pem", link=roots)
+        replace(f"{folder}/bundle.pem", link=roots)
     elif roots:
         with open(roots, "rb") as file:
-            _replace(f"{folder}/bundle.pem", file.read() + b"\n" + extra)
+            replace(f"{folder}/bundle.pem", file.read() + b"\n" + extra)
     else:
-        _replace(f"{folder}/bundle.pem", extra)
+        replace(f"{folder}/bundle.pem", extra)
 
 
-def _replace(path: str, data: bytes = b"", link: str | None = None) -> None:
-    # The name is new, so the code cannot have left a FIFO there to stall us.
-    draft = f"{path}.{os.urandom(6).hex()}"
-    try:
-        if link:
-            os.symlink(link, draft)
-        else:
-            with open(draft, "xb") as file:
-                file.write(data)
-        os.rename(draft, path)
-    except OSError:
-        if os.path.lexists(draft):
-            os.unlink(draft)
-        raise
+async def serve_names(sock: _socket.socket) -> None:
+    """One query at a time, so that a flood waits in the socket's own bounded queue."""
+    while True:
+        await loop.readable(sock.fileno())
+        try:
+            query, sender = sock.recvfrom(1024)
+            sock.sendto(await _answer(query), sender)
+        except (OSError, ValueError, IndexError):
+            pass  # It was no query, or its sender has gone.
+
+
+async def _answer(query: bytes) -> bytes:
+    labels, position = [], _HEADER
+    while length := query[position]:
+        labels.append(query[position + 1 : position + 1 + length].decode("ascii"))
+        if length > _LONGEST_LABEL or "." in labels[-1]:
+            raise ValueError
+        position += 1 + length
+    question = query[_HEADER : position + 5]
+    if query[2] & 0xF8 or len(query) < position + 5:
+        raise ValueError
+    code, answer = _NO_ERROR, b""
+    if question.endswith(_ADDRESS_QUERY):
+        try:
+            address = await _address_of(".".join(labels).lower())
+            code = _NO_ERROR if address else _NO_SUCH_NAME
+            answer = _ANSWER + _socket.inet_aton(address) if address else b""
+        except ChannelClosed:
+            code = _TRY_AGAIN
+    flags_and_counts = bytes([0x84 | query[2] & 1, 0x80 | code, 0, 1, 0, bool(answer), 0, 0, 0, 0])
+    return query[:2] + flags_and_counts + question + answer
+
+
+async def _address_of(name: str) -> str | None:
+    if name == "localhost" or name.endswith(".localhost"):
+        return "127.0.0.1"
+    channel = state.switch.open("network.lookup", name=name)
+    while await channel.receive():
+        pass
+    ports = (channel.reply or {}).get("ports")
+    return stand_in_for(name, ports) if ports else None

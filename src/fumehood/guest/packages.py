@@ -54,11 +54,8 @@ async def prepare(channel: Channel, request: dict[str, Any]) -> dict[str, Any]:
 
 async def add_pip(channel: Channel, request: dict[str, Any]) -> None:
     """The supervisor sends a zip of pip, or nothing if there is one here."""
-    pieces = []
-    while (piece := await channel.receive()) and piece[1]:
-        pieces.append(piece[1])
-    if pieces:
-        _write(_LENT_PIP, b"".join(pieces))
+    if archive := await state.gathered(channel):
+        _write(_LENT_PIP, archive)
         _write(f"{_SITE}/_fumehood_pip.pth", os.fsencode(f"{_LENT_PIP}\n"))
     for name in ("pip", "pip3", f"pip{_VERSION}"):
         _write(f"{_PREFIX}/bin/{name}", os.fsencode(_PIP_COMMAND), 0o755)

@@ -10,12 +10,13 @@ import errno
 import os
 import stat
 
-from ..shared.new_file import READING
+from ..shared.new_file import READING, Closing
 from .state import Refusal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
+    from typing import Any
 
 WORKSPACE = "/workspace"
 
@@ -179,3 +180,9 @@ def _link_target(folder: int, name: str) -> str | None:
         if error.errno in (errno.EINVAL, errno.ENOENT):
             return None
         raise
+
+
+def opened(request: dict[str, Any]) -> Closing:
+    """The file or folder that a request names, to read."""
+    with ResolvedPath(request["path"], request["roots"]) as place:
+        return Closing(place.open())

@@ -13,7 +13,7 @@ from ..shared import linux
 from ..shared.linux import signal
 from ..wire import frames
 from ..wire.channels import ChannelClosed
-from . import children, job, loop, scripts, trees, usage
+from . import children, job, loop, scripts, state, trees, usage
 from .state import Refusal
 
 TYPE_CHECKING = False
@@ -187,10 +187,8 @@ class Job:
         self._outputs.append(output)
 
     async def _feed(self) -> None:
-        code = []
-        while "script" in self.request and (piece := await self.channel.receive()) and piece[1]:
-            code.append(piece[1])
-        await self._write(self.child.control, job.encode({**self.request, "code": b"".join(code)}))
+        code = await state.gathered(self.channel) if "script" in self.request else b""
+        await self._write(self.child.control, job.encode({**self.request, "code": code}))
         self._began = loop.now()
         if self.request["timeout"] is not None:
             self._tasks.append(loop.Task(self._enforce_timeout()))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import stat
 
-from ..shared.new_file import ENTERING, temporary_name
+from ..shared.new_file import ENTERING, Closing, temporary_name
 from . import loop
 
 _MAX_DEPTH = 64  # Each level holds a descriptor.
@@ -16,12 +16,9 @@ async def remove(folder: int, name: str, *, recursive: bool) -> None:
         os.unlink(name, dir_fd=folder)
         return
     if recursive:
-        top = os.open(name, ENTERING, dir_fd=folder)
-        try:
+        with Closing(os.open(name, ENTERING, dir_fd=folder)) as top:
             while await _empty(top, top, 0):
                 pass
-        finally:
-            os.close(top)
     os.rmdir(name, dir_fd=folder)
 
 
@@ -39,11 +36,8 @@ async def _empty(folder: int, top: int, depth: int) -> bool:
                     os.rename(entry.name, temporary_name(), src_dir_fd=folder, dst_dir_fd=top)
                     moved = True
                 else:
-                    inner = os.open(entry.name, ENTERING, dir_fd=folder)
-                    try:
+                    with Closing(os.open(entry.name, ENTERING, dir_fd=folder)) as inner:
                         moved |= await _empty(inner, top, depth + 1)
-                    finally:
-                        os.close(inner)
                     os.rmdir(entry.name, dir_fd=folder)
             except FileNotFoundError:
                 pass  # Someone else has removed it.

@@ -12,11 +12,11 @@ import re
 import signal
 import stat
 
-from ..shared.new_file import ENTERING, READING
+from ..shared.new_file import ENTERING, READING, Closing
 from ..wire import frames, tree
 from . import children, job, loop, trees
 from .files import as_line
-from .paths import ResolvedPath, failure
+from .paths import ResolvedPath, failure, opened
 from .state import Refusal
 
 TYPE_CHECKING = False
@@ -91,8 +91,7 @@ def _grep(request: dict[str, Any]) -> Iterator[list[Any]]:
         pattern = re.compile(source, re.IGNORECASE if request["ignore_case"] else 0)
     except (re.error, RecursionError, OverflowError) as error:
         raise Refusal("pattern", str(error)) from None
-    with ResolvedPath(request["path"], request["roots"]) as place:
-        top = place.open()
+    top = opened(request)
     if not stat.S_ISDIR(os.fstat(top).st_mode):
         yield from _matches(top, "", pattern)
         return
@@ -143,7 +142,5 @@ def _walk(
                 inner = os.open(entry.name, ENTERING, dir_fd=folder)
             except OSError:
                 continue  # It cannot be read, or has just been replaced.
-            try:
+            with Closing(inner):
                 yield from _walk(inner, f"{prefix}{entry.name}/", names, after, depth + 1)
-            finally:
-                os.close(inner)

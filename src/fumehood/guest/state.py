@@ -8,7 +8,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from ..wire.channels import Switch
+    from ..wire.channels import Channel, Switch
 
 setup: dict[str, Any] = {}
 switch: Switch
@@ -45,3 +45,11 @@ class Refusal(Exception):
     def __init__(self, code: str, message: str = "") -> None:
         self.code = code
         self.message = message
+
+
+async def gathered(channel: Channel) -> bytes:
+    """All that the supervisor sends before it ends a lane."""
+    pieces = []
+    while (piece := await channel.receive()) and piece[1]:
+        pieces.append(piece[1])
+    return b"".join(pieces)

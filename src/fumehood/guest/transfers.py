@@ -11,8 +11,8 @@ from ..shared.packing import Packer
 from ..shared.sizes import BLOCK
 from ..shared.unpacking import Unpacker
 from ..wire import tree
-from . import loop, removal, usage
-from .paths import ResolvedPath, failure
+from . import loop, removal, state, usage
+from .paths import ResolvedPath, failure, opened
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -42,12 +42,8 @@ async def get(channel: Channel, request: dict[str, Any]) -> dict[str, Any]:
     """The supervisor first sends the chosen paths, if any, each ended by a NUL."""
     only = None
     if request["chosen"]:
-        pieces = []
-        while (piece := await channel.receive()) and piece[1]:
-            pieces.append(piece[1])
-        only = os.fsdecode(b"".join(pieces)).split("\0")[:-1]
-    with ResolvedPath(request["path"], request["roots"]) as place:
-        root = place.open()
+        only = os.fsdecode(await state.gathered(channel)).split("\0")[:-1]
+    root = opened(request)
     batches = Packer(request["max_file"]).batches(root, only)
     try:
         for batch in batches:

@@ -8,7 +8,7 @@ import stat
 import struct
 
 from ..shared import linux
-from ..shared.new_file import TEMPORARY_PREFIX
+from ..shared.new_file import TEMPORARY_PREFIX, Closing
 from . import loop
 from .files import as_line
 from .paths import ResolvedPath
@@ -103,12 +103,10 @@ class Watch:
                     fd = place.open()
             except (OSError, Refusal):
                 continue  # It has gone, cannot be read, or has become a link.
-            try:
+            with Closing(fd):
                 if place.path == folder and stat.S_ISDIR(os.fstat(fd).st_mode):
                     self._listen(fd, folder)
                     queue += await self._scan(fd, folder, announce)
-            finally:
-                os.close(fd)
 
     async def _scan(self, fd: int, folder: str, announce: bool) -> list[str]:
         inner = []
@@ -153,11 +151,8 @@ class Watch:
 
 
 async def watch(channel: Channel, request: dict[str, Any]) -> None:
-    fd = checked(linux.libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC))
-    try:
+    with Closing(checked(linux.libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC))) as fd:
         await Watch(channel, request, fd).run(request["path"])
-    finally:
-        os.close(fd)
 
 
 def checked(result: int) -> int:

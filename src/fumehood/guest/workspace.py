@@ -11,7 +11,8 @@ import os
 import stat
 
 from ..shared import linux
-from . import loop
+from ..shared.new_file import Closing
+from . import loop, state
 from .paths import WORKSPACE
 
 TYPE_CHECKING = False
@@ -68,8 +69,7 @@ async def _list(channel: Channel, words: list[bytes], path: bytes, inode: int, s
     if info.st_mode & 0o500 != 0o500:
         os.chmod(path, info.st_mode | 0o500)  # A folder's mode is no change, and must hide none.
     is_same = info.st_ino == inode
-    folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-    try:
+    with Closing(os.open(path, os.O_RDONLY | os.O_DIRECTORY)) as folder:
         for name in os.listdir(path):
             try:
                 info = os.lstat(name, dir_fd=folder)
@@ -88,8 +88,6 @@ async def _list(channel: Channel, words: list[bytes], path: bytes, inode: int, s
                 words.append(b"?%d/%s" % (info.st_size, name))
             if len(words) >= _BATCH:
                 await _send(channel, words)
-    finally:
-        os.close(folder)
 
 
 def _absolute(folder: bytes) -> bytes:
@@ -111,10 +109,7 @@ def _give_git_a_name() -> None:
 
 
 async def _received(channel: Channel) -> list[bytes]:
-    pieces = []
-    while (piece := await channel.receive()) and piece[1]:
-        pieces.append(piece[1])
-    return b"".join(pieces).split(b"\0")[:-1]
+    return (await state.gathered(channel)).split(b"\0")[:-1]
 
 
 async def _send(channel: Channel, words: list[bytes]) -> None:

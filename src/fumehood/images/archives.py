@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from fumehood.images import cache, layers, manifests, tars
-from fumehood.images.assembly import assemble
-from fumehood.images.image import Image
+from fumehood.images.cache import Image
 from fumehood.images.manifests import Descriptor, expect
+from fumehood.images.tree import assemble
 from fumehood.images.work import BadImage, Work, shown
 from fumehood.options.images import is_digest
 

@@ -13,7 +13,7 @@ from typing import IO, TYPE_CHECKING, Protocol
 
 from fumehood.errors import ConfigError, PolicyDenied, would_need
 from fumehood.images import cache, layers
-from fumehood.images.image import Image, held, pinned
+from fumehood.images.cache import Image, held, pinned
 from fumehood.images.work import BadImage, Progress, Work, size_setting
 from fumehood.options import Options
 from fumehood.options.images import Reference, is_archive, is_digest, matches, reference
@@ -110,12 +110,12 @@ def canonical(name: str) -> str:
 
 
 async def pull(name: str, work: Work) -> Image:
-    from fumehood.images import pulling
+    from fumehood.images import registry
 
     if is_digest(name):
         raise ConfigError(f"no local engine has the image {name}; write NAME@{name} to pull it")
     async with _adding(name), _under_quota(work):
-        id, digests = await pulling.pull(_reference(name), work)
+        id, digests = await registry.pull(_reference(name), work)
         return _record(name, id, "registry", work, digests)
 
 

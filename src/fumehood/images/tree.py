@@ -4,17 +4,21 @@ Links are followed only in memory. On the disk, each path is created once, in a 
 itself just created, so nothing is ever written through a link.
 """
 
+import asyncio
 import errno
+import json
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
-from fumehood.images import layers
+from fumehood.images import cache, layers
+from fumehood.images.cache import FACTS
+from fumehood.images.manifests import Config
 from fumehood.images.tars import PIECE, Entry
-from fumehood.images.work import BadImage, shown
+from fumehood.images.work import BadImage, Work, shown
 
 _WHITEOUT = ".wh."
 _OPAQUE = ".wh..wh..opq"
@@ -24,6 +28,8 @@ _MOST_LINK_STEPS = 20_000_000
 _DEEPEST = 200
 _LONGEST_NAME = 255
 _LONGEST_PATH = 4095
+
+_LAYERS_AT_ONCE = 4
 
 
 @dataclass(slots=True)
@@ -218,3 +224,37 @@ def _share(source: str, path: bytes, root: int) -> None:
             found = os.fstat(old.fileno())
             os.fchmod(new.fileno(), found.st_mode)
             os.utime(new.fileno(), (found.st_mtime, found.st_mtime))
+
+
+async def assemble(config: Config, bring: Callable[[int], Awaitable[None]], work: Work) -> None:
+    """`bring` adds the layer at a position to the cache. It is called for each missing one."""
+    turns = asyncio.Semaphore(_LAYERS_AT_ONCE)
+
+    async def ensure(position: int, diff_id: str) -> None:
+        # A lock for each owner, so that one's slow registry holds up no other.
+        async with turns, cache.locked("layer", work.owner, diff_id):
+            if not layers.reuse(diff_id, work):
+                await bring(position)
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            for position, diff_id in enumerate(config.layers):
+                group.create_task(ensure(position, diff_id))
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+    async with cache.locked("image", config.id):
+        await work.in_thread(_lay_out, config, work)
+
+
+def _lay_out(config: Config, work: Work) -> None:
+    place = cache.folder() / "images" / config.id
+    if place.exists():
+        return
+    with cache.draft() as draft:
+        tree = flatten(config.layers, lambda: work.spend(entries=1))
+        size, entries = tree.write_folder(draft / "root")
+        (draft / "derived").mkdir()
+        (draft / FACTS).write_text(
+            json.dumps({**config._asdict(), "size": size, "entries": entries})
+        )
+        draft.rename(place)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from fumehood import locks
 from fumehood.errors import ConfigError
 from fumehood.images import cache
-from fumehood.images.image import FACTS, held
+from fumehood.images.cache import FACTS, held
 from fumehood.images.sources import canonical
 from fumehood.options import images as names
 from fumehood.options import values

@@ -9,7 +9,7 @@ from dataclasses import asdict
 from typing import Any
 
 from fumehood.errors import ConfigError, FunctionError
-from fumehood.options import Options, functions, network, python, values
+from fumehood.options import Options, network, parsers, python, values
 from fumehood.options.network_credentials import Credential
 from fumehood.options.rate_limiter import RateLimiter
 from fumehood.options.table import OPTIONS, select
@@ -215,7 +215,9 @@ class _Decoder:
                 raise ValueError
             return tuple(self._function(name, hook) for hook in values.items(value))
         if name == "functions":
-            return functions.parse({key: self._function(name, it) for key, it in value.items()})
+            return parsers.host_functions(
+                {key: self._function(name, it) for key, it in value.items()}
+            )
         return OPTIONS[name].parse(value)
 
     def _credential(self, entry: Any) -> Credential:

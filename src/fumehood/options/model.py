@@ -20,7 +20,7 @@ class Option:
 
     Text
         `metavar` names the flag's value; with "" the flag is a switch, and with None there is only
-        a keyword. A `repeated` flag gathers a list. `accepts` is the keyword's type, where the
+        a keyword. That of a list can be `repeated`. `accepts` is the keyword's type, where the
         field's does not show it. `more` follows `help` in the manual, and `unset` describes the
         default there. The order of an `unordered` list means nothing.
     `keyword`
@@ -57,7 +57,6 @@ class Option:
         accepts: str = "",
         more: str = "",
         unset: str = "",
-        repeated: bool = False,
         unordered: bool = False,
         aliases: tuple[str, ...] = (),
         keyword: Parser | None = None,
@@ -72,7 +71,7 @@ class Option:
         self.default, self.parser, self.keyword = default, parser, keyword
         self.metavar, self.help, self.group, self.aliases = metavar, help, group, aliases
         self.accepts, self.more, self.unset = accepts, more, unset
-        self.repeated, self.unordered = repeated, unordered
+        self.repeated, self.unordered = default in ((), {}), unordered
         self.secret, self.sent_to, self.changes = secret, sent_to, changes
         self.key, self.most = key, most
         self.enforced_by, self.confines = enforced_by, confines

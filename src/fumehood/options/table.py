@@ -143,7 +143,6 @@ class Options(Internals):
         "PATTERN",
         "Keep more of the workspace out, or with !PATTERN let a secret in.",
         more="Patterns are as in `.gitignore`.",
-        repeated=True,
         sent_to="daemon",
     )
     mounts: "tuple[Mount, ...]" = _files(
@@ -153,7 +152,6 @@ class Options(Internals):
         "Show a file or folder of yours inside, read-only unless :rw.",
         more="See [mounts](../guide/mounts.md).",
         accepts="Mounts",
-        repeated=True,
         unordered=True,
         aliases=("--mount",),
         key="grant",
@@ -165,7 +163,6 @@ class Options(Internals):
         "SOURCE",
         "Let a path that is refused, such as a folder of keys, be mounted.",
         accepts="Iterable[str | PathLike[str]]",
-        repeated=True,
         unordered=True,
         aliases=("--unsafe-mount",),
     )
@@ -176,7 +173,6 @@ class Options(Internals):
         "Let file calls reach this folder of the sandbox too.",
         more="See [files](../guide/files.md).",
         accepts="Iterable[str | PathLike[str]]",
-        repeated=True,
         unordered=True,
         aliases=("--file-root",),
         key="open",
@@ -187,7 +183,6 @@ class Options(Internals):
         lazily("network", "rules"),
         "RULE",
         "Let the code reach this: api.example.com, db.internal:5432, @pip.",
-        repeated=True,
         unordered=True,
         key="open",
     )
@@ -196,7 +191,6 @@ class Options(Internals):
         lazily("network", "rules"),
         "RULE",
         "Refuse this, whatever is allowed.",
-        repeated=True,
         unordered=True,
         key="open",
     )
@@ -207,7 +201,6 @@ class Options(Internals):
         "Add a secret to requests, outside: host=HOST,header=NAME,from=VARIABLE.",
         accepts="Iterable[Credential]",
         keyword=lazily("network", "credential_objects"),
-        repeated=True,
         unordered=True,
         aliases=("--credential",),
         secret=True,
@@ -218,7 +211,6 @@ class Options(Internals):
         lazily("network", "hosts"),
         "NAME=ADDRESS",
         "Pin a name to an address.",
-        repeated=True,
         key="grant",
     )
     trust: tuple[str, ...] = _network(
@@ -228,7 +220,6 @@ class Options(Internals):
         "Trust this CA's certificates too.",
         more="They are for the servers that the code reaches; on `remote`, for its server.",
         accepts="Iterable[str | PathLike[str]] | PathLike[str]",
-        repeated=True,
         unordered=True,
         sent_to="daemon",
         key="grant",
@@ -276,17 +267,15 @@ class Options(Internals):
         "Allow only images from this registry, or with this digest.",
         more="See [restricting images](../guide/images.md#restricting-images).",
         unset="any",
-        repeated=True,
         unordered=True,
         aliases=("--allowed-image",),
     )
     packages: tuple[str, ...] = _software(
         (),
-        lazily("packages", "parse_packages"),
+        lazily("parsers", "parse_packages"),
         "REQUIREMENT",
         "Have this installed, once, with no network for the code: pandas, npm:lodash.",
         more="See [packages](../guide/packages.md).",
-        repeated=True,
         unordered=True,
         aliases=("--package",),
         key="grant",
@@ -294,19 +283,17 @@ class Options(Internals):
     )
     preload: tuple[str, ...] = _software(
         (),
-        lazily("process", "modules"),
+        lazily("parsers", "modules"),
         "MODULE",
         "Import a Python module ahead of time.",
-        repeated=True,
         key="grant",
     )
     env: Mapping[str, str] = _software(
         {},
-        lazily("process", "environment"),
+        lazily("parsers", "environment"),
         "NAME[=VALUE]",
         "Set a variable inside, or pass on one of yours.",
         more="Only the flag passes one on, and no `.env` file is read.",
-        repeated=True,
         aliases=("-e",),
         secret=True,
         key="open",
@@ -318,7 +305,6 @@ class Options(Internals):
         "COMMAND",
         "Run this once, when the sandbox is made.",
         more="See [set-up and services](../guide/processes.md#set-up-and-services).",
-        repeated=True,
         key="open",
         enforced_by="supervisor",
     )
@@ -328,14 +314,13 @@ class Options(Internals):
         "COMMAND",
         "Keep this running from every start.",
         accepts="Iterable[Service | str] | Service",
-        repeated=True,
         aliases=("--service",),
         key="open",
         enforced_by="supervisor",
     )
     functions: Mapping[str, Callable[..., object]] = _software(
         {},
-        lazily("functions", "parse"),
+        lazily("parsers", "host_functions"),
         None,
         "Functions of yours that the code may call.",
         more="A keyword only. See [host functions](../guide/host-functions.md).",
@@ -352,7 +337,6 @@ class Options(Internals):
         values.pairs,
         "NAME=VALUE",
         "Label the sandbox.",
-        repeated=True,
         aliases=("--label",),
         key="open",
     )
@@ -377,7 +361,7 @@ class Options(Internals):
     )
     snapshot: str | None = _lifetime(
         None,
-        lazily("snapshots", "reference"),
+        lazily("parsers", "snapshot_reference"),
         "SNAPSHOT",
         "Start from this snapshot, by name or id.",
         more="The keyword also takes a [`Snapshot`](../guide/snapshots.md).",
@@ -437,7 +421,7 @@ class Options(Internals):
     )
     user: str | None = _isolation(
         None,
-        lazily("process", "user"),
+        lazily("parsers", "user"),
         "USER",
         "Run the code as this user.",
         more="A name or a number, with `:GROUP` if wanted.",
@@ -465,10 +449,9 @@ class Options(Internals):
     )
     capabilities: tuple[str, ...] = _isolation(
         (),
-        lazily("process", "capabilities"),
+        lazily("parsers", "capabilities"),
         "NAME",
         "Grant a Linux capability.",
-        repeated=True,
         unordered=True,
     )
     """Upper case, without `CAP_`."""
@@ -478,7 +461,6 @@ class Options(Internals):
         "NAME",
         "Allow one more system call.",
         more="See [the allowlist](seccomp.md).",
-        repeated=True,
         unordered=True,
     )
     spares: int = _isolation(
@@ -495,7 +477,7 @@ class Options(Internals):
 
     audit: str | None = _records(
         None,
-        lazily("recording", "audit"),
+        lazily("parsers", "audit"),
         "FILE",
         "Append a record of each event to this log.",
         more="If it cannot be written, runs are refused.",
@@ -507,18 +489,16 @@ class Options(Internals):
         values.names(values.choice("code", "output")),
         "WHAT",
         "Put code, output or both in the records too.",
-        repeated=True,
         unordered=True,
     )
     hooks: "tuple[Callable[..., object], ...]" = _records(
         (),
-        lazily("recording", "hooks"),
+        lazily("parsers", "hooks"),
         "MODULE:FUNCTION",
         "Call this function with each event.",
         more="See [events](../guide/audit.md).",
         accepts="Iterable[Callable[[Any], object]] | Callable[[Any], object]",
-        keyword=lazily("recording", "hook_functions"),
-        repeated=True,
+        keyword=lazily("parsers", "hook_functions"),
         aliases=("--hook",),
         secret=True,
         key="objects",
@@ -536,7 +516,7 @@ class Options(Internals):
     )
     tenant: str | None = _records(
         None,
-        lazily("recording", "tenant"),
+        lazily("parsers", "tenant"),
         "NAME",
         "Whom the sandbox is for, in rate limits and records.",
         accepts="str | int",
@@ -579,29 +559,27 @@ class Options(Internals):
         None, values.word(r"[!-~]+", "the name of a context"), "NAME", "The kubeconfig's context."
     )
     namespace: str | None = _kubernetes(
-        None, lazily("kubernetes", "namespace"), "NAME", "The namespace for pods."
+        None, lazily("parsers", "namespace"), "NAME", "The namespace for pods."
     )
     node_selector: Mapping[str, str] = _kubernetes(
-        {}, values.pairs, "NAME=VALUE", "Run only on nodes with this label.", repeated=True
+        {}, values.pairs, "NAME=VALUE", "Run only on nodes with this label."
     )
     tolerations: tuple[str, ...] = _kubernetes(
         (),
-        lazily("kubernetes", "tolerations"),
+        lazily("parsers", "tolerations"),
         "TAINT",
         "Tolerate a taint, such as pool=sandboxes:NoSchedule.",
-        repeated=True,
         aliases=("--toleration",),
     )
     pull_secrets: tuple[str, ...] = _kubernetes(
         (),
-        lazily("kubernetes", "pull_secrets"),
+        lazily("parsers", "pull_secrets"),
         "NAME",
         "A secret for pulling the image.",
-        repeated=True,
         aliases=("--pull-secret",),
     )
     storage_class: str | None = _kubernetes(
-        None, lazily("kubernetes", "object_name"), "NAME", "The class of a named sandbox's claim."
+        None, lazily("parsers", "object_name"), "NAME", "The class of a named sandbox's claim."
     )
     pod_network: str = _kubernetes(
         "policy",

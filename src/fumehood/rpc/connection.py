@@ -16,6 +16,7 @@ from fumehood.rpc.line import Transport
 from fumehood.rpc.messages import Labels, SandboxInfo
 from fumehood.rpc.peer import Peer
 from fumehood.snapshots import Snapshot
+from fumehood.snapshots.database import snapshot_of
 from fumehood.snapshots.store import read_file, write_file
 from fumehood.supervisor.functions import Call, Offer, encode_result
 from fumehood.wire import frames
@@ -213,7 +214,7 @@ class FarStore:
         return await self._perform(messages.Sweep(functions, labels))
 
     async def list(self) -> builtins.list[Snapshot]:
-        return [*map(Snapshot._from_json, await self._perform(messages.ListSnapshots()))]
+        return [*map(snapshot_of, await self._perform(messages.ListSnapshots()))]
 
     async def delete(self, reference: str) -> bool:
         return await self._perform(messages.DeleteSnapshot(reference))
@@ -227,7 +228,7 @@ class FarStore:
 
     async def import_(self, path: str | os.PathLike[str], name: str | None = None) -> Snapshot:
         async with self._session() as peer, aclosing(read_file(path)) as pieces:
-            return Snapshot._from_json(await peer.perform(messages.ImportSnapshot(pieces, name)))
+            return snapshot_of(await peer.perform(messages.ImportSnapshot(pieces, name)))
 
     async def _perform(self, op: Operation[Reply]) -> Reply:
         async with self._session() as peer:

@@ -17,7 +17,7 @@ import aiohttp
 from aiohttp import WSMsgType
 
 from fumehood.errors import BackendUnavailable, ConfigError, PolicyDenied, RateLimited
-from fumehood.firewall import trust
+from fumehood.firewall import tls
 from fumehood.options import Options
 from fumehood.options.network_hosts import address_of
 from fumehood.options.remote import INSECURE
@@ -97,7 +97,7 @@ async def _dial(url: str, key: str, authorities: tuple[str, ...]) -> WebSocketTr
     watch.on_request_end.append(answered)
     watch.on_request_redirect.append(answered)  # It raises, so the key goes nowhere else.
     connector = aiohttp.TCPConnector(
-        ssl=await asyncio.to_thread(lambda: _tls(trust.read(authorities))) if is_tls else True,
+        ssl=await asyncio.to_thread(lambda: _tls(tls.read(authorities))) if is_tls else True,
         resolver=_Loopback() if parts.scheme == "http" else aiohttp.ThreadedResolver(),
     )
     session = aiohttp.ClientSession(connector=connector, trace_configs=[watch])

@@ -18,8 +18,16 @@ from fumehood.options.network_hosts import address_of, authority
 from fumehood.server import api, attach, console, keys, listener, previews
 from fumehood.server.e2b import surfaces as e2b
 from fumehood.server.e2b.boxes import BOXES
-from fumehood.server.gateway import TENANT, Gateway, Surface, by_key, key_in, public
-from fumehood.server.metrics import CONTENT_TYPE, Metrics
+from fumehood.server.gateway import (
+    CONTENT_TYPE,
+    TENANT,
+    Gateway,
+    Metrics,
+    Surface,
+    by_key,
+    key_in,
+    public,
+)
 from fumehood.server.service import Service, log
 from fumehood.server.site import Site
 

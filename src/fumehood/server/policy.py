@@ -20,11 +20,11 @@ from fumehood.firewall.presets import expand
 from fumehood.options import (
     Options,
     images,
+    layers,
     network,
     network_hosts,
     network_rules,
     parse_option,
-    presets,
     values,
 )
 from fumehood.options.network_credentials import Credential
@@ -181,7 +181,7 @@ class Policy:
             base = dataclasses.replace(base, **preset, asked=base.asked | set(preset))
         chosen = self._parsed(given)
         if "resources" in chosen:
-            chosen = {**presets.preset(chosen["resources"], self._config), **chosen}
+            chosen = {**layers.preset(chosen["resources"], self._config), **chosen}
         if chosen.get("profile", base.profile) != base.profile:
             if base.profile == "strict":
                 raise PolicyDenied("this server's profile is strict; leave `profile` out")

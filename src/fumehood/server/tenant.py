@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from fumehood.client.asynchronous import AsyncSandbox
 from fumehood.client.handle import Handle
 from fumehood.errors import ConfigError, RateLimited, SandboxPaused
-from fumehood.firewall.turns import Turns
+from fumehood.firewall.pipes import Turns
 from fumehood.manager import ManagedSandbox
 from fumehood.ops.sandbox import UpdateNetwork
 from fumehood.options import Options

@@ -84,3 +84,29 @@ class NewFile:
         drop_note(self._written_as)
         if self.fd >= 0:
             os.close(self.fd)
+
+
+class Closing(int):
+    """A descriptor for `with`. Importing `contextlib` would slow the guest."""
+
+    def __enter__(self) -> int:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        os.close(self)
+
+
+def replace(path: str, data: bytes = b"", link: str | None = None) -> None:
+    # The name is new, so the code cannot have left a FIFO there to stall us.
+    draft = f"{path}.{os.urandom(6).hex()}"
+    try:
+        if link:
+            os.symlink(link, draft)
+        else:
+            with open(draft, "xb") as file:
+                file.write(data)
+        os.rename(draft, path)
+    except OSError:
+        if os.path.lexists(draft):
+            os.unlink(draft)
+        raise

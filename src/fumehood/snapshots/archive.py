@@ -13,11 +13,10 @@ from typing import Any
 import zstandard
 
 from fumehood.errors import ConfigError
-from fumehood.options import snapshots as names
+from fumehood.options import parsers as names
 from fumehood.options.values import format_size
-from fumehood.snapshots.database import Database, Row, digest_of, expand
+from fumehood.snapshots.database import Database, Row, Snapshot, digest_of, expand
 from fumehood.snapshots.draft import Draft, TooLarge
-from fumehood.snapshots.record import Snapshot
 from fumehood.wire import listing
 from fumehood.wire.frames import MAX_PAYLOAD, ProtocolError
 
@@ -126,7 +125,7 @@ class Reader:
             raise ConfigError("the archive is from a newer fumehood; upgrade fumehood to import it")
         self._header = header
         try:
-            own_name = None if header["name"] is None else names.name(header["name"])
+            own_name = None if header["name"] is None else names.snapshot_name(header["name"])
             sound = header["beyond_files"] in (None, "root", "memory")
         except (KeyError, ValueError):
             own_name, sound = None, False

@@ -13,8 +13,9 @@ import os
 import shutil
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,6 @@ import zstandard
 
 from fumehood import durable, locks
 from fumehood.errors import ConfigError, FumehoodError
-from fumehood.snapshots.record import Snapshot
 from fumehood.wire.frames import MAX_PAYLOAD
 
 VERSION = 1
@@ -63,6 +63,30 @@ _ROWS = f"SELECT *, {_EXPIRES} AS expires FROM snapshots WHERE"
 _UNWANTED = f"(state != 'ready' OR {_EXPIRES} < :now)"
 
 Row = dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Snapshot:
+    """Times are seconds since 1970."""
+
+    id: str
+    name: str | None
+    source: str | None
+    """The name of the sandbox that it was taken from."""
+    created: float
+    used: float
+    expires: float | None
+    """None if it has no expiry, or while a sandbox needs it."""
+    size: int
+    """Bytes of data in its files, before sharing and compression."""
+    files: int
+    backend: str
+    beyond_files: str | None
+    """What the back end kept as well: "root" or "memory"."""
+
+
+def snapshot_of(row: Mapping[str, Any]) -> Snapshot:
+    return Snapshot(**{field.name: row[field.name] for field in fields(Snapshot)})
 
 
 def digest_of(data: bytes) -> bytes:
@@ -140,7 +164,7 @@ class Database:
         raise missing(reference)
 
     def all(self) -> list[Snapshot]:
-        return [Snapshot._from_json(row) for row in self.rows("state = 'ready' ORDER BY number")]
+        return [snapshot_of(row) for row in self.rows("state = 'ready' ORDER BY number")]
 
     def hold(self, reference: str) -> Row | None:
         """The snapshot, which stays whole until this database is closed, even if it is deleted."""

@@ -9,8 +9,7 @@ import zstandard
 
 from fumehood.errors import ConfigError
 from fumehood.options.values import format_size
-from fumehood.snapshots.database import Database, Row, digest_of
-from fumehood.snapshots.record import Snapshot
+from fumehood.snapshots.database import Database, Row, Snapshot, digest_of, snapshot_of
 from fumehood.wire import listing
 from fumehood.wire.frames import ProtocolError
 
@@ -94,7 +93,7 @@ class Draft:
                 " beyond_files = ?, origin = CASE WHEN ? THEN origin END WHERE id = ?",
                 (self._name, time.time(), *counts, beyond_files, captured, self.id),
             )
-            return Snapshot._from_json(self._database.find(self.id))
+            return snapshot_of(self._database.find(self.id))
 
     def _write(self, new: dict[bytes, bytes], named: set[tuple[bytes, int]]) -> None:
         self._database.check_room()

@@ -16,11 +16,11 @@ from fumehood import durable, home
 from fumehood.backends import registry
 from fumehood.errors import ConfigError, FumehoodError
 from fumehood.options import Options, values
-from fumehood.options import snapshots as names
+from fumehood.options import parsers as names
 from fumehood.options.values import quoted
 from fumehood.snapshots import archive
-from fumehood.snapshots.database import FILE, Database, Row, origin_of
-from fumehood.snapshots.record import Snapshot
+from fumehood.snapshots.database import FILE, Database, Row, Snapshot, origin_of, snapshot_of
+from fumehood.tasks import discard
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -90,7 +90,7 @@ class SnapshotStore:
     async def find(self, reference: object) -> Snapshot:
         async with self.session() as session:
             row = await session.run(session.database.find, _parsed(reference))
-        return Snapshot._from_json(row)
+        return snapshot_of(row)
 
     async def delete(self, reference: object) -> bool:
         """Whether there was one. Those who are reading it still get all of it."""
@@ -209,17 +209,11 @@ async def read_file(path: StrPath) -> AsyncGenerator[bytes, None]:
 
 
 def checked_name(name: object) -> str | None:
-    return None if name is None else _parsed(name, names.name)
+    return None if name is None else _parsed(name, names.snapshot_name)
 
 
 def capture_name(snapshot_id: str) -> str:
     return snapshot_id.removeprefix("snap-")
-
-
-def discard(future: asyncio.Future[_R]) -> None:
-    """Give it up, along with any error that it has."""
-    if not future.cancel() and not future.cancelled():
-        future.exception()
 
 
 async def _remove_capture(snapshot: Row) -> bool:
@@ -238,7 +232,7 @@ def _root(folder: StrPath | None) -> Path:
     return Path(folder).absolute() if folder else home.state_folder() / "snapshots"
 
 
-def _parsed(value: object, parse: Callable[[object], str] = names.reference) -> str:
+def _parsed(value: object, parse: Callable[[object], str] = names.snapshot_reference) -> str:
     with values.called("a snapshot's name"):
         return parse(value)
 

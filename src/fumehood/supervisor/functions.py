@@ -12,14 +12,14 @@ import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 from fumehood.errors import ConfigError, FunctionError, PolicyDenied
 from fumehood.firewall.pipes import ChannelPipe
 from fumehood.options.tokens import Tokens, sign, verify_token
 from fumehood.supervisor.guest_connection import GuestConnection
-from fumehood.tasks import Tasks
+from fumehood.supervisor.processes import driver
+from fumehood.tasks import Tasks, discard
 from fumehood.wire.channels import Channel
 
 MOST_ARGUMENT_BYTES = 1 << 20
@@ -177,9 +177,8 @@ class FunctionCalls:
                 raise ConnectionResetError
             return running.result()
         finally:
-            for task in (running, hanging_up):
-                if not task.cancel() and not task.cancelled():
-                    task.exception()  # Or asyncio would complain that no one looked.
+            discard(running)
+            discard(hanging_up)
 
     async def _run(self, call: Call) -> bytes:
         while True:
@@ -267,18 +266,11 @@ def _client_files(names: Sequence[str]) -> dict[str, str]:
     exports = "".join(f'exports.{it} = stub("{it}", {MOST_ARGUMENT_BYTES});\n' for it in names)
     define = f"\n\n_define({list(names)!r}, {MOST_ARGUMENT_BYTES})\n"
     return {
-        "python/host_functions.py": _source("host_functions.py") + define,
-        "python/sitecustomize.py": _source("host_functions_site.py"),
-        "node_modules/host_functions/index.js": _source("host_functions.js") + exports,
+        "python/host_functions.py": driver("host_functions.py") + define,
+        "python/sitecustomize.py": driver("host_functions_site.py"),
+        "node_modules/host_functions/index.js": driver("host_functions.js") + exports,
         "node_modules/host_functions/globals.js": _GLOBALS_JS,
     }
-
-
-@cache
-def _source(name: str) -> str:
-    package = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-    with open(os.path.join(package, "guest", "drivers", name), encoding="utf-8") as file:
-        return file.read()
 
 
 def token_functions(settings: Tokens, identity: tuple[str, str] | None) -> dict[str, Invoke]:

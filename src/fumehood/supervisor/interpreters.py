@@ -6,15 +6,14 @@
 import asyncio
 import binascii
 import dataclasses
-import os
 import re
-from functools import cache, partial
+from functools import partial
 
 from fumehood.ops.processes import Launch
 from fumehood.options import Options
 from fumehood.result import CellError, Display, Result
 from fumehood.supervisor.guest_connection import GuestConnection
-from fumehood.supervisor.processes import KILL_SECONDS, ProcessTable, Running
+from fumehood.supervisor.processes import KILL_SECONDS, ProcessTable, Running, driver
 
 MAX_DISPLAYS = 100
 MAX_DISPLAY_BYTES = 32 << 20
@@ -27,7 +26,7 @@ _MAX_LINE = MAX_DISPLAY_BYTES * 4 // 3 + 1024
 _MAX_NAME = 200
 
 _MIME = re.compile(r"[a-z]{1,20}/[a-z0-9][a-z0-9.+_-]{0,100}")
-_SIGNATURES = {
+SIGNATURES = {
     "image/png": rb"\x89PNG\r\n\x1a\n",
     "image/jpeg": rb"\xff\xd8\xff",
     "image/gif": rb"GIF8[79]a",
@@ -130,10 +129,10 @@ class Answer:
         if len(encoded) // 4 * 3 - 2 > self._display_room:
             return False
         data = binascii.a2b_base64(encoded)
-        if len(data) > self._display_room or not re.match(_SIGNATURES.get(mime, b""), data):
+        if len(data) > self._display_room or not re.match(SIGNATURES.get(mime, b""), data):
             return False
         self._display_room -= len(data)
-        formats[mime] = data if mime in _SIGNATURES else data.decode(errors="replace")
+        formats[mime] = data if mime in SIGNATURES else data.decode(errors="replace")
         return True
 
 
@@ -276,7 +275,9 @@ class Interpreters:
             context.turn.release()
 
         try:
-            program["driver"] = None if language in self._drivers_sent else _driver(language)
+            program["driver"] = (
+                None if language in self._drivers_sent else driver(_DRIVERS[language])
+            )
             launch = dataclasses.replace(launch, program=program)
             cell = self._table.start(launch, followable=followable, kind=partial(Cell, context))
         except BaseException:
@@ -303,10 +304,3 @@ class Interpreters:
 
 def _text_room(options: Options) -> int:
     return min(options.max_output, MAX_TEXT)
-
-
-@cache
-def _driver(language: str) -> str:
-    package = os.path.dirname(os.path.dirname(__file__))
-    with open(os.path.join(package, "guest", "drivers", _DRIVERS[language]), encoding="utf-8") as f:
-        return f.read()

@@ -130,9 +130,9 @@ class Network:
             return
         reply = await self._configure(loopback, certificates)
         if not reply.get("roots"):
-            from fumehood.firewall import trust
+            from fumehood.firewall import tls
 
-            roots = await asyncio.to_thread(trust.system_roots)
+            roots = await asyncio.to_thread(tls.system_roots)
             reply = await self._configure(loopback, roots + certificates)
         self._told = news
         # The guest's words go only back to the guest.

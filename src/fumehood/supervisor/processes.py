@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from fumehood.backends.base import WORKSPACE, Ending
@@ -18,7 +18,7 @@ from fumehood.result import Result
 from fumehood.supervisor import outcome
 from fumehood.supervisor.clock import Timer
 from fumehood.supervisor.guest_connection import GuestConnection
-from fumehood.supervisor.output import Holding, Output
+from fumehood.supervisor.outcome import Holding, Output
 from fumehood.wire import frames
 from fumehood.wire.channels import ChannelClosed
 
@@ -328,3 +328,11 @@ async def _kill_quietly(process: Running) -> None:
     if not process.result.done():
         with suppress(Exception):
             await process.kill(outcome.SIGKILL)
+
+
+@cache
+def driver(name: str) -> str:
+    """The text of a file in `guest/drivers`."""
+    path = os.path.join(os.path.dirname(os.path.dirname(__file__)), "guest", "drivers", name)
+    with open(path, encoding="utf-8") as file:
+        return file.read()

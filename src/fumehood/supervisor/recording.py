@@ -8,9 +8,7 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
 from fumehood.audit import events
-from fumehood.audit.fingerprint import fingerprint
-from fumehood.audit.recorder import Recorder
-from fumehood.audit.traffic import Traffic
+from fumehood.audit.recorder import Recorder, Traffic, fingerprint
 from fumehood.errors import PolicyDenied
 from fumehood.ops import Facts, Operation, Reply
 from fumehood.ops.files import PutTree

@@ -28,11 +28,10 @@ from fumehood.tasks import uninterrupted
 from fumehood.wire.frames import ProtocolError
 from fumehood.workspace import store
 from fumehood.workspace.baseline import Baseline, Mark, too_large
-from fumehood.workspace.changes import Change, ChangeSet, Paths, path_names
+from fumehood.workspace.changes import Change, ChangeSet, Paths, paired, path_names
 from fumehood.workspace.comparison import MAX_LISTING, Comparison
 from fumehood.workspace.contents import Version, same
 from fumehood.workspace.folder import parents
-from fumehood.workspace.moves import paired
 
 if TYPE_CHECKING:
     from fumehood.audit.recorder import Recorder

@@ -110,13 +110,12 @@ class _Kept:
         self._guest.after_end(end)
         timeout = self._service.timeout
         assert not isinstance(timeout, str)
-        health = asyncio.create_task(self._until_healthy())
+        health = _keepers.start_for_caller(self._until_healthy())
         either: list[asyncio.Future[Any]] = [health, self._failure]
         try:
             await asyncio.wait(either, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
         finally:
             health.cancel()
-            health.add_done_callback(lambda _: health.cancelled() or health.exception())
         if not self._guest.alive:
             raise self._guest.gone()
         if self._failure.done():

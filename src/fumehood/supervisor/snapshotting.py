@@ -15,8 +15,9 @@ from fumehood.options import Options
 from fumehood.snapshots import Snapshot, SnapshotStore
 from fumehood.snapshots.database import Database, Row, origin_of
 from fumehood.snapshots.draft import Draft, TooLarge
-from fumehood.snapshots.store import GROUP, Session, capture_name, checked_name, discard
+from fumehood.snapshots.store import GROUP, Session, capture_name, checked_name
 from fumehood.supervisor.guest_connection import GuestConnection, guest_error
+from fumehood.tasks import discard
 from fumehood.wire import listing
 from fumehood.wire.channels import Channel, ChannelClosed
 from fumehood.wire.frames import ProtocolError

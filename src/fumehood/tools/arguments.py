@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from fumehood.client.commands import LANGUAGE_ALIASES
 from fumehood.options.values import quoted, suggestion
 from fumehood.tools.reply import Refusal
 
@@ -22,11 +23,6 @@ _EXPECTED = {
     "integer": "a whole number",
     "number": "a number",
     "boolean": "true or false",
-}
-_SPELLINGS = {
-    **dict.fromkeys(("py", "python3"), "python"),
-    **dict.fromkeys(("js", "node", "nodejs"), "javascript"),
-    **dict.fromkeys(("sh", "shell"), "bash"),
 }
 
 
@@ -168,7 +164,7 @@ def _number(value: object) -> float | None:
 
 def _choice(value: str, choices: list[str]) -> str:
     word = value.strip().lower()
-    word = _SPELLINGS.get(word, word)
+    word = LANGUAGE_ALIASES.get(word, word)
     if word not in choices:
         raise ValueError(f"must be one of {', '.join(choices)}, not {quoted(value)}")
     return word

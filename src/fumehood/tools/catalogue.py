@@ -6,30 +6,16 @@ from typing import Any
 
 from fumehood.options import Options
 from fumehood.tools import files, processes, running
-from fumehood.tools.context import longest_timeout, timeout_for
-from fumehood.tools.policy import ToolPolicy, languages
+from fumehood.tools.policy import TOOL_NAMES, ToolPolicy, languages
 from fumehood.tools.reply import Reply
-from fumehood.tools.running import size
+from fumehood.tools.running import longest_timeout, size, timeout_for
 
 _MOST_NAMED = 30
 
 Schema = dict[str, Any]
 
 FUNCTIONS: dict[str, Callable[..., Coroutine[Any, Any, Reply]]] = {
-    "execute_code": running.execute_code,
-    "exec_command": running.exec_command,
-    "read_file": files.read_file,
-    "write_file": files.write_file,
-    "edit_file": files.edit_file,
-    "list_files": files.list_files,
-    "search_files": files.search_files,
-    "start_process": processes.start_process,
-    "read_process": processes.read_process,
-    "write_process": processes.write_process,
-    "stop_process": processes.stop_process,
-    "list_processes": processes.list_processes,
-    "expose_port": processes.expose_port,
-    "close_port": processes.close_port,
+    name: (vars(running) | vars(files) | vars(processes))[name] for name in TOOL_NAMES
 }
 
 

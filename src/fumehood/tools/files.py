@@ -3,58 +3,57 @@
 import errno
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 from fumehood import ConfigError, Display, FileEntry, PolicyDenied
 from fumehood.options.values import quoted
-from fumehood.tools.context import ToolContext
-from fumehood.tools.pace import settled
-from fumehood.tools.reply import MAX_IMAGE, Forbidden, Refusal, Reply, image_fault, printable
-from fumehood.tools.running import size
+from fumehood.supervisor.interpreters import SIGNATURES
+from fumehood.tools.reply import (
+    IMAGE_TYPES,
+    MAX_IMAGE,
+    Forbidden,
+    Refusal,
+    Reply,
+    image_fault,
+    printable,
+)
+from fumehood.tools.running import ToolContext, size
 
 _CHUNK = 1 << 20
 _MAX_EDITED = 16 << 20
 _MOST_ENTRIES = 1000
 _MOST_MATCHES = 200
 _ROOM_FOR_NOTES = 150
-_PICTURES = {
-    "image/png": rb"\x89PNG\r\n\x1a\n",
-    "image/jpeg": rb"\xff\xd8\xff",
-    "image/gif": rb"GIF8[79]a",
-    "image/webp": rb"(?s)RIFF....WEBP",
-}
 
 
 async def read_file(
-    tool_context: ToolContext, path: str, offset: int, limit: int | None = None
+    context: ToolContext, path: str, offset: int, limit: int | None = None
 ) -> Reply:
-    policy, files = tool_context.policy, tool_context.box.files
-    step = min(_CHUNK, tool_context.box.options.max_file)
-    with _explained(tool_context, path):
-        data = await settled(files.read(path, size=min(step, 64 << 10)))
+    policy, files = context.policy, context.box.files
+    step = min(_CHUNK, context.box.options.max_file)
+    async with _explained(context, path):
+        data = await files.read(path, size=min(step, 64 << 10))
         if not data:
             return Reply(notes=["The file is empty."])
-        for mime, opening in _PICTURES.items():
-            if re.match(opening, data):
-                return await _picture(tool_context, path, mime)
+        for mime in IMAGE_TYPES:
+            if re.match(SIGNATURES[mime], data):
+                return await _picture(context, path, mime)
         if b"\0" in data[:8192]:
             raise Refusal(f"{quoted(path)} is binary, or not UTF-8. Examine it with code.")
         position, line = len(data), 1
         while (breaks := data.count(b"\n")) < offset - line:
             line += breaks
-            if position >= tool_context.box.options.max_file:
+            if position >= context.box.options.max_file:
                 raise OSError(errno.EFBIG, "")
-            if not (more := await settled(files.read(path, offset=position, size=step))):
+            if not (more := await files.read(path, offset=position, size=step)):
                 raise _past_the_end(offset, line - data.endswith(b"\n"))
             data, position = more, position + len(more)
         data = data.split(b"\n", offset - line)[-1]
         # A character takes up to four bytes, and one byte more shows whether the file goes on.
         most = min(policy.max_read_bytes, 4 * policy.max_output)
         while len(data) <= most and (
-            more := await settled(
-                files.read(path, offset=position, size=min(step, most + 1 - len(data)))
-            )
+            more := await files.read(path, offset=position, size=min(step, most + 1 - len(data)))
         ):
             data, position = data + more, position + len(more)
     if not data:
@@ -64,22 +63,22 @@ async def read_file(
     return _page(data, offset, most_lines=count, most_bytes=most, room=room)
 
 
-async def write_file(tool_context: ToolContext, path: str, content: str) -> Reply:
-    with await tool_context.pace.turn(), _explained(tool_context, path):
-        await settled(tool_context.box.files.write(path, data := content.encode()))
+async def write_file(context: ToolContext, path: str, content: str) -> Reply:
+    async with context.turn, _explained(context, path):
+        await context.box.files.write(path, data := content.encode())
     return Reply(f"Wrote {len(data):,} bytes to {path}.")
 
 
 async def edit_file(
-    tool_context: ToolContext, path: str, old_string: str, new_string: str, replace_all: bool
+    context: ToolContext, path: str, old_string: str, new_string: str, replace_all: bool
 ) -> Reply:
     if not old_string:
         raise Refusal("'old_string' is empty. Give the text to replace, or write the whole file.")
     # As bytes, so that the rest of the file stays exactly as it was.
     old, new = old_string.encode(), new_string.encode()
     # Models send several edits of one file at once, and none may undo another.
-    with await tool_context.pace.turn(), _explained(tool_context, path):
-        data = await settled(tool_context.box.files.read(path, size=_MAX_EDITED + 1))
+    async with context.turn, _explained(context, path):
+        data = await context.box.files.read(path, size=_MAX_EDITED + 1)
         if len(data) > _MAX_EDITED:
             raise Refusal(f"{quoted(path)} is over {size(_MAX_EDITED)}. Change it with code.")
         if b"\r" not in old + new and 0 < data.count(b"\r\n") == data.count(b"\n"):
@@ -94,41 +93,39 @@ async def edit_file(
                 f"'old_string' occurs {count} times in {quoted(path)}. Include more of the text"
                 " around it, or set replace_all."
             )
-        check_written(count * len(new), tool_context.policy.max_write_bytes, "the new text")
-        await settled(tool_context.box.files.write(path, data.replace(old, new)))
+        check_written(count * len(new), context.policy.max_write_bytes, "the new text")
+        await context.box.files.write(path, data.replace(old, new))
     return Reply(f"Replaced {count} {'occurrence' if count == 1 else 'occurrences'} in {path}.")
 
 
-async def list_files(tool_context: ToolContext, path: str, pattern: str | None = None) -> Reply:
-    files, path = tool_context.box.files, path or "."
-    with _explained(tool_context, os.path.join(path, pattern) if pattern else path):
+async def list_files(context: ToolContext, path: str, pattern: str | None = None) -> Reply:
+    files, path = context.box.files, path or "."
+    async with _explained(context, os.path.join(path, pattern) if pattern else path):
         if pattern:
-            seconds = tool_context.timeout()
-            paths = await settled(files.glob(pattern, path, limit=_MOST_ENTRIES, timeout=seconds))
+            seconds = context.timeout()
+            paths = await files.glob(pattern, path, limit=_MOST_ENTRIES, timeout=seconds)
             rows, more = list(paths), paths.truncated
         else:
-            entries = await settled(files.list(path, limit=_MOST_ENTRIES))
+            entries = await files.list(path, limit=_MOST_ENTRIES)
             rows, more = [_entry(entry) for entry in entries], entries.truncated
     return _listed(rows, more, "No files.")
 
 
 async def search_files(
-    tool_context: ToolContext, pattern: str, path: str, glob: str, literal: bool, ignore_case: bool
+    context: ToolContext, pattern: str, path: str, glob: str, literal: bool, ignore_case: bool
 ) -> Reply:
-    most = min(_MOST_MATCHES, tool_context.policy.max_read_lines)
-    with _explained(tool_context, path):
-        matches = await settled(
-            tool_context.box.files.grep(
-                pattern,
-                path or ".",
-                glob=glob or "*",
-                literal=literal,
-                ignore_case=ignore_case,
-                limit=most,
-                timeout=tool_context.timeout(),
-            )
+    most = min(_MOST_MATCHES, context.policy.max_read_lines)
+    async with _explained(context, path):
+        matches = await context.box.files.grep(
+            pattern,
+            path or ".",
+            glob=glob or "*",
+            literal=literal,
+            ignore_case=ignore_case,
+            limit=most,
+            timeout=context.timeout(),
         )
-    rows, room = [], tool_context.policy.max_read_bytes
+    rows, room = [], context.policy.max_read_bytes
     for match in matches:
         text = match.text.encode(errors="replace")
         if room > 0:
@@ -145,10 +142,10 @@ def check_written(count: int, most: int, called: str) -> None:
         )
 
 
-@contextmanager
-def _explained(tool_context: ToolContext, path: str) -> Iterator[None]:
+@asynccontextmanager
+async def _explained(context: ToolContext, path: str) -> AsyncIterator[None]:
     """Put what the model can mend in words of our own, which hold no path but the one it gave."""
-    options, name = tool_context.box.options, quoted(path)
+    options, name = context.box.options, quoted(path)
     if path.partition("/")[0] == "~":  # It would make a folder that is perilous to remove.
         raise Refusal(f"{name}: file tools do not expand '~'. Give a path in /workspace.")
     try:
@@ -178,9 +175,9 @@ def _explained(tool_context: ToolContext, path: str) -> Iterator[None]:
         raise Refusal(f"{name}: {problem}.") from error
 
 
-async def _picture(tool_context: ToolContext, path: str, mime: str) -> Reply:
-    most = min(tool_context.policy.max_read_bytes, MAX_IMAGE)
-    data = await settled(tool_context.box.files.read(path, size=most + 1))
+async def _picture(context: ToolContext, path: str, mime: str) -> Reply:
+    most = min(context.policy.max_read_bytes, MAX_IMAGE)
+    data = await context.box.files.read(path, size=most + 1)
     if len(data) > most:
         raise Refusal(f"the image is over the limit of {size(most)}. Make a smaller copy.")
     if fault := image_fault(mime, data):

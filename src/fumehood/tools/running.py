@@ -1,40 +1,73 @@
-"""`execute_code` and `exec_command`, and how a `Result` is told to a model."""
+"""The sandbox as the tools use it, running code there, and how a `Result` is told to a model."""
 
-from fumehood import Display, Result
+import asyncio
+import itertools
+from typing import TYPE_CHECKING
+
+from fumehood import AsyncSandbox, Display, Result
 from fumehood.options import Options
 from fumehood.options.values import format_size
 from fumehood.supervisor.outcome import without_host_note
-from fumehood.tools.context import ToolContext, longest_timeout
-from fumehood.tools.pace import settled
 from fumehood.tools.policy import ToolPolicy
 from fumehood.tools.reply import IMAGE_TYPES, MAX_IMAGE, Reply, image_fault, lines, unstyled
+
+if TYPE_CHECKING:
+    from fumehood import AsyncPort
+    from fumehood.tools.processes import Followed
+
+
+# Shared, so that an id from a sandbox that has been replaced names nothing in the next.
+process_ids = itertools.count(1)
 
 _MOST_IMAGES = 8
 _MOST_REFUSALS = 5
 _LONGEST_REASON = 200
 
 
+class ToolContext:
+    """What each tool is given, beside its arguments."""
+
+    def __init__(self, box: AsyncSandbox, policy: ToolPolicy) -> None:
+        self.box = box
+        self.policy = policy
+        self.turn = asyncio.Lock()
+        self.processes: dict[int, Followed] = {}
+        self.ports: dict[int, AsyncPort] = {}
+
+    def timeout(self, asked: float | None = None) -> float | None:
+        return timeout_for(self.box.options, self.policy, asked)
+
+
+def longest_timeout(options: Options, policy: ToolPolicy) -> float | None:
+    return policy.max_timeout or options.timeout
+
+
+def timeout_for(options: Options, policy: ToolPolicy, asked: float | None = None) -> float | None:
+    """What was asked for, or else the sandbox's own, but no more than the longest."""
+    wanted = options.timeout if asked is None else asked
+    limits = [limit for limit in (wanted, longest_timeout(options, policy)) if limit is not None]
+    return min(limits, default=None)
+
+
 async def execute_code(
-    tool_context: ToolContext, code: str, language: str, timeout: float | None = None
+    context: ToolContext, code: str, language: str, timeout: float | None = None
 ) -> Reply:
-    seconds = tool_context.timeout(timeout)
+    seconds = context.timeout(timeout)
     # With `files`, a cell starts in the workspace, as the model is told, whatever the image says.
-    result = await settled(tool_context.box.run(code, language=language, timeout=seconds, files={}))
-    return told(result, tool_context.box.options, tool_context.policy, seconds)
+    result = await context.box.run(code, language=language, timeout=seconds, files={})
+    return told(result, context.box.options, context.policy, seconds)
 
 
 async def exec_command(
-    tool_context: ToolContext,
+    context: ToolContext,
     command: str | list[str],
     cwd: str | None = None,
     stdin: str | None = None,
     timeout: float | None = None,
 ) -> Reply:
-    seconds = tool_context.timeout(timeout)
-    result = await settled(
-        tool_context.box.exec(command, cwd=cwd or ".", stdin=stdin, timeout=seconds)
-    )
-    return told(result, tool_context.box.options, tool_context.policy, seconds)
+    seconds = context.timeout(timeout)
+    result = await context.box.exec(command, cwd=cwd or ".", stdin=stdin, timeout=seconds)
+    return told(result, context.box.options, context.policy, seconds)
 
 
 def cleaned(output: str) -> str:

@@ -17,11 +17,17 @@ from fumehood.options.values import quoted, suggestion
 from fumehood.tools import catalogue
 from fumehood.tools.arguments import Request, checked, read_request
 from fumehood.tools.files import check_written
-from fumehood.tools.pace import settled
-from fumehood.tools.pinning import pinned
 from fumehood.tools.policy import TOOL_NAMES, ToolPolicy, checked_command, languages
 from fumehood.tools.reply import Forbidden, Refusal, Reply, ToolResult
-from fumehood.tools.sources import Fresh, GivenAsync, GivenBlocking, Source, Work, recorder_of
+from fumehood.tools.sources import (
+    Fresh,
+    GivenAsync,
+    GivenBlocking,
+    Source,
+    Work,
+    pinned,
+    recorder_of,
+)
 
 if TYPE_CHECKING:
     from fumehood.audit.recorder import Recorder
@@ -155,7 +161,7 @@ class Toolset:
                 if inspect.isawaitable(verdict):
                     # In a thread, since this one may be running a loop, as a notebook's does.
                     with ThreadPoolExecutor(1) as thread:
-                        verdict = thread.submit(asyncio.run, settled(verdict)).result()
+                        verdict = thread.submit(asyncio.run, _settled(verdict)).result()
                 _heed(verdict)
             reply = self._source.run(work)
         except Exception as error:
@@ -173,7 +179,7 @@ class Toolset:
             name, given, work = self._admit(request)
             if approve := self._policy.approve:
                 # In a thread, since a plain function may be waiting for a person.
-                _heed(await settled(await asyncio.to_thread(approve, name, copy.deepcopy(given))))
+                _heed(await _settled(await asyncio.to_thread(approve, name, copy.deepcopy(given))))
             reply = await self._source.arun(work)
         except Exception as error:
             if recorder := self._record(request, error):
@@ -293,3 +299,7 @@ def _heed(verdict: object) -> None:
     if verdict is not True:
         reason = f": {verdict}" if isinstance(verdict, str) and verdict else "."
         raise Forbidden("approve", f"the call was not approved, and did not run{reason}")
+
+
+async def _settled(value: object) -> object:
+    return await value if inspect.isawaitable(value) else value

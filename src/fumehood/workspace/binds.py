@@ -195,7 +195,7 @@ class BindPlan:
 
 def _refuse_planted_links(options: Options) -> None:
     """Code in an earlier sandbox could have left one, to choose what this one is given."""
-    from fumehood.workspace.indirect import reached
+    from fumehood.workspace.gitfiles import reached
 
     shared = [(str(mount.source), mount.writable) for mount in options.mounts]
     if options.workspace:

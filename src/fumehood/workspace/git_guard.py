@@ -10,7 +10,7 @@ from pathlib import Path
 from fumehood import locks
 from fumehood.backends.watchdog import Watchdog
 from fumehood.errors import ConfigError
-from fumehood.workspace import exact, gitfiles, indirect
+from fumehood.workspace import exact, gitfiles
 from fumehood.workspace.folder import is_within, read_start
 
 # Git takes its settings and hooks from the folder that this file names. Only a name that exists
@@ -99,7 +99,7 @@ class GitGuard:
             for hook in hooks:
                 if not hook.is_symlink():
                     continue
-                for place in indirect.reached(self._root, hook.path):
+                for place in gitfiles.reached(self._root, hook.path):
                     if not is_within(path := os.path.join(self._root, place), folder):
                         self._add_script(hook.path, os.path.normpath(path))
 

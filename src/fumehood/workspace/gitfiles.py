@@ -1,11 +1,15 @@
-"""Reads a few of git's files as data. Running git could run what a repository's config says."""
+"""Reads a few of git's files as data. Running git could run what a repository's config says.
+
+They are found in the user's folder as it is now, which is what the host would follow.
+"""
 
 import os
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
-from fumehood.workspace.folder import read_start
+from fumehood.workspace.folder import is_within, read_start
 
 HOOKS, INCLUDE, PROGRAM = "hooks", "include", "program"
 
@@ -23,6 +27,9 @@ _PATH_SETTINGS = {
     b"include.path": INCLUDE,
     b"includeif.path": INCLUDE,
 }
+
+_MOST_LINKS = 40  # As the kernel has it.
+_CONFIG_BYTES = 1 << 20
 
 
 def top_above(folder: str) -> str:
@@ -112,3 +119,48 @@ def tracked_paths(index: bytes, object_format: str) -> list[str]:
     except (struct.error, IndexError):
         raise ValueError("the index is cut short") from None
     return paths
+
+
+def reached(root: str, path: str) -> Iterator[str]:
+    """Each link on the way to the absolute `path`, and then its end, if they are in `root`."""
+    place, ahead = "/", path.split("/")[::-1]
+    links: list[str] = []
+    while ahead and len(links) < _MOST_LINKS:
+        step = os.path.normpath(os.path.join(place, ahead.pop()))
+        try:
+            target = os.readlink(step)
+        except (OSError, ValueError):
+            place = step
+        else:
+            links.append(step)
+            ahead += target.split("/")[::-1]
+            place = "/" if target.startswith("/") else place
+    yield from (found[len(root) + 1 :] for found in (*links, place) if is_within(found, root))
+
+
+def run_by_git(root: str, repositories: Iterable[str]) -> Iterator[str]:
+    """The absolute paths of the settings and hooks of these repositories, and of one above."""
+    above = top_above(root)
+    for top in {above, *(os.path.normpath(os.path.join(root, top)) for top in repositories)}:
+        is_bare = os.path.isfile(f"{top}/HEAD")
+        if not (git := git_folder(top) or (is_bare and top)):
+            continue
+        common = common_folder(git)
+        configs, hooks = [f"{common}/config", f"{git}/config.worktree"], [f"{common}/hooks"]
+        yield f"{git}/commondir"
+        seen = set()
+        for config in configs:
+            yield config
+            if (real := os.path.realpath(config)) in seen:
+                continue
+            seen.add(real)
+            for setting, value in named_paths(read_start(real, _CONFIG_BYTES)):
+                path = os.path.expanduser(os.fsdecode(value))
+                if setting == INCLUDE:
+                    configs.append(os.path.join(os.path.dirname(config), path))
+                else:
+                    hooks.append(os.path.join(top, path))
+        for folder in hooks:
+            yield folder
+            with suppress(OSError):
+                yield from [os.path.join(folder, name) for name in os.listdir(folder)]

@@ -9,7 +9,7 @@ from functools import cache
 
 from fumehood import home
 from fumehood.errors import BackendUnavailable, ConfigError
-from fumehood.options.config_file import user_config_path
+from fumehood.options.layers import user_config_path
 from fumehood.workspace import exact
 from fumehood.workspace.folder import KEYS_IN_HOME, is_within
 

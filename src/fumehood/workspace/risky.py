@@ -12,7 +12,7 @@ from contextlib import suppress
 from stat import S_ISLNK, S_ISREG
 
 from fumehood.errors import ConfigError
-from fumehood.workspace import ignored, indirect, moves, names
+from fumehood.workspace import changes, gitfiles, ignored, names
 from fumehood.workspace.baseline import Baseline
 from fumehood.workspace.changes import Edit
 from fumehood.workspace.contents import Spool, Version, same
@@ -83,7 +83,7 @@ def judged(baseline: Baseline, edits: list[Edit], folded: Collection[str]) -> li
     edits = [edit._replace(ignored=is_ignored(edit)) for edit in edits]
     if baseline.lacks_ignored:
         edits = _against_the_folder(baseline, edits)
-    edits = moves.paired([edit._replace(risk=edit.risk or judge.risk(edit)) for edit in edits])
+    edits = changes.paired([edit._replace(risk=edit.risk or judge.risk(edit)) for edit in edits])
     for at, edit in enumerate(edits):
         if edit.ignored and not (edit.new or edit.moved or edit.risk):
             edits[at] = edit._replace(risk="git ignores it, and so could not bring it back")
@@ -137,7 +137,7 @@ class Judge:
 
         self._stand_ins: dict[str, str] = {}
         self._above_stand_ins: set[str] = set()
-        for path in indirect.run_by_git(root, baseline.repositories):
+        for path in gitfiles.run_by_git(root, baseline.repositories):
             self._note(path, GIT)
         if config := os.environ.get("FUMEHOOD_CONFIG"):
             self._note(os.path.abspath(os.path.expanduser(config)), OURS)
@@ -178,7 +178,7 @@ class Judge:
         return None
 
     def _note(self, path: str, reason: str) -> None:
-        for place in indirect.reached(self._root, path):
+        for place in gitfiles.reached(self._root, path):
             self._stand_ins.setdefault(names.folded(place), reason)
             self._above_stand_ins.update(parents(names.folded(place)))
 

@@ -17,9 +17,8 @@ from fumehood import durable
 from fumehood.errors import ConfigError
 from fumehood.home import state_folder
 from fumehood.options.values import quoted
-from fumehood.workspace.changes import ChangeSet, Edit
+from fumehood.workspace.changes import ChangeSet, Edit, paired
 from fumehood.workspace.contents import Spool, Version
-from fumehood.workspace.moves import paired
 
 VERSION = 1
 KEEP_DAYS = 30

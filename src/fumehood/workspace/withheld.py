@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from fumehood import home
 from fumehood.backends.base import WORKSPACE
-from fumehood.options.config_file import user_config_path
+from fumehood.options.layers import user_config_path
 from fumehood.workspace.folder import KEYS_IN_HOME, is_within, join, read_start
 from fumehood.workspace.patterns import Patterns
 

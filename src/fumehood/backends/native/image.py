@@ -16,7 +16,7 @@ from fumehood.backends.base import Boundary
 from fumehood.backends.native.confine import CONFINED, INSIDE, scratch_folders
 from fumehood.backends.native.recipe import Root
 from fumehood.errors import BackendUnavailable, ConfigError
-from fumehood.images.image import Image
+from fumehood.images.cache import Image
 from fumehood.options import Options
 
 _PROBE_SECONDS = 60

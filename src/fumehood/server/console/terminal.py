@@ -15,7 +15,7 @@ from fumehood.client.process import AsyncProcess
 from fumehood.errors import ConfigError, FumehoodError, SandboxPaused
 from fumehood.server.gateway import SERVICE, TENANT, key_in
 from fumehood.server.tenant import Tenant
-from fumehood.tasks import Tasks
+from fumehood.tasks import Tasks, discard
 
 PROTOCOL = "fumehood.terminal"
 KEY_PREFIX = "fumehood.key."
@@ -86,8 +86,7 @@ class _Terminal:
             return str(error)
         finally:
             for task in tasks:
-                if not task.cancel() and not task.cancelled():
-                    task.exception()
+                discard(task)
 
     async def _show(self) -> str:
         async for piece in self._process.stream():

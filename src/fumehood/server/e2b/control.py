@@ -15,7 +15,7 @@ from aiohttp import web
 
 from fumehood.errors import ConfigError
 from fumehood.ops.sandbox import Ping
-from fumehood.options import snapshots as naming
+from fumehood.options import parsers as naming
 from fumehood.options import values
 from fumehood.options.model import MIB
 from fumehood.options.values import quoted, suggestion
@@ -420,7 +420,7 @@ async def delete(request: web.Request) -> web.Response:
 
 def _name(request: web.Request, asked: str) -> str:
     with values.called("a snapshot's name"):
-        name = naming.name(asked.removesuffix(_TAG))
+        name = naming.snapshot_name(asked.removesuffix(_TAG))
     if name.lower() in templates.read(request.app[SERVICE].config):
         raise Refused(409, "conflict", f"{name!r} is a template of the server's; use another name")
     return name

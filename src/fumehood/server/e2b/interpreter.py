@@ -7,8 +7,6 @@ import uuid
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, replace
-from functools import cache
-from importlib import resources
 from typing import Any
 
 from aiohttp import web
@@ -27,6 +25,7 @@ from fumehood.server.e2b.processes import require_folder
 from fumehood.server.gateway import TENANT
 from fumehood.supervisor.core import Supervisor
 from fumehood.supervisor.entrance import Entrance
+from fumehood.supervisor.processes import driver
 
 routes = web.RouteTableDef()
 
@@ -130,7 +129,7 @@ async def execute(request: web.Request) -> web.StreamResponse:
         timeout=request[TENANT].policy.limits["timeout"],
     )
     if context.language == "python":
-        launch = replace(launch, env={**launch.env, "FUMEHOOD_FORMATS": _formats_driver()})
+        launch = replace(launch, env={**launch.env, "FUMEHOOD_FORMATS": driver("e2b_formats.py")})
     entrance = await access.entrance_of(request)
     cell = processes.StartCell(_CELL, context.name, launch, followable=True)
     response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
@@ -183,11 +182,6 @@ def _language(body: dict[str, Any]) -> str:
     except ConfigError:
         what = f"the language {quoted(asked)}"
         raise access.not_served(what, "use python, javascript or bash") from None
-
-
-@cache
-def _formats_driver() -> str:
-    return resources.files("fumehood").joinpath("guest/drivers/e2b_formats.py").read_text()
 
 
 async def _run(

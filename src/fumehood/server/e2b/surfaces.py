@@ -3,16 +3,7 @@
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from fumehood.server.e2b import (
-    access,
-    control,
-    files,
-    interpreter,
-    processes,
-    rpc,
-    transfers,
-    watching,
-)
+from fumehood.server.e2b import access, control, files, interpreter, processes, rpc, watching
 from fumehood.server.e2b.access import not_served
 from fumehood.server.e2b.boxes import BOXES, Boxes
 from fumehood.server.gateway import SERVICE, Gateway, Surface
@@ -32,7 +23,7 @@ def mount(gateway: Gateway) -> None:
         Surface("e2b-envd", calls, access.by_envd_token, rpc.render),
         Surface(
             "e2b-files",
-            transfers.routes,
+            files.plain_routes,
             access.by_token_or_signature,
             access.render,
             is_visitor=True,

@@ -5,9 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from fumehood.errors import ConfigError
-from fumehood.options import presets, values
-from fumehood.options.config_file import read_table
-from fumehood.options.layers import STORED_DISK
+from fumehood.options import layers, values
+from fumehood.options.layers import STORED_DISK, read_table
 from fumehood.options.table import OPTIONS
 from fumehood.server import policy
 from fumehood.server.e2b.terms import USER
@@ -33,7 +32,7 @@ def read(config: object) -> dict[str, dict[str, Any]]:
                 remedy = values.suggestion(option, _SETTINGS) or f"use {', '.join(_SETTINGS)}"
                 raise ConfigError(f"{where} cannot set {values.quoted(key)}; {remedy}")
             parsed[option] = OPTIONS[option].parse(value, f"{option} in {where}")
-        sizes = presets.preset(parsed["resources"], config) if "resources" in parsed else {}
+        sizes = layers.preset(parsed["resources"], config) if "resources" in parsed else {}
         found[name.lower()] = {**sizes, **parsed}
     return found
 
