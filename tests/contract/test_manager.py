@@ -222,7 +222,7 @@ async def test_no_secret_is_stored_and_a_start_without_one_says_so(tmp_path, man
 async def test_expiry_stops_a_sandbox_with_a_service_and_keeps_its_files(manager, limit):
     services = "while echo tick; do sleep 0.1; done"
     managed = await manager.open("a", said(NATIVE, services=services, **{limit: 1.5}))
-    await until(lambda: managed.state == "stopped")
+    await until(lambda: managed.record.state == "stopped")
     assert limit[:4] in manager.list("")[0].reason
     assert "tick" in log_of(managed, "service-1")
 
@@ -236,6 +236,7 @@ async def test_a_sandbox_that_dies_is_stopped_and_frees_its_place(manager):
     states = []
     manager.on_change.append(lambda managed: states.append(managed.state))
     managed.supervisor.guest.abort(Ending("its guest broke the protocol"))
+    assert managed.state == "stopped"
     await until(lambda: not manager.running)
     assert (states, managed.record.reason) == (["stopped"], "its guest broke the protocol")
     await manager.open("b", said(NATIVE, max_running=1))
@@ -295,7 +296,7 @@ async def test_a_sandbox_stays_with_the_engine_that_made_it(tmp_path, manager, m
 async def test_a_lifetime_is_the_prepared_one_and_starts_after_setup(tmp_path):
     async with manager_in(tmp_path, prepare=lambda _, it: replace(it, lifetime=0.3)) as manager:
         managed = await manager.open("capped", said(NATIVE, lifetime="1h", setup="sleep 0.6"))
-        await until(lambda: managed.state == "stopped")
+        await until(lambda: managed.record.state == "stopped")
         assert "lifetime of 0.3 s" in managed.record.reason
         await managed.destroy()
 

@@ -7,7 +7,7 @@ import re
 import struct
 
 from fumehood.workspace import gitfiles
-from fumehood.workspace.patterns import Patterns
+from fumehood.workspace.ignored import Patterns
 
 COVERS = ["workspace.gitfiles", "workspace.patterns"]
 _ENTRY = bytes(62)

@@ -48,9 +48,10 @@ class ManagedSandbox:
 
     @property
     def state(self) -> State:
-        """While it lives, its supervisor's. The record follows that, for those who list it."""
-        live = self.supervisor
-        return live.state if live and live.guest.alive else self.record.state
+        """Its supervisor's, while it has one. The record follows that, for those who list it."""
+        if live := self.supervisor:
+            return live.state if live.guest.alive else "stopped"
+        return self.record.state
 
     @property
     def options(self) -> Options:

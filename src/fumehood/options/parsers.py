@@ -1,10 +1,8 @@
 """The parsers of the options that need no module of their own. It loads only when one is set."""
 
 import builtins
-import json
 import keyword
 import os
-import pkgutil
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -61,6 +59,8 @@ namespace = values.word(
 
 
 def environment(value: object) -> dict[str, str]:
+    import json
+
     found = values.pairs(value)
     # The kernel refuses to start a program past 128 KiB in one variable. All of them go in each
     # command's request, which is one frame of 256 KiB.
@@ -195,6 +195,8 @@ def hook_functions(value: object) -> tuple[Callable[..., object], ...]:
 def _hook(value: object) -> Callable[..., object]:
     found = value
     if isinstance(value, str) and ":" in value:
+        import pkgutil
+
         try:
             found = pkgutil.resolve_name(value)
         except Exception as error:

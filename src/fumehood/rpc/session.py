@@ -120,11 +120,8 @@ class Session:
         return Audience((owner, name), lambda: [s.callbacks for s in service.attached(owner, name)])
 
     def _state(self) -> State:
-        if self._managed is None:
-            return self._own.state if self._own else "gone"
-        supervisor = self._managed.supervisor
-        # The manager says so only once it has cleared up, and a call may have failed before that.
-        return "stopped" if supervisor and not supervisor.guest.alive else self._managed.state
+        sandbox = self._managed or self._own
+        return sandbox.state if sandbox else "gone"
 
     def _enter(self, op: Operation[Any], call: Exchange) -> Any:
         if isinstance(op, Notice):

@@ -15,7 +15,7 @@ from fumehood.errors import ConfigError
 from fumehood.manager import ManagedSandbox
 from fumehood.server import proxy
 from fumehood.server.bodies import Refused
-from fumehood.server.e2b import terms
+from fumehood.server.e2b import boxes
 from fumehood.server.gateway import SERVICE, TENANT, Surface, hang_up
 from fumehood.server.tenant import Tenant
 from fumehood.supervisor.ports import MOST_PORTS
@@ -83,7 +83,7 @@ async def serve(request: web.Request) -> web.StreamResponse:
 def _authenticate(request: web.Request) -> Tenant:
     tenant, managed, port = _target(request)
     shown = [*request.query.getall(TOKEN, ()), *request.headers.getall(HEADER, ())]
-    shown += request.headers.getall(terms.TRAFFIC_HEADER, ())
+    shown += request.headers.getall(boxes.TRAFFIC_HEADER, ())
     if not shown and _is_own_page(request):
         # All of them: another preview's script can set one for the whole domain.
         shown = [it.partition("=")[2] for it in _cookies(request) if it.startswith(f"{TOKEN}=")]
@@ -114,7 +114,7 @@ def _signature(managed: ManagedSandbox, port: int, expires: int) -> str:
 
 
 def _is_valid(managed: ManagedSandbox, port: int, token: str) -> bool:
-    if terms.is_token(token, managed.record, "traffic"):  # For any port, as at E2B.
+    if boxes.is_token(token, managed.record, "traffic"):  # For any port, as at E2B.
         return port <= 65535
     found = re.fullmatch(r"([0-9]{1,12})\.([0-9a-f]{64})", token)
     if not found or int(found[1]) <= time.time():
@@ -172,7 +172,7 @@ def _inward(request: web.Request) -> CIMultiDict[str]:
         lowered = name.lower()
         if lowered in ("cookie", HEADER.lower(), "forwarded") or lowered.startswith("x-forwarded-"):
             continue
-        if lowered == terms.TRAFFIC_HEADER.lower():
+        if lowered == boxes.TRAFFIC_HEADER.lower():
             continue
         if lowered in ("authorization", "x-api-key") and service.holder_of(value.split(" ")[-1]):
             continue

@@ -9,7 +9,7 @@ from fumehood import home
 from fumehood.backends.base import WORKSPACE
 from fumehood.options.layers import user_config_path
 from fumehood.workspace.folder import KEYS_IN_HOME, is_within, join, read_start
-from fumehood.workspace.patterns import Patterns
+from fumehood.workspace.ignored import Patterns
 
 ENVIRONMENT = "an environment file"
 PRIVATE_KEY = "a private key"

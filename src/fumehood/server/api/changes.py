@@ -26,8 +26,8 @@ from fumehood.wire import listing
 from fumehood.workspace import names, risky
 from fumehood.workspace.changes import Edit
 from fumehood.workspace.contents import Spool, Version, same
+from fumehood.workspace.ignored import Patterns
 from fumehood.workspace.patch import readable
-from fumehood.workspace.patterns import Patterns
 
 _MOST_PATTERNS = 32
 _LONGEST_PATTERN = 256

@@ -15,7 +15,7 @@ from fumehood.client.commands import as_word
 from fumehood.errors import ConfigError
 from fumehood.options.values import quoted
 from fumehood.server.bodies import Refused
-from fumehood.server.e2b import terms
+from fumehood.server.e2b import boxes
 from fumehood.server.e2b.boxes import BOXES, Box, gone
 from fumehood.server.gateway import SERVICE, TENANT, entrance_to
 from fumehood.server.tenant import Tenant
@@ -37,7 +37,7 @@ def by_either_token(request: web.Request) -> Tenant:
     """The SDKs send only the traffic token with the calls on contexts. It runs no code."""
     if _ENVD_HEADER in request.headers or request.path == "/execute":
         return by_envd_token(request)
-    return _by_token(request, terms.TRAFFIC_HEADER, "traffic")
+    return _by_token(request, boxes.TRAFFIC_HEADER, "traffic")
 
 
 def is_signed(request: web.Request) -> bool:
@@ -81,8 +81,8 @@ async def supervisor_of(request: web.Request) -> Supervisor:
             user = base64.b64decode(encoded).decode().partition(":")[0]
         except ValueError:
             raise ConfigError("the Authorization header names no user; leave it out") from None
-    if user and user != terms.USER:
-        raise not_served(f"the user {quoted(user)}", f"all runs as {terms.USER!r}, so leave it out")
+    if user and user != boxes.USER:
+        raise not_served(f"the user {quoted(user)}", f"all runs as {boxes.USER!r}, so leave it out")
     return await request[BOX].awake(request[TENANT])
 
 
@@ -96,7 +96,7 @@ def full_path(path: str, called: str = "path") -> str:
         raise OSError(errno.ENAMETOOLONG, f"The {called} is over {_LONGEST_PATH} characters")
     if path == "~" or path.startswith("~/"):
         path = f".{path[1:]}"
-    return "/" + posixpath.normpath(posixpath.join(terms.HOME, path)).lstrip("/")
+    return "/" + posixpath.normpath(posixpath.join(boxes.HOME, path)).lstrip("/")
 
 
 def environment(box: Box) -> dict[str, str]:
@@ -126,7 +126,7 @@ def _by_token(request: web.Request, header: str, use: Literal["envd", "traffic"]
         raise Refused(401, "unauthorized", message)
     id = request.headers.get("E2b-Sandbox-Id", "")
     found = request.app[SERVICE].find(id)
-    if not (found and terms.is_token(shown, found[1].record, use)):
+    if not (found and boxes.is_token(shown, found[1].record, use)):
         raise gone(id)  # The same for both, so that a token tells nothing of other sandboxes.
     request[BOX] = request.app[BOXES].of(found[1])
     return found[0]

@@ -5,13 +5,15 @@ running, and starts again at its next call.
 """
 
 import asyncio
+import hmac
 import math
+import secrets
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
-from typing import Any, TypeVar
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import Any, Literal, Self, TypeVar
 
 from aiohttp import web
 
@@ -20,13 +22,20 @@ from fumehood.manager import ManagedSandbox
 from fumehood.ops.sandbox import Measure
 from fumehood.options.values import quoted
 from fumehood.server.bodies import Refused
-from fumehood.server.e2b import terms
-from fumehood.server.e2b.terms import Terms
 from fumehood.server.gateway import TENANT
 from fumehood.server.service import Service, log
 from fumehood.server.tenant import Tenant
+from fumehood.store import Record
 from fumehood.supervisor.core import Supervisor
 from fumehood.tasks import Tasks
+
+USER = "user"
+HOME = "/home/user"
+TRAFFIC_HEADER = "E2B-Traffic-Access-Token"
+KEY = "e2b"
+"""In `Record.extra`."""
+
+_VERSION = 1
 
 DEFAULT_SECONDS = 300
 
@@ -39,6 +48,49 @@ _KEPT = 720
 _SHORTEST_SPAN = 0.1
 
 
+def new_secret() -> str:
+    return secrets.token_hex(32)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Terms:
+    """Times are seconds since 1970, so that they run on while the server is down."""
+
+    template: str
+    ends: float
+    secret: str = field(default_factory=new_secret, repr=False)
+    metadata: dict[str, str] = field(default_factory=dict)
+    network: dict[str, Any] = field(default_factory=dict)
+    """As it was asked for, without the values of headers."""
+    auto_pause: bool = False
+    auto_pause_memory: bool = True
+    auto_resume: bool = False
+    retention: int | None = None
+    paused_at: float | None = None
+
+    @classmethod
+    def of(cls, record: Record) -> Self:
+        stored = record.extra[KEY]
+        if stored["version"] > _VERSION:
+            raise FumehoodError("a newer fumehood made this sandbox; upgrade the server")
+        return cls(**{it.name: stored[it.name] for it in fields(cls)})
+
+    def as_extra(self) -> dict[str, Any]:
+        return {KEY: {"version": _VERSION, **asdict(self)}}
+
+
+def token(record: Record, use: Literal["envd", "traffic"]) -> str:
+    """With the id in it, since the forks of one call share a secret."""
+    secret = record.extra[KEY]["secret"]
+    return hmac.new(secret.encode(), f"{use} {record.id}".encode(), "sha256").hexdigest()
+
+
+def is_token(shown: str, record: Record, use: Literal["envd", "traffic"]) -> bool:
+    return (
+        KEY in record.extra and shown.isascii() and hmac.compare_digest(shown, token(record, use))
+    )
+
+
 class Box:
     """One sandbox that was made through E2B's API, and its deadline."""
 
@@ -46,7 +98,7 @@ class Box:
         self.managed = managed
         self.id = managed.record.id
         self.terms = Terms.of(managed.record)
-        self.envd_token = terms.token(managed.record, "envd")
+        self.envd_token = token(managed.record, "envd")
         self._boxes = boxes
         self._turn = asyncio.Lock()
         self._timer: asyncio.TimerHandle | None = None
@@ -219,12 +271,12 @@ class Boxes:
     def keep_deadlines(self, owner: str | None) -> None:
         """Those of an owner's stored sandboxes, or of all."""
         for record in self._service.manager.list(owner):
-            if terms.KEY in record.extra and (managed := self._service.manager.by_id(record.id)):
+            if KEY in record.extra and (managed := self._service.manager.by_id(record.id)):
                 with suppress(FumehoodError):  # A newer one's. Its client is told, if it asks.
                     self.of(managed)
 
     def of(self, managed: ManagedSandbox) -> Box:
-        if terms.KEY not in managed.record.extra:
+        if KEY not in managed.record.extra:
             raise _unknown(managed.record.id)
         if not (box := self.known.get(managed.record.id)):
             box = self.known[managed.record.id] = Box(self, managed)

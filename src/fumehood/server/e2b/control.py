@@ -21,10 +21,19 @@ from fumehood.options.model import MIB
 from fumehood.options.values import quoted, suggestion
 from fumehood.server import bodies
 from fumehood.server.bodies import Refused
-from fumehood.server.e2b import network, templates, terms
+from fumehood.server.e2b import network, templates
 from fumehood.server.e2b.access import not_served
-from fumehood.server.e2b.boxes import BOXES, Box, History, box_in_path, seconds_to_live
-from fumehood.server.e2b.terms import Terms
+from fumehood.server.e2b.boxes import (
+    BOXES,
+    KEY,
+    Box,
+    History,
+    Terms,
+    box_in_path,
+    new_secret,
+    seconds_to_live,
+    token,
+)
 from fumehood.server.gateway import SERVICE, TENANT
 from fumehood.server.tenant import new_name
 from fumehood.snapshots import Snapshot
@@ -148,7 +157,7 @@ async def list_sandboxes(request: web.Request) -> web.Response:
     # The SDKs escape each key and value once more than a query needs.
     wanted = {unquote(k): unquote(v) for k, v in parse_qsl(query.get("metadata", ""), True)}
     after = _time_in(query.get("startedAfter"))
-    ours = (record for record in tenant.records() if terms.KEY in record.extra)
+    ours = (record for record in tenant.records() if KEY in record.extra)
     found = [
         box
         for box in filter(None, (request.app[BOXES].known.get(record.id) for record in ours))
@@ -233,9 +242,7 @@ async def fork(request: web.Request) -> web.Response:
     if not 1 <= (count := body.get("count", 1)) <= _MOST_FORKS:
         raise ConfigError(f"count must be from 1 to {_MOST_FORKS}; fork again for more")
     seconds = seconds_to_live(tenant, body.get("timeout"))
-    agreed = replace(
-        box.terms, secret=terms.new_secret(), ends=time.time() + seconds, paused_at=None
-    )
+    agreed = replace(box.terms, secret=new_secret(), ends=time.time() + seconds, paused_at=None)
     names = [f"{agreed.template}.{new_name()}" for _ in range(count)]
     with boxes.making(tenant, *names):
         sandboxes = await tenant.fork(box.managed, list(names), extra=agreed.as_extra())
@@ -334,7 +341,7 @@ def _handle(request: web.Request, box: Box) -> dict[str, Any]:
     return {
         **_identity(box),
         "envdAccessToken": box.envd_token,
-        "trafficAccessToken": terms.token(box.managed.record, "traffic"),
+        "trafficAccessToken": token(box.managed.record, "traffic"),
         "domain": urlsplit(preview).netloc.partition(".")[2],
     }
 

@@ -20,7 +20,7 @@ from fumehood.options.values import quoted
 from fumehood.result import Display, Result
 from fumehood.server import bodies, gateway
 from fumehood.server.bodies import Refused
-from fumehood.server.e2b import access, terms
+from fumehood.server.e2b import access, boxes
 from fumehood.server.e2b.processes import require_folder
 from fumehood.server.gateway import TENANT
 from fumehood.supervisor.core import Supervisor
@@ -88,7 +88,7 @@ class Contexts(dict[str, Context]):
 
     def default(self, language: str) -> Context:
         if self._defaults.get(language) not in self:
-            self._defaults[language] = self.add(language, terms.HOME).id
+            self._defaults[language] = self.add(language, boxes.HOME).id
         return self[self._defaults[language]]
 
     def find(self, id: str) -> Context:

@@ -16,7 +16,7 @@ from fumehood.ops.processes import ProcessInfo
 from fumehood.options.values import quoted
 from fumehood.result import Result
 from fumehood.server.bodies import Refused
-from fumehood.server.e2b import access, rpc, terms
+from fumehood.server.e2b import access, boxes, rpc
 from fumehood.server.e2b.rpc import Message, field
 from fumehood.server.gateway import TENANT
 from fumehood.supervisor.core import Supervisor
@@ -90,7 +90,7 @@ async def start(request: web.Request, message: Message) -> AsyncGenerator[Messag
     )
     if message.get("pty") is not None:
         launch = replace(launch, tty=_size(message), stdin=None)
-    if launch.cwd != terms.HOME:
+    if launch.cwd != boxes.HOME:
         await require_folder(table.entrance, launch.cwd)
     shown = {"cmd": cmd, "args": args, "envs": dict(envs), **({"cwd": cwd} if cwd else {})}
     await table.all()  # Which drops the notes of those that have ended.

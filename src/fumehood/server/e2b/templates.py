@@ -9,7 +9,7 @@ from fumehood.options import layers, values
 from fumehood.options.layers import STORED_DISK, read_table
 from fumehood.options.table import OPTIONS
 from fumehood.server import policy
-from fumehood.server.e2b.terms import USER
+from fumehood.server.e2b.boxes import USER
 from fumehood.server.service import Service
 
 BUILT_IN = ("base", "code-interpreter-v1")
