@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Protocol
 
 from fumehood.errors import ConfigError, PolicyDenied, would_need
-from fumehood.images import cache, layers
+from fumehood.images import cache
 from fumehood.images.cache import Image, held, pinned
 from fumehood.images.work import BadImage, Progress, Work, size_setting
 from fumehood.options import Options
@@ -260,6 +260,8 @@ async def _under_quota(work: Work) -> AsyncIterator[None]:
 
 def _used_by(owner: str) -> int:
     """Each image counts whole, as a back end may copy it. So does what failed pulls left."""
+    from fumehood.images import layers  # It loads zstandard, which a cached image does without.
+
     records = {
         record.id: record for record in cache.records("names").values() if record.owner == owner
     }
