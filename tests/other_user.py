@@ -47,6 +47,25 @@ def installed():
         yield Path(folder)
 
 
+SUBORDINATE = 1_800_000_000
+
+
+def with_subordinate_ids(as_nobody):
+    """The same, with a range in an /etc/subuid and /etc/subgid that only this process sees."""
+    home = as_nobody["cwd"]
+    (home / "subids").write_text(f"nobody:{SUBORDINATE}:65536\n")
+    (home / "python").write_text(
+        f"""#!/bin/sh
+        exec unshare --mount sh -ec '
+            for table in subuid subgid; do mount --bind {home}/subids /etc/$table; done
+            exec setpriv --reuid {NOBODY} --regid {NOBODY} --clear-groups "$0" "$@"
+        ' {as_nobody["python"]} "$@"
+        """
+    )
+    (home / "python").chmod(0o755)
+    return {"python": str(home / "python"), "cwd": home, "env": as_nobody["env"]}
+
+
 @pytest.fixture
 def as_nobody(installed):
     home = Path(tempfile.mkdtemp(dir=installed))

@@ -59,3 +59,16 @@ def _stat(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     except OSError:
         return None
+
+
+def succeeded(*statements):
+    """Code that prints those of the statements which raise no OSError."""
+    return f"""if 1:
+        import os, resource, signal, socket, sys
+        for statement in {statements!r}:
+            try:
+                exec(statement)
+                print(statement)
+            except OSError:
+                pass
+    """

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from support import python_output
+from support import python_output, succeeded
 
 import fumehood
 from fumehood import Script
@@ -22,19 +22,6 @@ def inside(box, code):
     result = box.exec(Script(code))
     assert result.stderr == ""
     return result.stdout
-
-
-def succeeded(*statements):
-    """Code that prints those of the statements which raise no OSError."""
-    return f"""if 1:
-        import os, resource, signal, socket, sys
-        for statement in {statements!r}:
-            try:
-                exec(statement)
-                print(statement)
-            except OSError:
-                pass
-    """
 
 
 def test_the_hosts_files_are_not_there(box, tmp_path):
@@ -170,7 +157,10 @@ def test_the_view_is_a_fixed_list(box):
         *("pyvenv.cfg", "local"),
     }
     assert box.exec("cut -d: -f1 /etc/passwd").stdout.split() == ["root", "sandbox", "nobody"]
-    assert box.exec("cat /proc/cmdline /proc/keys; ls /etc/shadow /sys /run").stdout == ""
+    assert box.exec("cat /proc/cmdline /proc/keys; ls /etc/shadow /run").stdout == ""
+    assert box.exec("ls /sys /sys/devices/*").stdout.split() == [
+        *("/sys:", "devices", "fs", "/sys/devices/system:", "cpu")
+    ]
 
 
 @pytest.mark.backends("native")

@@ -1,16 +1,13 @@
 """`image=` on the native back end, where the image may be hostile."""
 
-import hashlib
-import io
-import json
 import os
 import subprocess
 import sys
-import tarfile
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from image_archives import archive
 from other_user import as_nobody, installed, needs_root  # noqa: F401
 from support import python_output
 
@@ -31,33 +28,6 @@ IMPOSTOR = r"""#!/bin/sh
   ls /.image; } >/tmp/at-start 2>&1
 exec /usr/bin/python3 "$@"
 """
-
-
-def tar_of(entries):
-    """Bytes are a file, and text is where a link leads."""
-    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as tar:
-        for name, content in entries.items():
-            info = tarfile.TarInfo(name)
-            if isinstance(content, str):
-                info.type, info.linkname = tarfile.SYMTYPE, content
-                tar.addfile(info)
-            else:
-                info.size, info.mode = len(content), 0o755
-                tar.addfile(info, io.BytesIO(content))
-    return buffer.getvalue()
-
-
-def archive(path, entries, *below, **settings):
-    layers = [*below, tar_of(entries)]
-    digests = [f"sha256:{hashlib.sha256(layer).hexdigest()}" for layer in layers]
-    architecture = {"x86_64": "amd64", "aarch64": "arm64"}[os.uname().machine]
-    config = {"os": "linux", "architecture": architecture, "config": settings}
-    config = json.dumps(config | {"rootfs": {"type": "layers", "diff_ids": digests}}).encode()
-    name = f"{hashlib.sha256(config).hexdigest()}.json"
-    files = {f"{number}/layer.tar": layer for number, layer in enumerate(layers)}
-    manifest = json.dumps([{"Config": name, "Layers": list(files)}]).encode()
-    path.write_bytes(tar_of({**files, name: config, "manifest.json": manifest}))
-    return str(path)
 
 
 @pytest.fixture(scope="module")

@@ -23,11 +23,12 @@ from fumehood.backends.seccomp.compiled import NUMBERS
 from fumehood.errors import BackendUnavailable, ConfigError
 
 # Add a line for each new version. Never change an old one.
-DIGESTS = {1: "8089b2e8abddf62b", 2: "fde24f4a74183127"}
+DIGESTS = {1: "8089b2e8abddf62b", 2: "fde24f4a74183127", 3: "fad7eda94de4f320"}
 
 AUDIT_ARCH = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7, "i386": 0x40000003, "arm": 0x40000028}
 ALLOW, EPERM, ENOSYS, KILL = "allow", "EPERM", "ENOSYS", "kill"
 VERDICTS = {0x7FFF0000: ALLOW, 0x50001: EPERM, 0x50026: ENOSYS, 0x80000000: KILL}
+VERDICTS[0x50000 | 93] = NO_PROTOCOL = "EPROTONOSUPPORT"
 X32 = 0x40000000
 UPPER = 0xFFFFFFFF << 32
 
@@ -97,7 +98,7 @@ def engine_verdict(profile, name, arguments=(0, 0, 0)):
         if name in entry["names"] and all(holds(**test) for test in entry.get("args", ()))
     }
     (answer,) = answers or {profile["defaultErrnoRet"]}
-    return {None: ALLOW, 1: EPERM, 38: ENOSYS}[answer]
+    return {None: ALLOW, 1: EPERM, 38: ENOSYS, 93: NO_PROTOCOL}[answer]
 
 
 def listed_verdict(name):
@@ -172,7 +173,8 @@ def test_program_matches_the_list_for_every_number(arch):
 def test_program_checks_arguments(arch, name):
     program = seccomp.program(arch)
     for arguments in argument_cases():
-        expected = ALLOW if ACCEPTS[name](*arguments) else EPERM
+        is_audit = (name, arguments[0] & ~UPPER, arguments[2] & ~UPPER) == ("socket", 16, 9)
+        expected = ALLOW if ACCEPTS[name](*arguments) else NO_PROTOCOL if is_audit else EPERM
         assert evaluate(program, arch, NUMBERS[arch][name], arguments) == expected, arguments
 
 
@@ -221,6 +223,7 @@ def test_engine_profile_checks_arguments(name):
     refusals = {EPERM, ENOSYS} if name in ("personality", "socket") else {EPERM}
     for arguments in argument_cases():
         expected = {ALLOW} if ACCEPTS[name](*arguments) else refusals
+        expected = {NO_PROTOCOL} if (name, *arguments) == ("socket", 16, 3, 9) else expected
         assert engine_verdict(profile, name, arguments) in expected, arguments
 
 

@@ -36,6 +36,8 @@ attempts = st.tuples(
     st.sampled_from(["/", "/v1/x", "/v2"]),
 )
 REACHING = {
+    "sudo": True,
+    "toolchains": True,
     "mounts": ["/srv/data:/data"],
     "hosts": {"db.example.com": "10.0.0.5"},
     "trust": ["/srv/ca.pem"],
@@ -128,6 +130,13 @@ def test_what_reaches_the_host_needs_a_grant(name):
     with pytest.raises(PolicyDenied):
         policy_of(former_grants=(name,)).enforce(options)
     policy_of(former_grants=(name,), grants=(name,)).enforce(options)
+
+
+def test_the_dev_profile_needs_the_grants_of_what_it_sets():
+    with pytest.raises(PolicyDenied, match="no grant for that `sudo`"):
+        policy_of(grants=("syscalls",)).vet({"profile": "dev"})
+    options = policy_of(grants=("sudo", "syscalls")).vet({"profile": "dev", "toolchains": False})
+    assert (options.sudo, options.readonly_root, options.pids) == (True, False, 2048)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ CAPABILITIES = ("KILL", "SETGID", "SETUID")
 def check(options: Options) -> None:
     clashes = {
         "user": "it names the code's user itself",
+        "sudo": "its code could then become the guest",
         "capabilities": "its code holds none",
         "preload": "its Python starts afresh, and inherits nothing from the guest",
     }

@@ -25,9 +25,16 @@ _BACK_ENDS_OWN = select(lambda it: it.enforced_by == "backend")
 
 
 def container_options(options: Options) -> list[str]:
-    """The options in use that only a container can honour."""
+    """The options in use for which `auto` tries a container first."""
+    if options.sudo:
+        return ["runtime"] if options.runtime else []
     used = [name for name in ("runtime", "user", "capabilities") if getattr(options, name)]
     return used if options.readonly_root else [*used, "readonly_root"]
+
+
+def has_users(options: Options) -> bool:
+    """Whether the sandbox needs a root file system with owners, and users other than its own."""
+    return bool(options.user or options.capabilities or not options.readonly_root)
 
 
 class Stream(Protocol):
@@ -83,6 +90,8 @@ class Boundary(ABC):
     protections: Protections
     workdir: str | None = None
     """The image's WORKDIR: where a user's commands run, if there is no `workspace` or `cwd`."""
+    variables: Mapping[str, str] = {}
+    """What the code's environment has, beyond the guest's own: the `user`'s name and home."""
     leased: bool = False
     """Whether the guest ends unless it hears from the supervisor, as it must across a network."""
     held_still: bool = False
@@ -163,7 +172,9 @@ class Backend(ABC):
         used = {
             name: repr(name)
             for name in (*_BACK_ENDS_OWN, *self.remedies)
-            if name not in self.honours and getattr(options, name) != DECLARED[name].default
+            if name not in self.honours
+            # What is off is not asked for.
+            and (getattr(options, name) or None) != (DECLARED[name].default or None)
         }
         if "mounts" not in self.honours and (options.has_mounts or options.binds):
             is_workspace = options.has_mounts and not options.mounts

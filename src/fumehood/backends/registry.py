@@ -56,7 +56,13 @@ async def create(options: Options) -> Boundary:
     if options.backend != "auto":
         return await create_on(options.backend, options)
     if container_options(options):
-        return await create_on("docker", options)
+        try:
+            return await create_on("docker", options)
+        except BackendUnavailable as no_docker:
+            try:
+                return await create_on("native", options)
+            except FumehoodError:
+                raise no_docker from None
 
     try:
         native = await _try("native", options)

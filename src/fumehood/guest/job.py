@@ -57,7 +57,7 @@ def encode(job: dict[str, Any]) -> bytes:
 def become(descriptors: tuple[int, int, int, int], tag: int) -> NoReturn:
     """`descriptors` become standard input, output and error, and `CONTROL_FD`."""
     try:
-        _leave_guest(descriptors, tag)
+        leave_guest(descriptors, tag)
         if state.setup.get("spare"):
             from . import rehearsal
 
@@ -72,12 +72,18 @@ def become(descriptors: tuple[int, int, int, int], tag: int) -> NoReturn:
         os._exit(CANNOT_RUN)  # Whatever happened, never return into the guest's loop.
 
 
-def _leave_guest(descriptors: tuple[int, int, int, int], tag: int) -> None:
+def leave_guest(
+    descriptors: tuple[int, int, int, int], tag: int, user: tuple[int, int, list[int]] | None = None
+) -> None:
     gc.freeze()  # The guest's objects must not be finalised here: their descriptors get reused.
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     for fd in state.setup.get("join", ()):
         os.write(fd, b"0")
+    if "sudo" in state.setup:
+        from . import sudo
+
+        sudo.become(*user or state.setup["sudo"]["user"])
     for number, fd in enumerate(descriptors):
         os.dup2(fd, number)
     linux.close_above(CONTROL_FD)
@@ -103,7 +109,7 @@ def can_start_directly(job: dict[str, Any]) -> bool:
         _can_spawn
         and "script" not in job
         and not job["tty"]
-        and state.setup.keys().isdisjoint(("join", "seccomp", "max_tasks", "agent"))
+        and state.setup.keys().isdisjoint(("join", "seccomp", "max_tasks", "agent", "sudo"))
         and job["env"].keys().isdisjoint(("PATH", "FUMEHOOD_FUNCTIONS_FOLDER"))
         # Code could stop the child before its exec, and with it the guest and its poll.
         and ("watch_memory" not in state.setup or _is_alone())
@@ -202,9 +208,9 @@ def _run(job: dict[str, Any]) -> NoReturn:
     if "driver" in job:
         _interpret(job["language"], job["driver"], needs_exec)
     if "shell" in job:
-        _execute([_shell(), "-c", job["shell"]])
+        execute([_shell(), "-c", job["shell"]])
     if "argv" in job:
-        _execute(job["argv"])
+        execute(job["argv"])
     script = job["script"]
     if script["language"] == "python" and not needs_exec:
         own = scripts.own_place(script, job["code"])
@@ -213,7 +219,7 @@ def _run(job: dict[str, Any]) -> NoReturn:
         except OSError:
             path = script["name"]  # On a full disk, code that makes room must still run.
         python_main.run(path, job["code"], script["args"], is_own=bool(own), last=job["last"])
-    _execute(scripts.command(script, job["code"], _shell()))
+    execute(scripts.command(script, job["code"], _shell()))
 
 
 def _interpret(language: str, driver: str, needs_exec: bool) -> NoReturn:
@@ -224,7 +230,7 @@ def _interpret(language: str, driver: str, needs_exec: bool) -> NoReturn:
     # Not as an argument, where `ps` would show it and `pgrep -f` would match its words.
     os.environ["FUMEHOOD_DRIVER"] = driver
     program, *arguments = _INTERPRETERS[language]
-    _execute([sys.executable if language == "python" else program, *arguments])
+    execute([sys.executable if language == "python" else program, *arguments])
 
 
 def _take_terminal(path: str) -> None:
@@ -243,7 +249,7 @@ def _shell() -> str:
     return "/bin/bash" if os.access("/bin/bash", os.X_OK) else "/bin/sh"
 
 
-def _execute(argv: list[str]) -> NoReturn:
+def execute(argv: list[str], by: str = "fumehood") -> NoReturn:
     # Python ignores these two, and exec would hand that on.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
@@ -257,10 +263,10 @@ def _execute(argv: list[str]) -> NoReturn:
             if error.errno not in (errno.ENOENT, errno.ENOTDIR):
                 failure = failure or error
     if failure:
-        _fail(CANNOT_RUN, f"{name}: {failure.strerror}")
-    _fail(NOT_FOUND, f"{name}: command not found")
+        _fail(CANNOT_RUN, f"{name}: {failure.strerror}", by)
+    _fail(NOT_FOUND, f"{name}: command not found", by)
 
 
-def _fail(code: int, message: str) -> NoReturn:
-    os.write(2, os.fsencode(f"fumehood: {message}\n"))
+def _fail(code: int, message: str, by: str = "fumehood") -> NoReturn:
+    os.write(2, os.fsencode(f"{by}: {message}\n"))
     os._exit(code)

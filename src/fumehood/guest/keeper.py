@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import ctypes
 import os
-import struct
 import sys
 
 from ..shared import linux
@@ -22,8 +21,6 @@ if TYPE_CHECKING:
     T = TypeVar("T")
 
 _KILL, _SETGID, _SETUID = 1 << 5, 1 << 6, 1 << 7
-_CAPABILITY_VERSION = 0x20080522
-_CAPSET = {"x86_64": 126, "aarch64": 91}
 
 
 def begin(name: str, uid: int, gid: int) -> None:
@@ -34,7 +31,7 @@ def begin(name: str, uid: int, gid: int) -> None:
     os.setgroups([])
     os.setresgid(gid, gid, gid)
     os.setresuid(0, uid, 0)
-    _keep_capabilities(effective=_KILL, permitted=_KILL | _SETGID | _SETUID)
+    linux.set_capabilities(_KILL | _SETGID | _SETUID, effective=_KILL)
     linux.prctl(linux.PR_SET_DUMPABLE, 0)
     _check_python_is_not_the_agents()
     _move_environment()
@@ -47,7 +44,7 @@ def become_agent(last_as_root: Callable[[], None]) -> None:
     os.seteuid(0)
     last_as_root()
     os.setresuid(uid, uid, uid)
-    _keep_capabilities(effective=0, permitted=0)
+    linux.set_capabilities(0)
     linux.prctl(linux.PR_SET_DUMPABLE, 0)
 
 
@@ -84,9 +81,3 @@ def _move_environment() -> None:
     for number, place in enumerate(places):
         if moved[number] != place:
             ctypes.memset(place, 0, len(ctypes.string_at(place)))
-
-
-def _keep_capabilities(*, effective: int, permitted: int) -> None:
-    header = struct.pack("Ii", _CAPABILITY_VERSION, 0)
-    sets = struct.pack("6I", effective, permitted, 0, 0, 0, 0)
-    linux.checked(linux.libc.syscall(_CAPSET[os.uname().machine], header, sets), "capset")

@@ -14,6 +14,7 @@ A back end describes its sandbox in `setup`. Every key is optional:
     watch_memory  bytes: a cap to poll
     home          HOME, where the guest's Python was started without it
     agent         (name, uid, gid) of the code, where the guest starts as root; see keeper.py
+    sudo          the code's user, where the guest starts as root and lends that; see sudo.py
     news          a descriptor that tells when the whole machine has been copied; see machine.py
     lease         seconds of silence from the supervisor after which the guest ends
     carrier       the pid of a process with the code's uid whose death would end the stream
@@ -116,6 +117,10 @@ def serve(
 
         loop.Task(machine.rejoin_when_told(setup["news"], incoming, pumps))
     loop.Task(_serve_names())
+    if "sudo" in setup:
+        from . import sudo
+
+        loop.Task(sudo.serve())
     reaping = loop.Task(children.reap())
     if "lease" in setup:
         loop.Task(_end_when_lapsed(setup["lease"]))

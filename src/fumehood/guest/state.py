@@ -26,6 +26,10 @@ def adopt(given: dict[str, Any]) -> None:
         from . import keeper
 
         keeper.begin(*setup["agent"])
+    if "sudo" in setup:
+        from . import sudo
+
+        sudo.begin()
     if "home" in setup:
         import site
 

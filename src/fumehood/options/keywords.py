@@ -43,6 +43,7 @@ class OptionKeywords(TypedDict, total=False):
     image_sha256: str | None
     allowed_images: Iterable[str] | None
     packages: Iterable[str] | None
+    toolchains: bool | None
     preload: Iterable[str] | None
     env: Mapping[str, str] | Iterable[str] | None
     setup: Iterable[str] | None
@@ -57,6 +58,7 @@ class OptionKeywords(TypedDict, total=False):
     backend: str | None
     isolation: str | None
     runtime: str | None
+    sudo: bool | None
     readonly_root: bool | None
     user: str | int | None
     agent_user: str | None

@@ -29,7 +29,7 @@ BUILT_IN: Mapping[str, Mapping[str, Any]] = {
 _SIZES = tuple(BUILT_IN["small"])
 
 STORED_DISK = 10 * GIB
-"""The default `disk` with a workspace or a name."""
+"""The default `disk` with a workspace, sudo or a name."""
 
 _BY_VARIABLE = {option.variable: name for name, option in OPTIONS.items()}
 
@@ -198,11 +198,18 @@ def complete(
         from_file = {**from_file, **sizes} if "resources" in given else {**sizes, **from_file}
     given = {**from_file, **given}
 
-    chosen = {**PROFILES[given.get("profile", "default")], **given}
+    profile = PROFILES[given.get("profile", "default")]
+    chosen = {**profile, **given}
+    if "syscalls" in profile:
+        chosen["syscalls"] = tuple(dict.fromkeys((*profile["syscalls"], *chosen["syscalls"])))
+    if chosen.get("sudo") and chosen.get("readonly_root"):
+        raise ConfigError(
+            "`sudo` needs a writable root; leave `readonly_root` out, or turn sudo off"
+        )
     asked = frozenset(chosen)
-    if "workspace" in chosen and "disk" not in chosen:
+    if ("workspace" in chosen or chosen.get("sudo")) and "disk" not in chosen:
         chosen["disk"] = STORED_DISK
-    elif "disk" not in given:
+    elif "disk" not in given and chosen.get("profile") != "dev":
         # Scratch files count as memory, so a full disk must come before a memory kill.
         half = chosen.get("memory", Options.memory) // 2
         chosen["disk"] = min(half, chosen.get("disk", half))

@@ -24,6 +24,8 @@ class HostPython(NamedTuple):
     """Those of them that PYTHONPATH names."""
     user_site: str
     """The one that `pip install --user` fills."""
+    search_path: str
+    """Its user's PATH, which says which of their toolchains come first."""
 
 
 def ours() -> HostPython:
@@ -45,6 +47,7 @@ def ours() -> HostPython:
         ":".join(sites),
         ":".join(it for it in sites if it in named),
         next((it for it in sites if it == site.USER_SITE), ""),
+        os.environ.get("PATH", ""),
     )
 
 

@@ -5,6 +5,7 @@ all follow from here. After a change, `scripts/generate` rewrites `keywords.py` 
 """
 
 import math
+import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, fields
 from functools import partial
@@ -44,10 +45,10 @@ class Options(Internals):
 
     profile: str = _limit(
         "default",
-        values.choice("default", "strict"),
+        values.choice("default", "strict", "dev"),
         "NAME",
-        "A set of limits: default, or the tighter strict.",
-        more="Under `strict`, files that the code writes cannot be run.",
+        "A set of options: default, the tighter strict, or dev for work on a project.",
+        more="See [profiles](#profiles).",
         key="open",
     )
     resources: str | None = _limit(
@@ -90,7 +91,7 @@ class Options(Internals):
         "SIZE",
         "Space for files; by default, half of memory.",
         more="At least 64k. See [disk](disk.md).",
-        unset="half of `memory`; 10g with a `workspace` or a name",
+        unset="half of `memory`; 10g with a `workspace`, `sudo` or a name",
         most=50 * GIB,
     )
     max_output: int = _limit(
@@ -281,6 +282,16 @@ class Options(Internals):
         key="grant",
         enforced_by="supervisor",
     )
+    toolchains: bool | None = _software(
+        None,
+        values.boolean,
+        "",
+        "Show your own compilers and runtimes, read-only: rustup, nvm, pyenv and others.",
+        more="See [toolchains](../guide/root.md#your-toolchains).",
+        unset="on with a `workspace`",
+        key="grant",
+        confines=True,
+    )
     preload: tuple[str, ...] = _software(
         (),
         lazily("parsers", "modules"),
@@ -415,6 +426,13 @@ class Options(Internals):
         "The container runtime: runsc gives gVisor.",
         more="On `kubernetes`, a RuntimeClass.",
         unset="the engine's",
+    )
+    sudo: bool = _isolation(
+        False,
+        values.boolean,
+        "",
+        "Give the code sudo, and a root file system of its own to write.",
+        more="See [root inside](../guide/root.md).",
     )
     readonly_root: bool = _isolation(
         True, values.boolean, "", "Keep the root file system read-only."
@@ -600,6 +618,10 @@ class Options(Internals):
         secret=True,
     )
 
+    def __post_init__(self) -> None:
+        if self.sudo:
+            object.__setattr__(self, "readonly_root", False)
+
     @property
     def has_mounts(self) -> bool:
         """Whether any of the host's own files are in the sandbox."""
@@ -652,6 +674,10 @@ def select(test: Callable[[Option], object]) -> tuple[str, ...]:
     return tuple(name for name, option in DECLARED.items() if test(option))
 
 
+# Windows cannot tell it this way.
+_MACHINES_MEMORY = (
+    os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 8 * GIB
+)
 PROFILES: Mapping[str, Mapping[str, Any]] = {
     "default": {},
     "strict": {
@@ -663,6 +689,19 @@ PROFILES: Mapping[str, Mapping[str, Any]] = {
         "max_output": 64 * KIB,
         "max_file": 5 * MIB,
         "max_processes": 4,
+    },
+    "dev": {
+        "sudo": True,
+        "timeout": None,
+        "memory": min(max(_MACHINES_MEMORY // 2 // MIB * MIB, GIB), 8 * GIB),
+        "cpus": float(os.cpu_count() or 1),
+        "pids": 4096,
+        "disk": 50 * GIB,
+        # For debuggers, and for fakeroot and whatever else uses message queues.
+        "syscalls": (
+            *("ptrace", "process_vm_readv", "process_vm_writev", "personality"),
+            *("msgget", "msgsnd", "msgrcv", "msgctl"),
+        ),
     },
 }
 

@@ -27,6 +27,7 @@ from fumehood.options import (
     parse_option,
     values,
 )
+from fumehood.options.layers import STORED_DISK
 from fumehood.options.network_credentials import Credential
 from fumehood.options.network_rules import ANY, Rule
 from fumehood.options.table import DECLARED, PROFILES, find_option, select
@@ -102,7 +103,8 @@ def parse(text: str) -> list[str]:
 
 def missing(name: str, value: Any, grants: Iterable[str], defaults: Options) -> list[str]:
     """The parts of a parsed option that neither a grant nor the server's own options hold."""
-    if value == getattr(defaults, name) or (name in _WHOLE and value == getattr(_UNSET, name)):
+    is_unset = name in _WHOLE and bool(value) == bool(getattr(_UNSET, name))
+    if is_unset or value == getattr(defaults, name):
         return []
     held = _items(name, getattr(defaults, name))
     for grant in grants:
@@ -185,8 +187,10 @@ class Policy:
         if chosen.get("profile", base.profile) != base.profile:
             if base.profile == "strict":
                 raise PolicyDenied("this server's profile is strict; leave `profile` out")
-            strict = PROFILES[chosen["profile"]]
-            chosen = {**{name: self._capped(name, it) for name, it in strict.items()}, **chosen}
+            for name, value in PROFILES[chosen["profile"]].items():
+                chosen.setdefault(name, self._capped(name, value) if name in LIMITS else value)
+        if chosen.get("sudo"):
+            chosen.pop("readonly_root", None)  # It follows, and needs no grant of its own.
         self._check(chosen, base)
 
         asked = base.asked | set(chosen)
@@ -198,6 +202,7 @@ class Policy:
             base.isolation, chosen.get("isolation", base.isolation), key=STRENGTHS.index
         )
         if "disk" not in asked:
+            disk = disk or (STORED_DISK if chosen.get("sudo") else None)
             chosen["disk"] = disk or self._capped("memory", chosen.get("memory", base.memory)) // 2
         elif disk:
             chosen.setdefault("disk", min(disk, base.disk))

@@ -20,10 +20,13 @@ _syscall, _clone, _pause = libc["syscall"], libc["clone"], libc["pause"]
 _SLEEPERS_STACK = ctypes.create_string_buffer(16 << 10)
 
 PR_SET_DUMPABLE = 4
+PR_SET_KEEPCAPS = 8
 PR_SET_SECCOMP = 22
 PR_CAPBSET_DROP = 24
 PR_SET_CHILD_SUBREAPER = 36
 PR_SET_NO_NEW_PRIVS = 38
+_PR_CAP_AMBIENT, _AMBIENT_RAISE = 47, 2
+_CAPSET, _CAPABILITY_VERSION = {"x86_64": 126, "aarch64": 91}, 0x20080522
 _SECCOMP_MODE_FILTER = 2
 _PIDFD_SEND_SIGNAL = 424
 _CLOSE_RANGE = 436
@@ -45,6 +48,35 @@ def address_of(data: bytes) -> int:
 
 def prctl(option: int, value: int, extra: int = 0) -> None:
     checked(libc.prctl(option, value, extra, 0, 0), f"prctl {option}")
+
+
+def set_capabilities(mask: int, *, effective: int | None = None, ambient: bool = False) -> None:
+    """Hold only these. The `ambient` ones outlast an exec, which otherwise only root's do."""
+    sets = (mask if effective is None else effective, mask, mask if ambient else 0)
+    words = struct.pack("6I", *(it & 0xFFFFFFFF for it in sets), *(it >> 32 for it in sets))
+    header = struct.pack("Ii", _CAPABILITY_VERSION, 0)
+    checked(_syscall(_CAPSET[os.uname().machine], header, words), "setting capabilities")
+    for capability in range(mask.bit_length() if ambient else 0):
+        if mask >> capability & 1:
+            prctl(_PR_CAP_AMBIENT, _AMBIENT_RAISE, capability)
+
+
+def bound_capabilities(mask: int) -> None:
+    """No exec can bring back any but these."""
+    capability = 0
+    while mask >> capability & 1 or libc.prctl(PR_CAPBSET_DROP, capability, 0, 0, 0) == 0:
+        capability += 1
+    if capability < 38:  # Every kernel that we run on has at least these.
+        checked(-1, "emptying the capability bounding set")
+
+
+def switch_user(uid: int, gid: int, groups: list[int]) -> None:
+    """The capabilities stay permitted. Follow this with `set_capabilities`."""
+    prctl(PR_SET_KEEPCAPS, 1)
+    os.setgroups(groups)
+    os.setresgid(gid, gid, gid)
+    os.setresuid(uid, uid, uid)
+    prctl(PR_SET_KEEPCAPS, 0)
 
 
 def load_seccomp(program: bytes) -> None:

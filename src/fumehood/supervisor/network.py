@@ -102,10 +102,10 @@ class Network:
     def environment(self, own: Mapping[str, str]) -> dict[str, str]:
         """`own` with our variables added. Tools read either case, so one of `own` replaces both."""
         if not self.variables:
-            return dict(own)
+            return {**self._guest.boundary.variables, **own}
         taken = {name.lower() for name in own}
         ours = {name: it for name, it in self.variables.items() if name.lower() not in taken}
-        return {**ours, **own}
+        return {**self._guest.boundary.variables, **ours, **own}
 
     def _open_gate(self) -> "Gate":
         if self.gate is None:

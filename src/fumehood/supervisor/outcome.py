@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import Any
 
 from fumehood.errors import RateLimited
+from fumehood.options import Options
 from fumehood.options.values import format_size
 from fumehood.result import Result, Status
 
@@ -49,6 +50,17 @@ _LIMITS = ("memory", "pids", "disk", "host_disk", "shm")
 _SYMPTOMS = {
     "pids": (b"can't start new thread", b"fork: Resource temporarily unavailable"),
     "disk": (b"No space left on device", b"no space left on device", _TOO_LARGE),
+}
+
+
+# What programs say when the boundary refuses them, and the option that allows it.
+_REFUSALS = {
+    rb"sudo: (command )?not found|are you root\?|requires superuser": (
+        "sudo=True (--sudo) gives root"
+    ),
+    rb"(?i)ptrace.*not permitted|Could not trace the inferior|creating message channels": (
+        "profile='dev' (--profile dev) allows debuggers and message queues"
+    ),
 }
 
 
@@ -265,6 +277,14 @@ def build(
     )
 
 
+def refusal_note(stderr: bytes, options: Options) -> bytes:
+    allowed = (options.sudo or options.user, "ptrace" in options.syscalls)
+    for is_allowed, (signs, remedy) in zip(allowed, _REFUSALS.items(), strict=True):
+        if not is_allowed and re.search(signs, stderr):
+            return f"fumehood: the sandbox refused that; {remedy}\n".encode()
+    return b""
+
+
 def hidden_command_note(
     report: dict[str, Any], command: str, stderr: bytes, is_hidden: Callable[[str], bool]
 ) -> bytes:
@@ -282,7 +302,7 @@ def hidden_command_note(
         if name in words and "/" not in name and is_hidden(name):
             return (
                 f"fumehood: the host has {name!r}, but in a folder that the sandbox cannot see;"
-                " install it under /usr or /usr/local, or use an image that has it\n"
+                " try --toolchains, install it under /usr/local, or use an image that has it\n"
             ).encode()
     return b""
 

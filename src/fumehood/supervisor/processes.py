@@ -54,8 +54,7 @@ class Running:
             holding = Holding(options.owner, launch.size())
         self.output = Output(options.max_output, followable=followable, holding=holding)
         self._guest = guest
-        self._stored = options.stored
-        self._owns_host = not options.owner  # What a server has installed is not a key's to learn.
+        self._options = options
         self._hits_before = {} if guest.untouched else guest.limit_hits()
         self._network_mark = guest.attempts.mark()
         self._began = guest.clock.time()
@@ -204,10 +203,12 @@ class Running:
             failure = f"fumehood: the process did not start: {str(report['error'])[:40]!r}\n"
             await self.output.append(1, _NO_ROOM if crowded else failure.encode())
             report = {"code": 126, "hit": ["pids"] if crowded else []}
-        if report.get("code") and self._owns_host:
+        if report.get("code"):
             stderr = bytes(self.output.stderr.head[-512:])
-            is_hidden = self._guest.boundary.hides_command
-            note = outcome.hidden_command_note(report, self.launch.words(), stderr, is_hidden)
+            note = outcome.refusal_note(stderr, self._options)
+            if not (note or self._options.owner):  # What a server has is not a key's to learn.
+                is_hidden = self._guest.boundary.hides_command
+                note = outcome.hidden_command_note(report, self.launch.words(), stderr, is_hidden)
             # Whole or not at all, so that the tools can keep it from a model.
             if note and self.output.stderr.total + len(note) <= self.output.stderr.cap:
                 await self.output.append(1, note)
@@ -222,7 +223,7 @@ class Running:
             elapsed=self._guest.clock.time() - self._began,
             hit=[limit for limit in hits if hits[limit] > self._hits_before.get(limit, 0)],
             alone=self.alone,
-            stored=self._stored,
+            stored=self._options.stored,
             guarded=disk is not None,
         )
 

@@ -32,7 +32,7 @@ _MOST_PAGES = 256  # To a group, however small they are.
 # A capture suits only a sandbox that is the same in these.
 _ROOT = ("image", "runtime", "readonly_root", "user", "agent_user", "isolation")
 _MACHINE = ("memory", "cpus", "pids", "disk", "stored", "kernel", "accelerator", "docker")
-_INSIDE = ("profile", "syscalls", "capabilities", "preload")
+_INSIDE = ("profile", "syscalls", "capabilities", "preload", "sudo")
 _SAME_FOR = {"root": _ROOT, "memory": (*_ROOT, *_MACHINE, *_INSIDE)}
 _BEYOND_FILES = {"root": "changes to the root file system", "memory": "memory and processes"}
 
@@ -251,6 +251,7 @@ async def _capture_suits(snapshot: Row, options: Options) -> bool:
 
         options = await with_environment(Supervisor, options)
     keys = _SAME_FOR[snapshot["beyond_files"]]
+    origin.setdefault("sudo", False)  # Version 1 has no word of it.
     return all(json.dumps(getattr(options, key)) == json.dumps(origin[key]) for key in keys)
 
 

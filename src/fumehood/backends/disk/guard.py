@@ -45,6 +45,7 @@ class Guard:
         self._cap: int = terms["cap"]
         self._folders: list[str] = terms["folders"]
         self._sees_code: bool = terms["sees_code"]
+        self._is_stacked: bool = terms.get("stacked", False)
         self._cores = os.cpu_count() or 1
         self._own_cores = min(max(terms["cpus"], 1), self._cores)
         self._suspect = Suspect(terms["pid"], terms["freezer"])
@@ -169,7 +170,9 @@ class Guard:
             if named is None:
                 self._judge(self._used, 0, False, writing=True)
             else:
-                deleted, is_all = self._suspect.deleted_files(set(self._systems))
+                deleted, is_all = self._suspect.deleted_files(
+                    None if self._is_stacked else set(self._systems)
+                )
                 self._judge(named, deleted, is_all and freezer.is_frozen())
         finally:
             if is_ours:

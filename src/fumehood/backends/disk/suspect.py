@@ -6,6 +6,7 @@ import os
 import stat
 from contextlib import suppress
 
+from ...shared import linux
 from ...shared.linux import read_counter, read_file, signal, write_file
 from ...shared.sizes import charge
 
@@ -107,8 +108,12 @@ class Suspect:
         """The processor time that they have had."""
         return sum(sum(map(int, _status(pid)[11:13])) for pid in self.processes())
 
-    def deleted_files(self, devices: set[int]) -> tuple[int, bool]:
-        """The bytes in files that they keep alive with no name, and whether that is all of them."""
+    def deleted_files(self, devices: set[int] | None) -> tuple[int, bool]:
+        """The bytes in files that they keep alive with no name, and whether that is all of them.
+
+        An overlay's files have devices of their own. So with None, all count but those in memory.
+        """
+        in_memory = _memory_devices(self.first) if devices is None else None
         sizes: dict[int, int] = {}
         unread: set[int] = set()
         is_all = True
@@ -120,7 +125,7 @@ class Suspect:
                     links = dict.fromkeys(("exe", "cwd"), 0)
                     links |= {f"fd/{fd}": 0 for fd in _names(f"/proc/{thread}/fd")}
                     if thread == threads[0]:
-                        links |= _deleted_maps(thread)
+                        links |= _deleted_maps(thread, in_memory)
                 except PermissionError:
                     # Any process can close itself to all but root. The guest always does, and
                     # keeps no deleted file unless one has been sent to it.
@@ -134,7 +139,10 @@ class Suspect:
                         continue
                     except (FileNotFoundError, ProcessLookupError):
                         continue
-                    if info.st_dev in devices and not info.st_nlink:
+                    is_stored = (
+                        info.st_dev in devices if devices else info.st_dev not in (in_memory or ())
+                    )
+                    if is_stored and not info.st_nlink:
                         sizes[info.st_ino] = charge(info)
                     elif stat.S_ISSOCK(info.st_mode):
                         is_all &= not _is_sent_files(thread, link.removeprefix("fd/"))
@@ -188,7 +196,16 @@ def _has_memory(thread: int | str) -> bool:
     return _status(thread)[20:21] not in ([], [b"0"])
 
 
-def _deleted_maps(thread: str) -> dict[str, int]:
+def _memory_devices(first: int) -> set[int]:
+    found = set()
+    with suppress(OSError):
+        with open(linux.libc.memfd_create(b"", 0), "rb") as file:
+            found.add(os.fstat(file.fileno()).st_dev)
+        found.add(os.stat(f"/proc/{first}/root/dev/shm").st_dev)
+    return found
+
+
+def _deleted_maps(thread: str, in_memory: set[int] | None) -> dict[str, int]:
     """The inode of each, by its link."""
     found = {}
     try:
@@ -196,8 +213,9 @@ def _deleted_maps(thread: str) -> dict[str, int]:
             rows = [line.split(None, 5) for line in table if line.endswith(b" (deleted)\n")]
     except (FileNotFoundError, ProcessLookupError):
         return {}
-    for span, _, _, _, inode, path in rows:
-        if path.startswith(_STORED):
+    for span, _, _, device, inode, path in rows:
+        number = os.makedev(*(int(it, 16) for it in device.split(b":")))
+        if path.startswith(_STORED) if in_memory is None else number not in in_memory:
             start, end = (int(address, 16) for address in span.split(b"-"))
             found[f"map_files/{start:x}-{end:x}"] = int(inode)
     return found

@@ -8,7 +8,7 @@ import time
 from collections.abc import Awaitable
 from concurrent.futures import Future
 from functools import lru_cache
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from fumehood import home
 from fumehood.backends import seccomp
@@ -17,14 +17,19 @@ from fumehood.backends.base import (
     SANDBOX_UID,
     Backend,
     Boundary,
+    has_users,
 )
 from fumehood.backends.native import garbage, messages, monitor_client, remedies
-from fumehood.backends.native.boundary import NativeBoundary
+from fumehood.backends.native.boundary import NativeBoundary, on_layers
 from fumehood.backends.native.confine import scratch_folders
 from fumehood.backends.native.monitor_client import Monitor
 from fumehood.backends.native.recipe import Key, Root, keepers_id
 from fumehood.errors import BackendUnavailable, ConfigError
 from fumehood.options import Options
+
+if TYPE_CHECKING:
+    from fumehood.backends.native.stack import Stack
+    from fumehood.images.cache import Image
 
 _STOCK_DELAY = 0.008
 _BUSY_SECONDS = 0.025
@@ -44,10 +49,13 @@ class NativeBackend(Backend):
         "image_sha256",
         "allowed_images",
         "mounts",
+        "sudo",
+        "toolchains",
+        "user",
+        "capabilities",
+        "readonly_root",
     }
-    remedies: ClassVar = dict.fromkeys(
-        ("runtime", "user", "capabilities", "readonly_root"), "use backend='docker'"
-    )
+    remedies: ClassVar = {"runtime": "use backend='docker'"}
 
     async def create(self, options: Options) -> Boundary:
         if options.agent_user:
@@ -58,6 +66,8 @@ class NativeBackend(Backend):
         key = Key(options.preload, options.threads, options.owner, options.agent_user)
         if options.account:
             key = key._replace(account=options.account)
+        if options.image and options.toolchains:
+            raise ConfigError("`toolchains` are the host's, and do not run in an `image`; give one")
         if options.image:
             return await self._create_in_image(options, key._replace(preload=()))
         if options.python and not os.path.exists(options.python.executable):
@@ -65,7 +75,11 @@ class NativeBackend(Backend):
                 f"this sandbox's Python, {options.python.executable!r}, is gone; open it again"
                 " from another"
             )
-        return await self._create_on_storage(options, key._replace(python=options.python))
+        # A server's own programs are not for its clients, unless their key says so.
+        by_default = bool(options.workspace) and not options.owner
+        toolchains = by_default if options.toolchains is None else options.toolchains
+        key = key._replace(python=options.python, toolchains=toolchains)
+        return await self._create_on_storage(options, key)
 
     async def remove_storage(self, options: Options) -> None:
         from fumehood.backends.native import storage
@@ -77,34 +91,54 @@ class NativeBackend(Backend):
             from fumehood import images
 
             images.unpin(options.storage)
+        if not options.readonly_root:
+            await self.remove_capture(options, keep=True)
+
+    async def remove_capture(self, options: Options, *, keep: bool = False) -> None:
+        from fumehood import images
+        from fumehood.backends.native import layers
+
+        if options.capture and not keep:
+            layers.capture_ref(options.capture).unlink(missing_ok=True)
+            images.unpin(options.capture)
+        await asyncio.to_thread(layers.sweep)
 
     async def _create_in_image(self, options: Options, key: Key) -> NativeBoundary:
         from fumehood.backends import image_settings
-        from fumehood.backends.engine_images import ensure_image
         from fumehood.backends.native import image
 
         def probe(root: Root) -> Awaitable[Boundary]:
             return self._create(Options(spares=0, pids=16), key._replace(agent=None, root=root))
 
-        held = await ensure_image(options)
+        held = await image.hold(options)
         try:
             exposed = image.open_search_path(held, options, key.home)
             if exposed and key.agent:
                 raise image_settings.unfit_for_agent(held.name, exposed)
             root = await image.with_python(held, probe)
-            boundary = await self._create_on_storage(options, key._replace(root=root))
+            boundary = await self._create_on_storage(options, key._replace(root=root), held)
         except BaseException:
             held.release()
             raise
         boundary.let_go_of_image = held.release
         boundary.workdir = image_settings.workdir(held.workdir, key.home)
-        if exposed and options.storage:
+        if has_users(options) and not options.workspace and held.workdir not in (None, "", "/"):
+            boundary.workdir = held.workdir  # Its files in /workspace and /tmp are there.
+        if exposed and options.storage and not has_users(options):
             boundary.report_exposure(options, exposed)
         return boundary
 
-    async def _create_on_storage(self, options: Options, key: Key) -> NativeBoundary:
+    async def _create_on_storage(
+        self, options: Options, key: Key, image: "Image | None" = None
+    ) -> NativeBoundary:
+        stack = None
+        if has_users(options):
+            from fumehood.backends.native.stack import Stack
+
+            stack = await on_layers(Stack, options, image, key.home)
+            key = key._replace(ids=stack.ids)
         if options.storage is None:
-            return await self._create(options, key)
+            return await self._create(options, key, stack)
         from fumehood.backends.native import storage
 
         folder = storage.folder_of(options.storage)
@@ -112,7 +146,9 @@ class NativeBackend(Backend):
             storage.check_is_there(folder)
         lock = await storage.claim(folder)
         try:
-            return await self._create(options, key, {"kept": str(folder / "files")}, lock)
+            if stack and not options.readonly_root:
+                await on_layers(stack.keep_in, folder / "root")
+            return await self._create(options, key, stack, {"kept": str(folder / "files")}, lock)
         finally:
             os.close(lock)
 
@@ -120,16 +156,17 @@ class NativeBackend(Backend):
         self,
         options: Options,
         key: Key,
+        stack: "Stack | None" = None,
         more: dict[str, Any] | None = None,
         lock: int | None = None,
     ) -> NativeBoundary:
-        # The source of a bind may be replaced while a spare waits.
-        spares = 0 if options.binds or options.storage else options.spares
+        # The source of a bind may be replaced while a spare waits, and a snapshot deleted.
+        spares = 0 if options.binds or options.storage or options.capture else options.spares
         failure = ""
         for _ in range(2):  # A monitor can die, or be retired, between our look and our request.
             monitor = monitor_client.ready_monitor(key) or await _start_monitor(key)
             try:
-                request = _request(options, monitor) | (more or {})
+                request = _request(options, monitor, stack) | (more or {})
                 ticket = monitor_client.take(monitor, request, lock)
             except OSError as error:
                 failure = messages.describe(error)
@@ -144,7 +181,7 @@ class NativeBackend(Backend):
                     spares,
                     calm,
                 )
-                return NativeBoundary(ticket, options)
+                return NativeBoundary(ticket, options, stack)
         raise BackendUnavailable(remedies.cannot_start(failure))
 
     async def collect_garbage(self) -> list[str]:
@@ -171,13 +208,27 @@ async def _start_monitor(key: Key) -> Monitor:
 
 
 @lru_cache(maxsize=16)
-def _seccomp_program(extra: tuple[str, ...], stored: bool, pinned: bool) -> bytes:
-    return seccomp.program(os.uname().machine, extra, guarded_disk=stored, pinned=pinned)
+def _seccomp_program(extra: tuple[str, ...], stored: bool, faked: tuple[str, ...]) -> bytes:
+    return seccomp.program(os.uname().machine, extra, guarded_disk=stored, faked=faked)
 
 
-def _request(options: Options, monitor: Monitor) -> dict[str, Any]:
+def _request(options: Options, monitor: Monitor, stack: "Stack | None") -> dict[str, Any]:
     pinned = "cpu" not in monitor.report["cgroups"]
+    is_stored = options.stored or not options.readonly_root
+    faked = ("sched_setaffinity",) * pinned + (stack.faked_calls if stack else ())
+    program = _seccomp_program(options.syscalls, is_stored, faked)
     guest: dict[str, Any] = {}
+    if stack and options.sudo:
+        from fumehood.backends import root
+
+        guest["sudo"] = root.guest_setup(
+            stack.user[1:4],
+            roots=stack.capabilities,
+            own=set(options.capabilities) & set(stack.capabilities),
+        )
+        if stack.has_one_id:  # Only the guest may enter the namespace where we are not root.
+            guest["sudo"]["filter"] = program
+            program = _seccomp_program((*options.syscalls, "setns"), is_stored, faked)
     if "pids" not in monitor.report["cgroups"]:
         guest["max_tasks"] = options.pids
     if "memory" not in monitor.report["cgroups"]:
@@ -191,7 +242,7 @@ def _request(options: Options, monitor: Monitor) -> dict[str, Any]:
 
         guest |= agent.guest_setup(key.agent, SANDBOX_UID, SANDBOX_UID)
     storage = None
-    if options.stored:
+    if is_stored:
         storage = home.state_folder() / garbage.SCRATCH_FOLDER
         storage.mkdir(exist_ok=True)
         bound = {bind.target for bind in options.binds}
@@ -204,12 +255,15 @@ def _request(options: Options, monitor: Monitor) -> dict[str, Any]:
         "disk": options.disk,
         "sandbox": {
             "uid": SANDBOX_UID,
-            "seccomp": _seccomp_program(options.syscalls, options.stored, pinned),
-            "scratch_bytes": options.memory // 4 if options.stored else options.disk,
+            "memory": options.memory,
+            "seccomp": program,
+            "scratch_bytes": options.memory // 4 if is_stored else options.disk,
             "executable": options.executable_disk,
             "guest": guest,
         },
     }
+    if stack:
+        request["sandbox"]["root"] = stack.request()
     if options.binds:
         from fumehood.backends import binds
 

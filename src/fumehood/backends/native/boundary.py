@@ -8,12 +8,13 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from functools import cached_property, lru_cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from fumehood.backends import seccomp
 from fumehood.backends.base import (
     SANDBOX_UID,
     Boundary,
+    Capture,
     Ending,
     Usage,
 )
@@ -27,8 +28,12 @@ from fumehood.protections import Protection, Protections
 from fumehood.shared.linux import read_counter, read_file
 from fumehood.wire.frames import MAX_PAYLOAD
 
-_REMOVAL_SECONDS = 60
+if TYPE_CHECKING:
+    from fumehood.backends.native.stack import Stack
 
+_T = TypeVar("_T")
+
+_REMOVAL_SECONDS = 60
 _FREEZE_SECONDS = 20
 
 
@@ -136,19 +141,25 @@ class Cgroups:
 class NativeBoundary(Boundary):
     """One sandbox of a monitor's, which lives until its ticket is closed."""
 
-    def __init__(self, ticket: Ticket, options: Options) -> None:
+    def __init__(self, ticket: Ticket, options: Options, stack: "Stack | None") -> None:
         self.stream = self._stream = SocketStream(ticket.stream)
-        self.protections = _protections(
-            ticket.monitor, options.stored, options.syscalls, options.cpus
-        )
+        is_stored = ticket.folder is not None
+        self.protections = _protections(ticket.monitor, is_stored, options.syscalls, options.cpus)
+        self._stack, self._has_own_root = stack, not options.readonly_root
+        if stack:
+            self.protections = _with_users(self.protections, stack, options)
+            if options.user:
+                self.variables = dict.fromkeys(("USER", "LOGNAME"), stack.user.name)
+            if options.user and not options.readonly_root:
+                self.variables = {**self.variables, "HOME": stack.user.home}
         self._ticket = ticket
         if ticket.guard:
             from fumehood.backends.disk.watch import Watch
 
             self.disk = Watch(ticket.guard)
         self.let_go_of_image: Callable[[], None] = lambda: None
-        self._writes_to_host = options.stored or any(bind.writable for bind in options.binds)
-        self.ends_unseen = not (options.stored or options.binds or options.image)
+        self._writes_to_host = is_stored or any(bind.writable for bind in options.binds)
+        self.ends_unseen = not (is_stored or options.binds or options.image or stack)
         self._counters = {
             limit: (f"{folder}/{ticket.name}", file, key)
             for hierarchy in ticket.monitor.report["counters"]
@@ -182,6 +193,12 @@ class NativeBoundary(Boundary):
     async def resume(self) -> None:
         async with self.disk.held() if self.disk else nullcontext():
             self._cgroups.thaw()
+
+    async def capture(self, name: str) -> Capture | None:
+        if not (self._stack and self._has_own_root):
+            return None
+        volume = self._stack.volume or f"{self._ticket.folder}/root"
+        return Capture(size=await on_layers(self._stack.capture, name, volume))
 
     def hides_command(self, name: str) -> bool:
         import shutil
@@ -239,6 +256,8 @@ class NativeBoundary(Boundary):
             self.disk.close()
         self._ticket.close()
         self.let_go_of_image()
+        if self._stack:
+            self._stack.release()
 
     async def _leash_readable(self) -> None:
         loop = asyncio.get_running_loop()
@@ -248,6 +267,36 @@ class NativeBoundary(Boundary):
             await readable.wait()
         finally:
             loop.remove_reader(self._ticket.leash)
+
+
+async def on_layers(work: Callable[..., _T], *arguments: object) -> _T:
+    try:
+        return await asyncio.to_thread(work, *arguments)
+    except OSError as error:
+        raise BackendUnavailable(
+            f"cannot store the sandbox's root: {error.strerror}"
+            f" ({str(error.filename or '')[:200]!r}); check the room in FUMEHOOD_HOME"
+        ) from None
+
+
+def _with_users(usual: Protections, stack: "Stack", options: Options) -> Protections:
+    who = f"uid {stack.user.uid}" + (", and root by sudo" if options.sudo else "")
+    held = ", ".join(stack.capabilities) or "no capabilities"
+    ids = "one id, so owners and other users are not real" if stack.has_one_id else "a range of ids"
+    items = {
+        "privileges": Protection(
+            True, f"{who}, with {held}; no-new-privileges; user namespace on {ids}"
+        )
+    }
+    if not options.readonly_root:
+        by = usual["files"].by.replace("a read-only root", "a writable root of its own")
+        items["files"] = Protection(True, by)
+    return Protections(
+        {**usual, **items},
+        backend="native",
+        isolation="process",
+        fingerprint=lambda: usual.fingerprint,
+    )
 
 
 @lru_cache(maxsize=16)

@@ -32,6 +32,9 @@ class Hierarchy:
 
     def __init__(self, path: str, version: int, controllers: list[str]) -> None:
         self.path, self.version, self.controllers = path, version, controllers
+        sizing = [name for name in controllers if name in ("memory", "cpu")]
+        self.shown_at = None if not sizing else f"/{sizing[0]}" if version == 1 else ""
+        """Where, below /sys/fs/cgroup, the code may read its own limits."""
 
     def counters(self) -> dict[str, tuple[str, str, bytes]]:
         """For each limit: this folder, the file under a sandbox's that counts hits, and its key."""
@@ -56,6 +59,7 @@ class Hierarchy:
             guest, code = f"{outer}/tasks", f"{outer}/code/tasks"
         os.mkdir(f"{outer}/code")
         self._limit(f"{outer}/code", limits["memory"], limits["pids"])
+        self._limit_cpu(f"{outer}/code", limits["cpus"])  # Only for programs to read.
         return guest, code
 
     def remove(self, name: str) -> bool:

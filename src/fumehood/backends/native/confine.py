@@ -14,7 +14,7 @@ Three user namespaces nest, and each one takes power away:
 
     the monitor's    builds the read-only root (for root, this is the host's own namespace)
     the zygote's  can mount, but the root's flags are locked to it; owns all other namespaces
-    the sandbox's   owns nothing, and holds no capability (but three, for `agent_user`)
+    the sandbox's   owns nothing, and holds no capability (but a few, for `agent_user` or root)
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ import resource
 import sys
 
 from ...shared import linux
-from . import kernel
+from . import folders, identity, kernel, sizes
 from .kernel import NO_DEVICES, NO_EXEC, NO_SETUID, READ_ONLY
 
 TYPE_CHECKING = False
@@ -51,7 +51,12 @@ _KEPT = ("workspace", "home")
 _MASKED: tuple[str, ...] = ("/proc/keys", "/proc/cmdline", "/proc/interrupts", "/proc/timer_list")
 _MASKED += ("/proc/sched_debug",)  # Until Linux 5.13, it lists the host's processes.
 _STAGE = "/tmp"
-_SWITCHING = (kernel.CAP_SETUID, kernel.CAP_SETGID)
+# Masks of capabilities.
+_BUILDING = 1 << 21 | 1 << 12  # SYS_ADMIN and NET_ADMIN.
+_SWITCHING = kernel.CAP_SETGID | kernel.CAP_SETUID
+# An overlay copies files with its mounter's rights: CHOWN, DAC_OVERRIDE, FOWNER and FSETID. Only
+# with SETFCAP can a namespace be given our uid 0.
+_STACKING = 1 << 0 | 1 << 1 | 1 << 3 | 1 << 4 | 1 << 31
 
 
 def scratch_folders(home: str) -> dict[str, str]:
@@ -59,21 +64,40 @@ def scratch_folders(home: str) -> dict[str, str]:
     return {"workspace": "/workspace", "home": home, "shm": "/dev/shm", "tmp": "/tmp"}
 
 
+def part_of(folder: str) -> str:
+    """The name, in a layer, of what belongs to the overlay on `folder`."""
+    return "root" + folder.rstrip("/").replace("/", "-")
+
+
 # 1. The monitor
 
 
-def enter_monitor(host_id: int | None) -> None:
-    """Root can mount as it is. Anyone else needs namespaces of their own."""
-    if host_id is None:
-        kernel.enter_new_user_namespace(os.geteuid(), os.getegid(), also=kernel.NEW_MOUNT)
-        kernel.set_propagation(kernel.FOLLOWER)
+def enter_monitor(host_id: int | None, ranges: tuple[int, int]) -> None:
+    """Root can mount as it is. Anyone else needs namespaces, in which each id keeps its number."""
+    if host_id is not None:
+        return
+    own = (os.geteuid(), os.getegid())
+    if ranges[0]:
+        rows = (
+            f"{it} {it} 1 {first} {first} {identity.RANGE}"
+            for it, first in zip(own, ranges, strict=True)
+        )
+        kernel.prepare_user_namespace(*rows, programs=identity.ID_PROGRAMS)(kernel.NEW_MOUNT)  # type: ignore[misc]
+    else:
+        kernel.enter_new_user_namespace(*own, also=kernel.NEW_MOUNT)
+    kernel.set_propagation(kernel.FOLLOWER)
 
 
 # 2. The zygote
 
 
-def enter_zygote(view: View, host_id: int | None, keepers_id: int | None) -> None:
-    """In a fork of the monitor. Returns in a new process that sees nothing but `view`."""
+def enter_zygote(
+    view: View, host_id: int | None, keepers_id: int | None, ids: tuple[int, ...] | None
+) -> None:
+    """In a fork of the monitor. Returns in a new process that sees nothing but `view`.
+
+    `ids` is for sandboxes with a root that has users: see `bases.Ids`.
+    """
     kernel.unshare(kernel.NEW_MOUNT)
     kernel.set_propagation(kernel.PRIVATE)
 
@@ -90,10 +114,14 @@ def enter_zygote(view: View, host_id: int | None, keepers_id: int | None) -> Non
         kernel.attach_tree(tree, _STAGE + path)
     kernel.restrict_tree(_STAGE, READ_ONLY | NO_SETUID)
 
-    enter_with_two_ids = None
-    if host_id is not None and keepers_id is not None:
-        ids = {view.uid: host_id, view.uid + 1: keepers_id}
-        enter_with_two_ids = kernel.prepare_user_namespace(ids)
+    enter_with_more_ids = None
+    if keepers_id is not None:
+        both = f"{view.uid} {host_id} 1\n{view.uid + 1} {keepers_id} 1"
+        enter_with_more_ids = kernel.prepare_user_namespace(both, both)
+    elif ids and ids[2]:
+        uids = identity.table(ids[0], host_id or os.geteuid(), ids[2])
+        gids = identity.table(ids[1], host_id or os.getegid(), ids[3])
+        enter_with_more_ids = kernel.prepare_user_namespace(uids, gids)
     if host_id is not None:
         # Root's uid owns too much to lend, even without capabilities.
         os.setgroups([])
@@ -103,19 +131,19 @@ def enter_zygote(view: View, host_id: int | None, keepers_id: int | None) -> Non
 
     # Mounts that pass into a lesser user namespace are locked: no one there can make them writable.
     also = kernel.NEW_MOUNT | kernel.NEW_PID | kernel.NEW_NETWORK | kernel.NEW_IPC | kernel.NEW_UTS
-    if enter_with_two_ids:
-        enter_with_two_ids(also)
+    if enter_with_more_ids:
+        enter_with_more_ids(also)
     else:
-        kernel.enter_new_user_namespace(view.uid, view.uid, also)
+        kernel.enter_new_user_namespace(0 if ids else view.uid, 0 if ids else view.uid, also)
     if os.fork():
         os._exit(0)  # Only a child is inside the new PID namespace.
 
     _change_root(_STAGE)
     linux.checked(linux.libc.sethostname(b"sandbox", 7), "naming the host")
-    # Our uid is not 0 here, on purpose: the kernel gives a namespace's root the /proc files of
-    # undumpable processes. So exec would drop every capability, and these two must be asked for.
-    switching = _SWITCHING if enter_with_two_ids else ()
-    kernel.keep_across_exec(kernel.CAP_SYS_ADMIN, kernel.CAP_NET_ADMIN, *switching)
+    # Without `ids`, our uid is not 0, on purpose: the kernel gives a namespace's root the /proc
+    # files of undumpable processes. So exec would drop every capability, and these are asked for.
+    more = (_SWITCHING if enter_with_more_ids else 0) | (_STACKING if ids else 0)
+    linux.set_capabilities(_BUILDING | more, ambient=True)
     linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
 
 
@@ -134,9 +162,9 @@ def _open_view(view: View, host_id: int | None) -> dict[str, int]:
         closed = host_id is not None and not info.st_mode & 0o004 and not is_system
         id_map = kernel.id_map(info.st_uid, info.st_gid, host_id or 0) if closed else None
         kernel.restrict_tree(trees[path], NO_DEVICES, id_map)
-    for name in DEVICES:
+    for path in (*(f"/dev/{name}" for name in DEVICES), *view.marks):
         for root in ("", IMAGE) if view.image else ("",):
-            trees[f"{root}/dev/{name}"] = kernel.copy_tree(f"/dev/{name}")
+            trees[root + path] = kernel.copy_tree(path)
     if view.fallback:
         trees[IMAGE + FALLBACK] = kernel.copy_tree(view.fallback)
     return trees
@@ -172,10 +200,21 @@ def open_for_sandbox(
         opened["guest_cgroups"].append(os.open(guest, os.O_WRONLY))
         if code:
             opened["code_cgroups"].append(os.open(code, os.O_WRONLY))
+        if code and hierarchy.shown_at is not None:
+            opened["limits"].append(tree := kernel.copy_tree(os.path.dirname(code)))
+            kernel.restrict_tree(tree, READ_ONLY | NO_SETUID | NO_DEVICES | NO_EXEC)
     if request["folder"]:
         opened["stored"].append(_open_folder(request["folder"], host_id))
     if kept := request.get("kept"):
         opened["kept"] = [_open_folder(kept, host_id)]
+    if root := request["sandbox"].get("root"):
+        for layer in root["layers"]:
+            opened.setdefault("layers", []).append(tree := kernel.copy_tree(layer))
+            kernel.restrict_tree(tree, READ_ONLY | NO_SETUID | NO_DEVICES)
+        if root["writable"]:
+            opened["volume"] = [
+                _open_folder(root["volume"] or f"{request['folder']}/root", host_id)
+            ]
     for bind in request["sandbox"].get("binds", ()):
         id_map = None
         if host_id is not None and bind["owner"]:
@@ -270,32 +309,131 @@ def enter_sandbox(request: dict[str, Any], shared: dict[str, Any]) -> None:
     for path in _MASKED:
         if os.access(path, os.F_OK):
             kernel.bind("/dev/null", path)
+    kernel.bind(sizes.CPUINFO, "/proc/cpuinfo")
+    for place, tree in zip(shared["limits"], request["limits"], strict=True):
+        kernel.attach_tree(tree, sizes.CGROUP + place)
     kernel.mount("devpts", "/dev/pts", NO_SETUID | NO_EXEC, "newinstance,ptmxmode=666,max=64")
     mount_scratch(request, shared)
     scratch = shared["scratch"]
-    folders, files = list(scratch.values()), ["/dev", "/proc"]  # Where Landlock allows writes.
+    changed, files = list(scratch.values()), ["/dev", "/proc"]  # Where Landlock allows writes.
+    if root := request.get("root"):
+        _stack_root(request, shared)
+        changed += ["/"] * root["writable"]
     if binds := request.get("binds"):
         # Earlier code may have left links in what is kept, and an image can have them anywhere.
-        hostile = ("/",) if shared["image"] else tuple(f"{scratch[name]}/" for name in _KEPT)
+        hostile = tuple(f"{scratch[name]}/" for name in _KEPT)
+        hostile = ("/",) if shared["image"] or root else hostile
         for bind, place in zip(binds, _attach(binds, request["trees"], hostile), strict=True):
             if bind["writable"]:
-                (folders if bind["folder"] else files).append(place)
+                (changed if bind["folder"] else files).append(place)
     os.chdir(scratch["workspace"])
     os.setsid()
 
     # A user namespace of its own leaves the sandbox no power over those above, and gives it its
     # own count of processes.
-    uid = request["uid"]
-    if "agent" in request["guest"]:
-        kernel.prepare_user_namespace({0: uid + 1, uid: uid})(0)
+    uid, held = request["uid"], 0
+    if root:
+        _enter_with_users(root, request["guest"])
+        held = root["capabilities"]
+    elif "agent" in request["guest"]:
+        both = f"0 {uid + 1} 1\n{uid} {uid} 1"
+        kernel.prepare_user_namespace(both, both)(0)
         os.setresgid(0, 0, 0)
         os.setresuid(0, 0, 0)
+        held = kernel.CAP_KILL | _SWITCHING
     else:
         kernel.enter_new_user_namespace(uid, uid)
     if shared["landlock"]:
-        kernel.landlock(shared["landlock"], folders, files)
-    kernel.drop_capabilities(*(kernel.CAP_KILL, *_SWITCHING) if "agent" in request["guest"] else ())
+        kernel.landlock(shared["landlock"], changed, files)
+    kernel.drop_capabilities(held)
     linux.load_seccomp(request["seccomp"])
+
+
+def _stack_root(request: dict[str, Any], shared: dict[str, Any]) -> None:
+    """Leave the zygote's root for overlays, and take along what was mounted for the sandbox."""
+    root, beside = request["root"], shared["beside"]
+    kept = ("/proc", "/sys", "/dev", *(it for it in shared["scratch"].values() if it != "/dev/shm"))
+    trees = {path: kernel.copy_tree(path) for path in (*kept, *beside["binds"])}
+    kernel.mount("tmpfs", _STAGE, NO_SETUID | NO_DEVICES, "mode=755,size=16m")
+    os.chdir(_STAGE)
+    for name, tree in (
+        *enumerate(request["layers"]),
+        *zip("v", request.get("volume", ()), strict=False),
+    ):
+        os.mkdir(str(name))
+        kernel.attach_tree(tree, str(name))
+
+    # Each of the host's folders has an overlay of its own, so that nothing beside it can show.
+    for folder in ("/", *root["folders"]):
+        part = part_of(folder)
+        lower = [f"{it}/{part}" for it in range(len(request["layers"]))]
+        lower = [*filter(os.path.isdir, lower), *[folder] * (folder != "/")]
+        if not os.path.isdir(upper := f"v/upper/{part}"):
+            os.makedirs(f"v/work/{part}", exist_ok=True)
+            os.makedirs(upper)
+            os.chown(upper, 0, 0)
+        # With userxattr, the kernel follows no redirect that a layer names.
+        layers = f"userxattr,lowerdir={':'.join(lower)},upperdir={upper},workdir=v/work/{part}"
+        layers += "" if root["volume"] else ",volatile"  # Or its end would flush the whole disk.
+        os.mkdir(part)
+        try:
+            kernel.mount("overlay", part, NO_SETUID | NO_DEVICES, layers)
+        except OSError as error:
+            remedy = "set FUMEHOOD_HOME to a folder on ext4, XFS or Btrfs, or use backend='docker'"
+            raise _failure(folder, f"no overlay fits there ({error.strerror}); {remedy}") from error
+    system = {folder: kernel.copy_tree(part_of(folder)) for folder in root["folders"]}
+    kernel.pivot_root(part_of("/"))
+
+    # From here on, a link that earlier code left can lead only to another place in this root.
+    seeds = {path: os.open(path, os.O_RDONLY | os.O_DIRECTORY) for path in root["seeded"]}
+    for path, tree in (system | trees).items():
+        _make_mount_point(
+            path, os.path.isdir(f"/proc/self/fd/{tree}") or path in (*kept, *system), []
+        )
+        kernel.attach_tree(tree, path)
+    for path, target in beside["links"].items():
+        if not os.path.lexists(path):
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            os.symlink(target, path)
+    for path, seed in seeds.items():
+        if not os.listdir(path):
+            folders.Copier(root["room"]).copy(seed, path)
+        else:
+            os.close(seed)
+    for folder in () if root["writable"] else ("/", *system):
+        kernel.make_read_only(folder)
+
+
+def _enter_with_users(root: dict[str, Any], guest: dict[str, Any]) -> None:
+    """Become the code's user, or root if the guest is to serve `sudo`."""
+    uid, gid, groups = (0, 0, []) if "sudo" in guest else root["user"]
+    if not root["has_range"]:
+        kernel.enter_new_user_namespace(uid, gid)
+        if "sudo" in guest and (user := root["user"])[0]:
+            guest["sudo"]["namespace"] = kernel.id_map(user[0], user[1], 0)
+            os.set_inheritable(guest["sudo"]["namespace"], True)
+    else:
+        same = [identity.table(it, it, 0) for it in root["user"][:2]]
+        if "max_tasks" in guest:
+            # Each uid has its own count. A namespace's maker's limit bounds all of them together.
+            kernel.prepare_user_namespace(same[0], same[1])(0)
+            linux.lower_limit(resource.RLIMIT_NPROC, guest["max_tasks"] + _GUEST_TASKS)
+        kernel.prepare_user_namespace(same[0], same[1])(0)
+        linux.switch_user(uid, gid, groups)
+        linux.set_capabilities((1 << 38) - 1)  # Which a change of uid has put out of effect.
+    _hold_the_guest(guest)
+
+
+def _hold_the_guest(setup: dict[str, Any]) -> None:
+    """For a guest that may be subverted, do now what it would do to protect the host."""
+    if program := setup.get("binds", {}).get("filter"):
+        linux.load_seccomp(program)
+        setup["binds"]["filter"] = b""
+    linux.lower_limit(resource.RLIMIT_CORE, 1)
+    if "max_tasks" in setup:
+        linux.lower_limit(resource.RLIMIT_NPROC, setup["max_tasks"] + _GUEST_TASKS)
+    if "stored" in setup:
+        linux.lower_limit(resource.RLIMIT_FSIZE, max(setup["stored"][0], 16 << 20))
 
 
 def mount_scratch(request: dict[str, Any], shared: dict[str, Any]) -> None:
@@ -317,6 +455,11 @@ def mount_scratch(request: dict[str, Any], shared: dict[str, Any]) -> None:
     else:
         kernel.attach_tree(request["stored"], "/tmp")
         kernel.restrict_tree("/tmp", flags)
+    if "memory" in request:
+        with open("/tmp/meminfo", "xb", buffering=0) as file:
+            file.write(sizes.meminfo(request["memory"]).encode())
+        kernel.bind("/tmp/meminfo", "/proc/meminfo")
+        kernel.make_read_only("/proc/meminfo")
     for name, path in places.items():
         if name == "shm" and request.get("stored") is not None:
             kernel.mount("tmpfs", path, flags, options)
@@ -411,16 +554,7 @@ def _failure(path: str, cause: str) -> OSError:
 
 
 def exec_in_image(image: dict[str, Any], stream: int, setup: dict[str, Any]) -> NoReturn:
-    """This guest is the image's to subvert, so do now what it would do to protect the host."""
-    if program := setup.get("binds", {}).get("filter"):
-        linux.load_seccomp(program)
-        setup["binds"]["filter"] = b""
-    linux.lower_limit(resource.RLIMIT_CORE, 1)
-    if "max_tasks" in setup:
-        linux.lower_limit(resource.RLIMIT_NPROC, setup["max_tasks"] + _GUEST_TASKS)
-    if "stored" in setup:
-        linux.lower_limit(resource.RLIMIT_FSIZE, max(setup["stored"][0], 16 << 20))
-
+    _hold_the_guest(setup)
     bundle = kernel.memory_file(b"guest")
     os.write(bundle, image["bundle"] + marshal.dumps(setup, 4))
     os.lseek(bundle, 0, os.SEEK_SET)

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from fumehood import home
 from fumehood.backends import owner
@@ -14,7 +15,19 @@ _DYING_SECONDS = 60
 
 
 def collect() -> list[str]:
-    return remove_cgroups() + _remove_folders(_has_dead_owner)
+    from fumehood.backends.native import layers
+
+    return remove_cgroups() + _remove_folders(_has_dead_owner) + layers.sweep(bases_after=86400)
+
+
+def remove_folder(folder: Path) -> None:
+    """One that a sandbox has written, perhaps as several users."""
+    try:
+        folders.remove(str(folder))
+    except PermissionError:
+        from fumehood.backends.native import all_ids
+
+        all_ids.call(folders.remove, str(folder))
 
 
 def remove_cgroups() -> list[str]:
@@ -65,7 +78,7 @@ def _remove_folders(is_garbage: Callable[[str], bool]) -> list[str]:
     for folder in (home.state_folder() / SCRATCH_FOLDER).glob("*"):
         if is_garbage(folder.name):
             try:
-                folders.remove(str(folder))
+                remove_folder(folder)
             except FileNotFoundError:
                 continue  # Its monitor is removing it too.
             removed.append(f"folder {folder}")

@@ -18,7 +18,7 @@ if site.USER_SITE.split("/")[-2] == {folder!r}.split("/")[-2]:
     sys.path[:] = [it for it in sys.path if it not in later] + later
 """
 # Its etc and var hold the settings and the data of the user's services.
-_OF_HOMEBREW = ("Cellar", "opt", "lib", "etc/ca-certificates", "etc/openssl@3/cert.pem")
+OF_HOMEBREW = ("Cellar", "opt", "lib", "etc/ca-certificates", "etc/openssl@3/cert.pem")
 
 
 def environment(python: HostPython) -> dict[str, str]:
@@ -37,12 +37,12 @@ def folders(python: HostPython) -> list[str]:
     found = list(filter(None, python.sites.split(":")))
     places = {os.path.realpath(it) for it in (*python.prefixes, *found)}
     for homebrew in {it.partition("/Cellar/")[0] for it in places if "/Cellar/" in it}:
-        found += [f"{homebrew}/{name}" for name in _OF_HOMEBREW]
+        found += [f"{homebrew}/{name}" for name in OF_HOMEBREW]
     in_nix = {it[0] for place in places if (it := re.match(r".*?/nix/store/[^/]+", place))}
-    return found + (_closure(sorted(in_nix)) if in_nix else [])
+    return found + (closure(sorted(in_nix)) if in_nix else [])
 
 
-def _closure(paths: list[str]) -> list[str]:
+def closure(paths: list[str]) -> list[str]:
     """Not the whole store, which holds a copy of each project that was built with it."""
     import subprocess
 

@@ -13,10 +13,12 @@ from pathlib import Path
 from fumehood import durable, home
 from fumehood.backends import image_settings, launch
 from fumehood.backends.base import Boundary
+from fumehood.backends.engine_images import ensure_image
 from fumehood.backends.native.confine import CONFINED, INSIDE, scratch_folders
 from fumehood.backends.native.recipe import Root
 from fumehood.errors import BackendUnavailable, ConfigError
-from fumehood.images.cache import Image
+from fumehood.images import sources
+from fumehood.images.cache import Image, pinned
 from fumehood.options import Options
 
 _PROBE_SECONDS = 60
@@ -24,6 +26,16 @@ _MAX_BUNDLE = 8 << 20
 _MAX_ENVIRONMENT = 64 << 10
 
 _known: dict[Root, Root] = {}
+
+
+async def hold(options: Options) -> Image:
+    """The image that a snapshot's root was written on, even if its name has moved since."""
+    if options.capture and not options.storage_exists and (found := pinned(options.capture)):
+        sources.admit(options)
+        if options.storage:
+            found.pin(options.storage)
+        return found
+    return await ensure_image(options)
 
 
 async def with_python(image: Image, probe: Callable[[Root], Awaitable[Boundary]]) -> Root:

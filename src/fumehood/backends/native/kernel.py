@@ -8,7 +8,14 @@ import fcntl
 import os
 import struct
 
-from ...shared.linux import PR_CAPBSET_DROP, address_of, checked, libc, write_file
+from ...shared.linux import (
+    address_of,
+    bound_capabilities,
+    checked,
+    libc,
+    set_capabilities,
+    write_file,
+)
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -30,13 +37,8 @@ NO_EXEC = 8
 PRIVATE = 1 << 18
 FOLLOWER = 1 << 19  # Sees the host's later mounts, and shows it none of ours.
 
-CAP_KILL = 5
-CAP_SETGID = 6
-CAP_SETUID = 7
-CAP_NET_ADMIN = 12
-CAP_SYS_ADMIN = 21
+CAP_KILL, CAP_SETGID, CAP_SETUID = 1 << 5, 1 << 6, 1 << 7
 
-_PR_CAP_AMBIENT, _AMBIENT_RAISE = 47, 2
 _BIND, _RECURSIVE, _STRICT_ATIME, _DETACH = 4096, 16384, 1 << 24, 2
 _AT_CWD, _AT_EMPTY_PATH, _AT_RECURSIVE = -100, 0x1000, 0x8000
 _CLONE_TREE, _FROM_EMPTY_PATH, _TO_EMPTY_PATH, _ID_MAPPED = 1, 4, 0x40, 0x100000
@@ -46,13 +48,7 @@ _LANDLOCK_CREATE, _LANDLOCK_ADD, _LANDLOCK_RESTRICT = 444, 445, 446
 _PIVOT_ROOT = {"x86_64": 155, "aarch64": 41}
 _MEMFD_CREATE, _MEMFD_CLOSE_ON_EXEC = {"x86_64": 319, "aarch64": 279}, 1
 
-_mount, _unshare, _setns, _capset, _prctl = (
-    libc.mount,
-    libc.unshare,
-    libc.setns,
-    libc.capset,
-    libc.prctl,
-)
+_mount, _unshare, _setns = libc.mount, libc.unshare, libc.setns
 _mount.argtypes = (*[ctypes.c_char_p] * 3, ctypes.c_ulong, ctypes.c_char_p)
 _raw_syscall = libc["syscall"]  # Our own, since the guest calls it with other types.
 _raw_syscall.argtypes = [ctypes.c_long] * 6
@@ -87,22 +83,24 @@ def enter_new_user_namespace(uid: int, gid: int, also: int = 0) -> None:
     write_file("/proc/self/gid_map", f"{gid} {outer_gid} 1")
 
 
-def prepare_user_namespace(ids: dict[int, int]) -> Callable[[int], None]:
-    """For several ids, inner to outer, which only a process left outside may map.
+def prepare_user_namespace(uids: str, gids: str, programs: str = "") -> Callable[[int], None]:
+    """For tables of several ids, which only a process left outside may write.
 
-    That process has the rights that we have now. What is returned enters the namespace, and the
-    others that it is given.
+    That process has the rights that we have now, or runs newuidmap from the folder `programs`.
+    What is returned enters the namespace, and the others that it is given.
     """
     myself = os.readlink("/proc/self")
     entered, tell = os.pipe()
     if (helper := os.fork()) == 0:
         try:
             os.close(tell)
-            if os.read(entered, 1):
-                table = "\n".join(f"{inner} {outer} 1" for inner, outer in ids.items())
-                write_file(f"/proc/{myself}/uid_map", table)
-                write_file(f"/proc/{myself}/gid_map", table)
-                os._exit(0)
+            for kind, table in (("uid", uids), ("gid", gids)) if os.read(entered, 1) else ():
+                argv = [f"{programs}/new{kind}map", myself, *table.split()]
+                if not programs:
+                    write_file(f"/proc/{myself}/{kind}_map", table)
+                elif os.spawnv(os.P_WAIT, argv[0], argv):
+                    os._exit(1)
+            os._exit(0)
         finally:
             os._exit(1)
     os.close(entered)
@@ -112,13 +110,13 @@ def prepare_user_namespace(ids: dict[int, int]) -> Callable[[int], None]:
         os.write(tell, b"+")
         os.close(tell)
         if os.waitpid(helper, 0)[1]:
-            raise PermissionError(1, "Operation not permitted", "mapping a second uid")
+            raise PermissionError(1, "Operation not permitted", "mapping more than one id")
 
     return enter
 
 
 def id_map(uid: int, gid: int, host_id: int) -> int:
-    """A user namespace that makes a mount show one owner's files as the sandbox's. Needs root."""
+    """A user namespace that makes a mount show one owner's files as another's. Needs root."""
     key = (uid, gid, host_id)
     if key not in _id_maps:
         made, tell = os.pipe()
@@ -218,28 +216,10 @@ def raise_loopback() -> None:
         probe.close()
 
 
-def drop_capabilities(*kept: int) -> None:
-    """Leave only `kept` in every set, the bounding set too."""
-    capability = 0
-    while capability in kept or _prctl(PR_CAPBSET_DROP, capability, 0, 0, 0) == 0:
-        capability += 1
-    if capability < 38:  # Every kernel that we run on has at least these.
-        checked(-1, "emptying the capability bounding set")
-    _set_capabilities(sum(1 << capability for capability in kept), inheritable=False)
-
-
-def keep_across_exec(*capabilities: int) -> None:
-    """Keep only these, in the ambient set too."""
-    _set_capabilities(sum(1 << capability for capability in capabilities), inheritable=True)
-    for capability in capabilities:
-        checked(_prctl(_PR_CAP_AMBIENT, _AMBIENT_RAISE, capability, 0, 0), "keeping a capability")
-
-
-def _set_capabilities(mask: int, *, inheritable: bool) -> None:
-    """Only the first 32 can be kept."""
-    version_3 = 0x20080522
-    sets = struct.pack("6I", mask, mask, mask if inheritable else 0, 0, 0, 0)
-    checked(_capset(struct.pack("Ii", version_3, 0), sets), "dropping capabilities")
+def drop_capabilities(kept: int = 0) -> None:
+    """Leave only the mask `kept` in every set, the bounding set too."""
+    bound_capabilities(kept)
+    set_capabilities(kept, ambient=bool(kept and os.getuid()))
 
 
 def open_process(pid: int) -> int:

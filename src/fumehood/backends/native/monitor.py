@@ -28,7 +28,10 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any, NoReturn
 
-_ZYGOTE_MODULES = [f"backends.native.{it}" for it in ("zygote", "confine", "kernel", "messages")]
+_ZYGOTE_MODULES = [
+    f"backends.native.{it}"
+    for it in ("zygote", "confine", "folders", "identity", "kernel", "messages", "sizes")
+]
 _RETRY_MILLISECONDS = 2
 _THAW_MILLISECONDS = 200
 _MAX_RETRIES = 5000
@@ -60,7 +63,13 @@ class Sandbox:
         self._unwanted = False
         self._retries = 0
         monitor.watch(leash, self.end)
-        opened = {"stream": [stream], "guest_cgroups": [], "code_cgroups": [], "stored": []}
+        opened = {
+            "stream": [stream],
+            "guest_cgroups": [],
+            "code_cgroups": [],
+            "limits": [],
+            "stored": [],
+        }
         try:
             confine.open_for_sandbox(request, monitor.hierarchies, monitor.host_id, opened)
             self._ask_zygote(request, opened)
@@ -152,10 +161,14 @@ class Sandbox:
         from ..disk.guard import Guard
 
         freezers = (it.path for it in self._monitor.hierarchies if "freezer" in it.controllers)
+        root = self._request["sandbox"].get("root", {})
         terms = {
             "cap": self._request["disk"],
             "cpus": self._request["limits"]["cpus"],
-            "folders": [*filter(None, (self._folder, self._request.get("kept")))],
+            "folders": [
+                *filter(None, (self._folder, self._request.get("kept"), root.get("volume")))
+            ],
+            "stacked": bool(root),
             "freezer": next((f"{path}/{self._name}" for path in freezers), None),
             "pid": linux.read_counter(f"/proc/self/fdinfo/{process}", b"Pid:"),
             "sees_code": True,
@@ -246,7 +259,7 @@ class Monitor:
         for each in self.hierarchies:
             if each.version == 1 and "freezer" in each.controllers:
                 self.freezer = each.path
-        confine.enter_monitor(self.host_id)
+        confine.enter_monitor(self.host_id, config["ids"][2:] if config["ids"] else (0, 0))
 
         view = View(config)
         landlock = kernel.landlock_version()
@@ -254,6 +267,8 @@ class Monitor:
             "preload": config["preload"],
             "scratch": view.scratch,
             "covered": [] if view.image else view.covered(),
+            "beside": config["ids"] and view.beside_the_system(),
+            "limits": [it.shown_at for it in self.hierarchies if it.shown_at is not None],
             "landlock": landlock,
             "image": config["image"] and _for_zygote(config["image"]),
         }
@@ -353,7 +368,7 @@ class Monitor:
                     os.dup2(fd, number)
                 signal.set_wakeup_fd(-1)
                 linux.close_above(2)
-                confine.enter_zygote(view, self.host_id, config["keepers_id"])
+                confine.enter_zygote(view, self.host_id, config["keepers_id"], config["ids"])
                 messages.send(to_monitor := messages.adopt(1), None, [kernel.open_process(1)])
                 to_monitor.detach()
                 confine.exec_zygote(config["python"], launch.BOOTSTRAP, config["environment"])

@@ -32,6 +32,7 @@ class Ticket:
     stream: socket.socket
     leash: socket.socket
     guard: socket.socket | None = None
+    folder: str | None = None
     ordered: float = field(default_factory=time.monotonic)
 
     def close(self) -> None:
@@ -127,7 +128,7 @@ class Monitor:
                 end.close()
         stream.setblocking(False)
         leash.setblocking(False)
-        return Ticket(self, name, stream, leash, next(iter(guard), None))
+        return Ticket(self, name, stream, leash, next(iter(guard), None), folder)
 
     def _launch(self, *, delegated: bool) -> None:
         self._delegated = delegated

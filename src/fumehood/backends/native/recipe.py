@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from fumehood.backends import launch
 from fumehood.backends.base import SANDBOX_UID
-from fumehood.backends.native import host_python, identity
+from fumehood.backends.native import host_python, identity, toolchains
 from fumehood.backends.native.confine import FALLBACK, HOME, scratch_folders
 from fumehood.errors import ConfigError
 from fumehood.options.python import HostPython, ours
@@ -37,6 +37,8 @@ class Key(NamedTuple):
     root: Root | None = None
     account: str | None = None
     python: HostPython | None = None
+    toolchains: bool = False
+    ids: tuple[int, ...] | None = None
 
     @property
     def home(self) -> str:
@@ -47,24 +49,27 @@ def config(name: str, key: Key, delegated: bool) -> dict[str, Any]:
     python = key.python or ours()
     user = key.agent or key.account or "sandbox"
     common = launch.base_environment(key.home, key.threads) | {"USER": user}
+    tools = toolchains.find(python.search_path) if key.toolchains else toolchains.NONE
     # The sandbox's Python comes first.
     path = dict.fromkeys(
-        [os.path.dirname(python.executable), f"{key.home}/.local/bin", *_SYSTEM_PATH]
+        [os.path.dirname(python.executable), f"{key.home}/.local/bin", *tools.path, *_SYSTEM_PATH]
     )
     environment = common | {"PATH": ":".join(path)}
-    environment |= host_python.environment(python)
+    environment |= host_python.environment(python) | tools.variables
     return {
         "name": name,
         "python": python.executable,
         "prefixes": list(python.prefixes),
-        "shown": host_python.folders(python),
+        "shown": [*host_python.folders(python), *tools.shown],
         "files": host_python.files(python),
+        "threads": key.threads,
         "preload": list(key.preload),
         "environment": environment,
         "uid": SANDBOX_UID,
         "user": user,
         "home": key.home,
         "keepers_id": keepers_id() if key.agent else None,
+        "ids": key.ids and tuple(key.ids),
         "image": _image(key.root, key, common) if key.root else {},
         "delegated": delegated,
     }

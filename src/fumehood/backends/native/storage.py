@@ -3,6 +3,7 @@
 native-storage-v1/NAME/
   lock      held by the monitor until the sandbox's last process has gone; names its first one
   files/    `workspace` and `home`, which belong to the sandbox's user on the host
+  root/     what it has written to its root: see `stack`
 """
 
 import asyncio
@@ -13,7 +14,7 @@ import time
 from pathlib import Path
 
 from fumehood import home, locks
-from fumehood.backends.native import folders, garbage, identity
+from fumehood.backends.native import garbage, identity
 from fumehood.errors import BackendUnavailable, ConfigError
 
 _FOLDER = "native-storage-v1"
@@ -64,8 +65,8 @@ def _remove(folder: Path, lock: int) -> None:
         # Aside first, so that a removal which is cut short never passes for the sandbox's files.
         with contextlib.suppress(FileNotFoundError):
             (folder / "files").rename(folder / f"removed-{os.urandom(4).hex()}")
-        for removed in folder.glob("removed-*"):
-            folders.remove(str(removed))
+        for removed in filter(Path.is_dir, list(folder.iterdir())):
+            garbage.remove_folder(removed)
         (folder / "lock").unlink()
         with contextlib.suppress(OSError):  # Someone who waited for the lock has begun anew.
             folder.rmdir()

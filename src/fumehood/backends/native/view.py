@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from . import sizes
 from .confine import DEVICES, FALLBACK, IMAGE, scratch_folders
 
 TYPE_CHECKING = False
@@ -12,27 +13,28 @@ if TYPE_CHECKING:
 
 
 _PROGRAM_FOLDERS = ("bin", "sbin", "share", "include")  # And every lib*.
-# What programs need from /etc. None of it is secret, or says who or where the host is.
-_FROM_ETC = (
-    "alternatives",
-    "ld.so.cache",
-    "fonts",
-    "matplotlibrc",
-    "mime.types",
-    "os-release",
-    "protocols",
-    "services",
-    "terminfo",
-    "ssl/certs",
-    "ssl/cert.pem",
-    "ssl/openssl.cnf",
-    "ca-certificates/extracted",
-    "crypto-policies",
-    "pki/ca-trust/extracted",
-    "pki/tls/certs",
-    "pki/tls/cert.pem",
-    "pki/tls/openssl.cnf",
-)
+SYSTEM_PREFIXES = ("/", "/usr", "/usr/local")
+# What programs need from /etc. Files in which people put secrets are left out: Maven's
+# settings.xml, git's config, R's site files and the shells' profiles.
+FROM_ETC = [
+    f"/etc/{name}"
+    for name in """
+        alternatives ld.so.cache ld.so.conf ld.so.conf.d os-release debian_version lsb-release
+        protocols services rpc gai.conf mime.types magic magic.mime terminfo inputrc locale.alias
+        ssl/certs ssl/cert.pem ssl/openssl.cnf ca-certificates/extracted crypto-policies
+        pki/ca-trust/extracted pki/tls/certs pki/tls/cert.pem pki/tls/openssl.cnf ssh/ssh_config
+        fonts matplotlibrc papersize ghostscript groff manpath.config texmf xml sgml libreoffice
+        chromium/master_preferences chromium.d/README chromium.d/default-flags gdb/gdbinit
+        tmux.conf vim/vimrc nanorc R/Makeconf R/Renviron R/ldpaths R/repositories
+        maven/m2.conf maven/logging java-*-openjdk ImageMagick-*
+    """.split()  # noqa: SIM905
+]
+NAMES = {
+    "/etc/hostname": "sandbox\n",
+    "/etc/hosts": "127.0.0.1 localhost sandbox\n::1 localhost\n",
+    "/etc/resolv.conf": "nameserver 127.0.0.1\n",
+}
+NSSWITCH = "passwd: files\ngroup: files\nhosts: files dns\n"
 _LINKS = {
     "/dev/fd": "/proc/self/fd",
     "/dev/stdin": "/proc/self/fd/0",
@@ -61,24 +63,26 @@ class View:
             f"{user}:x:{uid}:{uid}:{user}:{home}:/bin/{'sh' if self.image else 'bash'}\n"
             "nobody:x:65534:65534:nobody:/nonexistent:/usr/sbin/nologin\n",
             "/etc/group": f"root:x:0:\n{user}:x:{uid}:\nnogroup:x:65534:\n",
-            "/etc/hostname": "sandbox\n",
-            "/etc/hosts": "127.0.0.1 localhost sandbox\n::1 localhost\n",
-            "/etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
-            "/etc/resolv.conf": "nameserver 127.0.0.1\n",
+            "/etc/nsswitch.conf": NSSWITCH,
+            **NAMES,
+            **sizes.cpu_files(config["threads"]),
             **config["files"],
         }
-        for prefix in ("/", "/usr", "/usr/local", *config["prefixes"]):
-            self._show_programs_of(prefix)
-        for name in _FROM_ETC:
-            self._show(f"/etc/{name}")
-        for name in _names_in("/etc"):
-            if name.startswith("java-") and name.endswith("-openjdk"):
-                self._show(f"/etc/{name}")
+        for prefix in (*SYSTEM_PREFIXES, *config["prefixes"]):
+            for path in programs_of(prefix):
+                self._show(path)
+        in_etc = [f"/etc/{name}" for name in _names_in("/etc")]
+        for pattern in FROM_ETC:
+            start, star, end = pattern.partition("*")
+            for path in in_etc if star else (pattern,):
+                if path.startswith(start) and path.endswith(end) and os.path.lexists(path):
+                    self._show(path)
         self._show(config["python"])
         for path in config["shown"]:
             self._show(path)
         self.binds = {path for path in self.binds if not self._inside_a_bind(path)}
         self.links = {path: to for path, to in self.links.items() if not self._inside_a_bind(path)}
+        self.marks = sizes.cgroup_marks()
         self._bound_folders = set(filter(os.path.isdir, self.binds))
 
     def covered(self) -> list[str]:
@@ -92,6 +96,17 @@ class View:
             }
         )
 
+    def beside_the_system(self) -> dict[str, Any]:
+        """What a root that is stacked on the system's folders takes over from this one."""
+        if self.image:
+            return {"binds": [FALLBACK] * bool(self.fallback), "links": {}}
+        own = tuple(f"{it}/" for it in (*system_folders(), *self.scratch.values(), "/etc"))
+        binds = [path for path in sorted(self.binds) if not f"{path}/".startswith(own)]
+        return {
+            "binds": binds + [path for path in self.files if path.startswith("/etc/fumehood/")],
+            "links": {path: to for path, to in self.links.items() if not path.startswith(own)},
+        }
+
     def lay_out(self, root: str) -> None:
         """Make the files, links and mount points under `root`."""
         self._lay_out(root, self._bound_folders, self.binds - self._bound_folders, self.links)
@@ -101,9 +116,9 @@ class View:
     def _lay_out(
         self, root: str, bound_folders: set[str], bound_files: set[str], links: dict[str, str]
     ) -> None:
-        folders = {"/proc", "/dev/pts", *self.scratch.values()} | bound_folders
+        folders = {"/proc", "/dev/pts", *sizes.FOLDERS, *self.scratch.values()} | bound_folders
         files = {f"/dev/{name}": "" for name in DEVICES} | self.files
-        files |= dict.fromkeys(bound_files, "")
+        files |= dict.fromkeys((*bound_files, *self.marks), "")
         for folder in folders:
             os.makedirs(root + folder, exist_ok=True)
         for path, text in files.items():
@@ -111,18 +126,10 @@ class View:
             with open(root + path, "wb") as file:
                 file.write(os.fsencode(text))
         # Links come last, so that nothing above is made through one, outside `root`.
-        for path, target in (_LINKS | links).items():
+        for path, target in (_LINKS | sizes.LINKS | links).items():
             os.makedirs(os.path.dirname(root + path), exist_ok=True)
             if not os.path.lexists(root + path):
                 os.symlink(target, root + path)
-
-    def _show_programs_of(self, prefix: str) -> None:
-        for name in _names_in(prefix):
-            path = os.path.join(prefix, name)
-            if path.endswith("/.local/share"):
-                continue  # A Python may be installed there, but this is every program's data.
-            if name == "pyvenv.cfg" or (_holds_programs(name) and os.path.isdir(path)):
-                self._show(path)
 
     def _show(self, path: str) -> None:
         """Bind what `path` leads to, and repeat each link on the way there."""
@@ -142,6 +149,24 @@ class View:
 
     def _inside_a_bind(self, path: str) -> bool:
         return any(path.startswith(f"{bind}/") for bind in self.binds)
+
+
+def programs_of(prefix: str) -> list[str]:
+    paths = (os.path.join(prefix, name) for name in sorted(_names_in(prefix)))
+    return [
+        path
+        for path in paths
+        if path.endswith("/pyvenv.cfg")
+        or (_holds_programs(os.path.basename(path)) and os.path.isdir(path))
+        # A Python may be installed there, but this is every program's data.
+        if not path.endswith("/.local/share")
+    ]
+
+
+def system_folders() -> list[str]:
+    """The system's program folders, but for those that a link leads to."""
+    found = (path for prefix in SYSTEM_PREFIXES for path in programs_of(prefix))
+    return [path for path in found if os.path.realpath(path) == path and os.path.isdir(path)]
 
 
 def _holds_programs(name: str) -> bool:

@@ -139,7 +139,7 @@ def _give_up_root(terms: dict[str, Any]) -> None:
     for folder in ("/workspace", terms["guest"]["home"]):
         os.chown(folder, uid, uid, follow_symlinks=False)
     if terms["agent"]:
-        kernel.drop_capabilities(kernel.CAP_KILL, kernel.CAP_SETGID, kernel.CAP_SETUID)
+        kernel.drop_capabilities(kernel.CAP_KILL | kernel.CAP_SETGID | kernel.CAP_SETUID)
         return
     os.setgroups([])
     os.setresgid(uid, uid, uid)

@@ -16,7 +16,7 @@ WHOLE_CORES = "ask for a whole number of cores"
 WHOLE_MACHINE = "ask for that much, the nearest size that there is"
 
 _MODULES = (
-    *(f"backends.native.{name}" for name in ("kernel", "confine", "folders")),
+    *(f"backends.native.{name}" for name in ("kernel", "confine", "folders", "identity", "sizes")),
     "backends.providers.inside",
 )
 # Within the 65,536 that a container with a user namespace has.

@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 __all__ = ["VERSION", "checked", "engine_profile", "fingerprint", "program"]
 
 _ARCHITECTURES = {"x86_64": "x86_64", "amd64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
-_EPERM, _ENOSYS, _EOPNOTSUPP = 1, 38, 95  # Linux's numbers, whatever the caller's system is.
+# Linux's numbers, whatever the caller's system is.
+_EPERM, _ENOSYS, _EPROTONOSUPPORT, _EOPNOTSUPP = 1, 38, 93, 95
 
 # Little-endian `struct sock_filter`s. The first lacks its operand, the call's number.
 _SKIP_ONE_UNLESS_EQUAL = b"\x15\x00\x00\x01"
@@ -37,11 +38,15 @@ def checked(extra: "Iterable[str]") -> list[str]:
 
 
 def program(
-    arch: str, extra: "Iterable[str]" = (), *, guarded_disk: bool = False, pinned: bool = False
+    arch: str,
+    extra: "Iterable[str]" = (),
+    *,
+    guarded_disk: bool = False,
+    faked: "Iterable[str]" = (),
 ) -> bytes:
     """The `sock_filter` array for `arch`, also allowing the `extra` calls with any arguments.
 
-    A process that is `pinned` keeps its cores: a call to choose others succeeds, and does nothing.
+    The calls that are `faked` succeed, and do nothing.
     """
     machine = _ARCHITECTURES.get(arch.lower())
     if machine is None:
@@ -49,8 +54,7 @@ def program(
             f"there is no seccomp filter for the {arch!r} architecture; use x86-64 or arm64"
         )
     numbers = NUMBERS[machine]
-    answers = dict.fromkeys(checked(extra), _RETURN_ALLOW)
-    answers |= {"sched_setaffinity": _RETURN_ZERO} if pinned else {}
+    answers = dict.fromkeys(checked(extra), _RETURN_ALLOW) | dict.fromkeys(faked, _RETURN_ZERO)
     added = b"".join(
         _SKIP_ONE_UNLESS_EQUAL + numbers[name].to_bytes(4, "little") + answer
         for name, answer in answers.items()
@@ -99,6 +103,7 @@ def engine_profile(extra: "Iterable[str]" = (), *, guarded_disk: bool = False) -
         name: [(allowing, allow), (refusing, refuse)]
         for name, (allowing, refusing) in rules.by_argument().items()
     }
+    ruled["socket"].append(([rules.audit_socket()], {**refuse, "errnoRet": _EPROTONOSUPPORT}))
     for name, (allowing, lacking) in rules.for_guarded_disk().items() if guarded_disk else ():
         ruled[name] = [(allowing, allow), *ruled.get(name, [])[1:], (lacking, unsupported)]
     entries: list[dict[str, object]] = [

@@ -3,7 +3,7 @@
 After any change, raise `VERSION` and run `scripts/compile-seccomp`.
 """
 
-VERSION = 2
+VERSION = 3
 
 # Each table maps a reason to the calls that it covers. Some exist on x86-64 only.
 ALLOWED = {
@@ -150,6 +150,8 @@ IP_PROTOCOLS = (0, 1, 6, 17, 58)
 RARE_TYPE_BITS = (4, 8)
 # getaddrinfo and getifaddrs list the interfaces through route netlink.
 AF_NETLINK, NETLINK_ROUTE = 16, 0
+# This gives EPROTONOSUPPORT, as on a kernel with no audit. At another error, su fails.
+NETLINK_AUDIT = 9
 
 # ioctl: TIOCSTI and TIOCLINUX type into a terminal, for another process to read as its input.
 REFUSED_IOCTLS = (0x5412, 0x541C)

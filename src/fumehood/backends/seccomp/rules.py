@@ -45,6 +45,10 @@ def by_argument() -> dict[str, tuple[list[Rule], list[Rule]]]:
     }
 
 
+def audit_socket() -> Rule:
+    return [_is(0, allowlist.AF_NETLINK), _is(2, allowlist.NETLINK_AUDIT)]
+
+
 def for_guarded_disk() -> dict[str, tuple[list[Rule], list[Rule]]]:
     """The allowing and the unsupported rules of the calls that differ there."""
     reserving = allowlist.RESERVING_IOCTLS
@@ -88,7 +92,8 @@ def _socket() -> tuple[list[Rule], list[Rule]]:
     ]
     allow.append([_is(0, netlink), _is(2, allowlist.NETLINK_ROUTE)])
     refuse = [[_is(0, other)] for other in range(last) if other not in (*families, netlink)]
-    refuse.append([_is(0, netlink), _is_not(2, allowlist.NETLINK_ROUTE)])
+    refuse += [[_is(0, netlink), _is(2, other)] for other in range(1, allowlist.NETLINK_AUDIT)]
+    refuse.append([_is(0, netlink), (2, "SCMP_CMP_GT", allowlist.NETLINK_AUDIT, 0)])
     refuse.append([(0, "SCMP_CMP_GT", last, 0)])
     return allow, refuse
 

@@ -25,7 +25,7 @@ from typing import TYPE_CHECKING
 
 from fumehood import home, locks
 from fumehood.backends import agent, registry
-from fumehood.backends.base import WORKSPACE, container_options
+from fumehood.backends.base import WORKSPACE
 from fumehood.errors import ConfigError
 from fumehood.firewall import presets
 from fumehood.ops.files import GetTree
@@ -240,9 +240,7 @@ async def with_environment(kind: type[Supervisor], options: Options) -> Options:
 
 async def _backend_of(options: Options) -> str:
     name = options.backend
-    if name == "auto" and container_options(options):
-        name = "docker"
-    elif name == "auto":  # Only trying tells which it would be.
+    if name == "auto":  # Only trying tells which it would be.
         boundary = await registry.create(options)
         name = boundary.protections.backend
         await boundary.release()

@@ -1,0 +1,85 @@
+"""A writable root on native: a fresh one beside `docker run`, and snapshots beside `cp -a`."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+import warnings
+from pathlib import Path
+
+from harness import command, race, report, start
+
+import fumehood
+
+DOCKER, COPY = "`docker run --rm`", "`cp -a` of the 1 GiB"
+FILL = "mkdir {0}; for n in $(seq 64); do head -c 16M /dev/urandom >{0}/$n; done"
+SOURCE = "".join(f"int f{n}(int x) {{ return x * {n} / (x + {n}); }}\n" for n in range(1500))
+
+
+def fresh(image):
+    def ours(**options):
+        def call():
+            settings = {"image": image, "user": "root", "readonly_root": False}
+            with fumehood.Sandbox(backend="native", **settings, **options) as box:
+                assert box.exec(argv).stdout == "1\n"
+
+        return call
+
+    argv = ["sh", "-c", "echo 1 | tee /etc/written"]
+    peer = command("docker", "run", "--rm", "--network=none", image, *argv, expect="1")
+    times = race({DOCKER: peer, "fumehood": ours()}, 7, 0.3)
+    report("A fresh writable root, with an image", times, DOCKER, {"fumehood": 0.15})
+
+
+def snapshots(folder, place, target):
+    """`place` holds the data inside. Starting includes a command, and leaves out the closing."""
+    copies, boxes = iter(range(99)), []
+
+    def copy():
+        subprocess.run(["cp", "-a", folder / "data", folder / str(next(copies))], check=True)
+
+    def take():
+        assert box.exec(f"sudo sh -c 'head -c 1M /dev/urandom >{place}/new'").ok
+        boxes.append(box.snapshot())
+
+    def begin():
+        boxes.append(fumehood.Sandbox(backend="native", sudo=True, snapshot=first))
+        assert boxes[-1].exec(f"test -s {place}/64").ok
+
+    with fumehood.Sandbox(backend="native", sudo=True, timeout=None) as box:
+        assert box.exec(["sudo", "sh", "-c", FILL.format(place)]).ok
+        first = box.snapshot()
+        taking, starting = "a snapshot after 1 MiB more", "a sandbox from one"
+        times = race({COPY: copy, starting: begin}, 2)
+        os.sync()
+        times |= race({taking: take}, 5)
+    report(f"1 GiB in `{place}`", times, COPY, {taking: 0.05, starting: target})
+    for it in (first, *boxes):
+        it.delete() if isinstance(it, fumehood.Snapshot) else it.close()
+    for made in folder.glob("[0-9]"):
+        shutil.rmtree(made)
+
+
+def compiling(folder):
+    (folder / "a.c").write_text(SOURCE)
+    argv = ["gcc", "-O2", "-c", "a.c"]
+    with fumehood.Sandbox(backend="native", profile="dev") as box:
+        box.files.write("a.c", SOURCE)
+
+        def inside():
+            assert box.exec(argv).ok
+
+        rivals = {"outside": command(*argv, cwd=folder), "inside": inside}
+        report("A compile", race(rivals, 5), "outside", {"inside": 1.05})
+
+
+if __name__ == "__main__":
+    start()
+    warnings.simplefilter("ignore", fumehood.ProtectionWarning)
+    if "FUMEHOOD_TEST_BASE_IMAGE" in os.environ:
+        fresh(os.environ["FUMEHOOD_TEST_BASE_IMAGE"])
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as name:
+        subprocess.run(FILL.format(f"{name}/data"), shell=True, check=True)
+        snapshots(Path(name), "/srv/data", 0.05)
+        snapshots(Path(name), "/workspace/data", 1)
+        compiling(Path(name))

@@ -1,0 +1,142 @@
+"""The lowest layer of a root that has users: an image, or the host's system, with its owners.
+
+An ordinary account cannot make a mount show other owners, so a base is a copy, made once for each
+way of mapping ids.
+"""
+
+import copy
+import hashlib
+import os
+import shutil
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fumehood.backends import agent
+from fumehood.backends.base import SANDBOX_UID
+from fumehood.backends.native import all_ids, confine, host_system, identity, layers, view
+from fumehood.errors import ConfigError
+from fumehood.images.cache import Image
+from fumehood.images.tars import Entry
+from fumehood.images.tree import flatten
+from fumehood.images.work import BadImage
+
+Entries = list[tuple[str, Entry]]
+
+_VERSION = 1
+_NOBODY = 65534
+# With one id, apt would find that it cannot become its own user, and stop.
+_APT_AS_ROOT = {"/etc/apt/apt.conf.d/00fumehood-one-id": 'APT::Sandbox::User "root";\n'}
+
+
+class Ids(NamedTuple):
+    """How the ids inside lie on the host. With only one, all is that id, and these are 0."""
+
+    uid: int = 0
+    gid: int = 0
+    """The code's, which are the sandbox's usual ones on the host."""
+    first_uid: int = 0
+    first_gid: int = 0
+
+
+class Recipe(NamedTuple):
+    """All that a base is made from."""
+
+    system: str
+    """An image's id, or a stamp of the host's packages."""
+    ids: Ids
+    own: tuple[int, int]
+    account: str
+    home: str
+
+
+def accounts(image: Image | None) -> tuple[str, str]:
+    """/etc/passwd and /etc/group, before the sandbox's own user is added."""
+    if image is None:
+        return host_system.accounts()
+    return (
+        os.fsdecode(image.read("/etc/passwd") or b"root:x:0:0:root:/root:/bin/sh\n"),
+        os.fsdecode(image.read("/etc/group") or b"root:x:0:\n"),
+    )
+
+
+def ensure(recipe: Recipe, image: Image | None) -> layers.Layer:
+    """It blocks."""
+    id = "base-" + hashlib.sha256(repr((_VERSION, recipe)).encode()).hexdigest()[:32]
+    if found := layers.find(layers.folder() / id / "ref"):
+        return found
+    passwd, group = accounts(image)
+    if recipe.account:
+        shell = "/bin/bash" if image is None or image.read("/bin/bash") else "/bin/sh"
+        passwd, group = agent.accounts(
+            recipe.account, SANDBOX_UID, SANDBOX_UID, passwd, group, shell
+        )
+    texts = {**view.NAMES, "/etc/passwd": passwd, "/etc/group": group}
+    texts |= {} if recipe.ids.first_uid else _APT_AS_ROOT
+    texts |= {} if image else host_system.texts(passwd)
+
+    def fill(draft: Path) -> dict[str, Any]:
+        shown = [] if image else view.system_folders()
+        parts = {folder: list(host_system.folders_in(folder)) for folder in shown}
+        parts["/"] = _root(image, texts, recipe.home, draft)
+        return {"base_size": all_ids.call(_write_all, draft, parts, recipe), "folders": shown}
+
+    base = layers.add(id, fill)
+    layers.sweep()
+    return base
+
+
+def _root(image: Image | None, texts: dict[str, str], home: str, draft: Path) -> Entries:
+    """Our files are laid over the rest in memory, so that no link can lead them astray."""
+    tree = flatten(image.layers if image else ())
+    tree.apply(() if image else host_system.entries())
+    folders = ("proc", "sys", "dev", "etc", "workspace", "home", home[1:])
+    ours = {name: Entry("folder") for name in folders} | {"tmp": Entry("folder", 0o1777)}
+    for number, (path, text) in enumerate(texts.items()):
+        (draft / str(number)).write_bytes(os.fsencode(text))
+        mode = 0o755 if text.startswith("#!") else 0o640 if "shadow" in path else 0o644
+        ours[path[1:]] = Entry("file", mode, data=str(draft / str(number)))
+    try:
+        tree.apply(ours.items())
+    except BadImage as error:
+        raise ConfigError(f"cannot use the image's root: {error}") from None
+    return list(tree.walk())
+
+
+def _write_all(draft: Path, parts: dict[str, Entries], recipe: Recipe) -> int:
+    (draft / "files").mkdir()
+    (draft / "files").chmod(0o755)
+    return sum(_write(f"{draft}/files/{confine.part_of(it)}", parts[it], recipe) for it in parts)
+
+
+def _write(top: str, entries: Entries, recipe: Recipe) -> int:
+    """Parents come first, and no path passes through a link. Returns the room taken."""
+
+    def on_host(number: int, inside: int, own: int, first: int) -> int:
+        number = number if 0 <= number < identity.RANGE else _NOBODY
+        return own if number == inside or not first else first + number
+
+    ids, size = recipe.ids, 0
+    made: dict[Entry, str] = {}
+    for name, entry in (("", Entry("folder")), *entries):
+        path, size = f"{top}/{name}", size + 4096
+        if entry.kind == "folder":
+            os.mkdir(path)
+        elif entry.kind == "link":
+            os.symlink(entry.target, path)
+            entry = copy.copy(entry)  # Each name of a link is made apart.
+        elif entry.kind != "file":
+            continue
+        elif entry in made:
+            os.link(made[entry], path)
+        else:
+            size += os.path.getsize(shutil.copyfile(entry.data, path))
+        made.setdefault(entry, path)
+    for entry, path in reversed(made.items()):
+        uid = on_host(entry.uid, ids.uid, recipe.own[0], ids.first_uid)
+        gid = on_host(entry.gid, ids.gid, recipe.own[1], ids.first_gid)
+        os.lchown(path, uid, gid)
+        if entry.kind != "link":
+            is_ours = entry.kind == "file" and (uid == recipe.own[0] or gid == recipe.own[1])
+            os.chmod(path, entry.mode & (0o1777 if is_ours else 0o7777))
+        os.utime(path, (entry.mtime, entry.mtime), follow_symlinks=False)
+    return size

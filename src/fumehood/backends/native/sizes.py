@@ -1,0 +1,43 @@
+"""Made-up files of /sys and /proc, by which programs that size themselves find the limits."""
+
+from __future__ import annotations
+
+import os
+
+from ...shared.linux import read_file
+
+CPUINFO = "/sys/devices/system/cpu/cpuinfo"
+CGROUP = "/sys/fs/cgroup"
+FOLDERS = (f"{CGROUP}/memory", f"{CGROUP}/cpu")
+# On version 2, /proc/self/cgroup puts the code beside the guest, in "/../code".
+LINKS = {"/sys/fs/code": "cgroup"}
+_MEMORY = ("MemTotal", "MemFree", "MemAvailable")
+_NONE = "Buffers Cached SwapCached Active Inactive SwapTotal SwapFree Shmem Slab SReclaimable"
+
+
+def cpu_files(cores: int) -> dict[str, str]:
+    """The code runs on any core, so what is `possible` stays true: programs index by that."""
+    folder, cores = os.path.dirname(CPUINFO), min(cores, len(os.sched_getaffinity(0)))
+    online = f"0-{cores - 1}\n" if cores > 1 else "0\n"
+    text = ""
+    with open("/proc/cpuinfo", "rb") as table:
+        while text.count("\n\n") < cores and (line := table.readline()):
+            text += line.decode(errors="replace")
+    files = {
+        "online": online,
+        "present": online,
+        "possible": read_file(f"{folder}/possible").decode() or online,
+        "cpuinfo": text,
+    }
+    return {f"{folder}/{name}": text for name, text in files.items()}
+
+
+def cgroup_marks() -> list[str]:
+    """On version 1, the JVM reads no limit unless these hierarchies are mounted too."""
+    paths = (f"{CGROUP}/{name}/cgroup.clone_children" for name in ("cpuset", "cpuacct"))
+    return [path for path in paths if os.path.exists(path) and os.path.realpath(path) == path]
+
+
+def meminfo(memory: int) -> str:
+    sizes = dict.fromkeys(_MEMORY, memory >> 10) | dict.fromkeys(_NONE.split(), 0)
+    return "".join(f"{name + ':':<15} {size:>8} kB\n" for name, size in sizes.items())

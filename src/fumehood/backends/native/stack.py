@@ -1,0 +1,221 @@
+"""A root with users, for `sudo`, `user`, `capabilities` and `readonly_root=False`.
+
+    the private layer   what this sandbox wrote. It counts towards `disk`, and a name keeps it
+    captures            private layers that snapshots have frozen
+    a base              an image, or the host's system
+
+A named sandbox keeps, in the folder `root` of its storage: `volume`, with the private layer;
+`capture`, a link to the layer below that; and `origin`, which says what base they lay on.
+"""
+
+import json
+import marshal
+import os
+import shutil
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fumehood import durable
+from fumehood.backends import root
+from fumehood.backends.base import SANDBOX_UID, CaptureUnfit
+from fumehood.backends.disk import reserve
+from fumehood.backends.native import all_ids, bases, confine, folders, host_system, identity, layers
+from fumehood.errors import BackendUnavailable, ConfigError
+from fumehood.images.cache import Image
+from fumehood.options import Options
+
+_HONOURED = (*root.CAPABILITIES, "DAC_READ_SEARCH", "SYS_CHROOT", "SYS_PTRACE")
+_OF_OWNERS = ("chown", "fchown", "lchown", "fchownat", "setgroups")
+_OF_USERS = ("setuid", "setgid", "setreuid", "setregid", "setresuid", "setresgid")
+_MOST_LAYERS = 100
+_TICK = 0.02  # Files' times come from a clock that moves at least this often.
+
+
+class User(NamedTuple):
+    """The code's, as the root's own tables have it."""
+
+    name: str
+    uid: int
+    gid: int
+    groups: list[int]
+    home: str
+
+
+class Stack:
+    """One sandbox's layers, which stay while this lives. Making it, and each method, may block."""
+
+    def __init__(self, options: Options, image: Image | None, home: str) -> None:
+        _check(options)
+        self._options, self.image = options, image
+        account = "" if options.user else options.account or "sandbox"
+        self.user = User(account, SANDBOX_UID, SANDBOX_UID, [], home)
+        if options.user:
+            self.user = _find_user(options.user, *bases.accounts(image))
+        # On a writable mount, another id would be a stranger's on the host.
+        first = (0, 0) if any(bind.writable for bind in options.binds) else identity.ranges()
+        self.ids = bases.Ids(self.user.uid, self.user.gid, *first) if first[0] else bases.Ids()
+        host_id = identity.dedicated_id()
+        own = (os.geteuid(), os.getegid()) if host_id is None else (host_id, host_id)
+        system = image.id if image else host_system.stamp()
+        self._origin = {"system": system, "ids": [*self.ids, *own]}
+        self._base = bases.ensure(bases.Recipe(system, self.ids, own, account, home), image)
+        self._capture = None if options.storage_exists else self._find_capture()
+        self._latest: layers.Layer | None = None
+        self.volume = ""
+
+        self.has_root = options.sudo or self.user.uid == 0
+        held: tuple[str, ...] = (
+            root.CAPABILITIES if options.sudo or not options.readonly_root else ()
+        )
+        held = (*(held if self.has_root else ()), *options.capabilities)
+        held += ("KILL",) * ("SETUID" in held)  # Or the guest could not end what the code starts.
+        self.capabilities = sorted(set(held) - ({"FSETID"} if self.has_one_id else set()))
+
+    @property
+    def has_one_id(self) -> bool:
+        return not self.ids.first_uid
+
+    @property
+    def faked_calls(self) -> tuple[str, ...]:
+        return (*_OF_OWNERS, *_OF_USERS) if self.has_one_id and self.has_root else ()
+
+    def keep_in(self, folder: Path) -> None:
+        """Use, or begin, the root of a named sandbox. The caller holds its storage's lock."""
+        if not folder.exists():
+            with durable.drafted(folder) as draft:
+                draft.mkdir()
+                (draft / "origin").write_text(json.dumps(self._origin))
+                if self._capture:
+                    os.link(self._capture.ref, draft / "capture")
+        self._capture, self.volume = layers.find(folder / "capture"), str(folder / "volume")
+        origin = json.loads((folder / "origin").read_text())
+        if why := self._misfit(origin, f"{self.volume}/upper", *self._below(self._capture)):
+            raise BackendUnavailable(
+                f"this sandbox has written to its root, and {why}; to begin with a fresh root, and"
+                f" keep the workspace and home folder, run `mv {folder} {folder}.old`"
+            )
+        if origin != self._origin:
+            durable.replace(folder / "origin", json.dumps(self._origin).encode())
+
+    def request(self) -> dict[str, Any]:
+        """For `confine`."""
+        options = self._options
+        is_new = not (options.workspace or options.snapshot or options.storage_exists)
+        return {
+            "layers": [*self._below(self._capture), *self._base.stack()],
+            "folders": self._base.facts["folders"],
+            "volume": self.volume,
+            "writable": not options.readonly_root,
+            "seeded": ["/tmp", *["/workspace"] * is_new] if self.image else [],
+            "room": options.disk,
+            "user": self.user[1:4],
+            "has_range": not self.has_one_id,
+            "capabilities": root.mask(self.capabilities),
+        }
+
+    def capture(self, name: str, volume: str) -> int:
+        """Freeze a copy of the private layer, and return its size. The code is standing still."""
+        if len(self._below(self._capture)) >= _MOST_LAYERS:
+            raise ConfigError(
+                f"this sandbox lies on {_MOST_LAYERS} snapshots of its root, which is the most;"
+                " build an image of what it needs"
+            )
+        began, space = time.monotonic(), shutil.disk_usage(volume)
+        room = min(2 * self._options.disk, space.free - reserve(space.total))
+        before = str(self._latest.folder) if self._latest else ""
+
+        def fill(draft: Path) -> dict[str, Any]:
+            size = all_ids.call(_freeze, f"{volume}/upper", str(draft), before, room)
+            return {"origin": self._origin, "size": size}
+
+        layer = layers.add(f"capture-{name}", fill, self._capture)
+        os.link(layer.ref, layers.capture_ref(name))
+        durable.sync(layers.folder(), layers.capture_ref(name).parent)
+        if self.image:
+            self.image.pin(name)
+        self._latest = layer
+        # Or a write just after this could get the very time that a stamp holds.
+        time.sleep(max(0, began + _TICK - time.monotonic()))
+        return int(layer.facts["size"])
+
+    def release(self) -> None:
+        for layer in filter(None, (self._base, self._capture, self._latest)):
+            layer.release()
+
+    def _find_capture(self) -> layers.Layer | None:
+        if self._options.capture is None:
+            return None
+        if not (found := layers.find(layers.capture_ref(self._options.capture))):
+            raise CaptureUnfit("their layer is gone")
+        if why := self._misfit(found.facts["origin"], *found.stack()):
+            raise CaptureUnfit(why)
+        return found
+
+    def _misfit(self, origin: dict[str, Any], *written: str) -> str | None:
+        if origin["ids"] != self._origin["ids"]:
+            return "the ids that its files belong to are no longer the ones that it would get"
+        if origin["system"] == self._origin["system"]:
+            return None
+        if self.image:
+            return "its image is no longer the same"
+        database = f"{confine.part_of('/')}{host_system.DATABASE}"
+        if any(os.path.lexists(f"{it}/{database}") for it in written):
+            return "the host's packages have changed since it installed its own"
+        return None
+
+    @staticmethod
+    def _below(capture: layers.Layer | None) -> list[str]:
+        return capture.stack() if capture else []
+
+
+def _freeze(upper: str, draft: str, before: str, room: int) -> int:
+    earlier = marshal.loads(Path(before, "stamps").read_bytes()) if before else ()
+    copier = folders.Copier(room, frozenset(earlier))
+    os.mkdir(f"{draft}/files")
+    os.chmod(f"{draft}/files", 0o755)
+    copier.copy(upper, f"{draft}/files", f"{before}/files")
+    Path(draft, "stamps").write_bytes(marshal.dumps(copier.stamps))
+    return room - copier.room
+
+
+def _check(options: Options) -> None:
+    for name in set(options.capabilities) - set(_HONOURED):
+        raise ConfigError(
+            f"the native back end cannot honour the capability {name}, which would have no force"
+            " there; use backend='docker'"
+        )
+    for name, clashes in (
+        ("agent_user", options.agent_user),
+        ("profile", not options.executable_disk),
+    ):
+        if clashes and not options.readonly_root:
+            raise ConfigError(
+                f"the native back end cannot honour a writable root with this `{name}`; leave one"
+                " out, or use backend='docker'"
+            )
+
+
+def _find_user(wanted: str, passwd: str, group: str) -> User:
+    def find(table: str, key: str, width: int) -> list[str] | None:
+        rows = (line.split(":") for line in table.splitlines())
+        valid = (
+            it for it in rows if len(it) >= width and "".join(it[2 : width // 2 + 1]).isdecimal()
+        )
+        return next((it for it in valid if key in (it[0], it[2])), None)
+
+    name, _, group_name = wanted.partition(":")
+    row = find(passwd, name, 7) or [name, "", name, name, "", "/"]
+    gid = (find(group, group_name, 4) or [group_name] * 3)[2] if group_name else row[3]
+    if not all(it.isdecimal() and int(it[:9]) < identity.RANGE for it in (row[2], gid)):
+        raise ConfigError(
+            f"the sandbox's system has no user {wanted!r}; give one that it has, or a number under"
+            f" {identity.RANGE}"
+        )
+    rows = (line.split(":") for line in ("" if group_name else group).splitlines())
+    groups = [
+        int(it[2])
+        for it in rows
+        if len(it) > 3 and row[0] in it[3].split(",") and it[2].isdecimal()
+    ]
+    return User(row[0], int(row[2]), int(gid), [it for it in groups if it < identity.RANGE], row[5])

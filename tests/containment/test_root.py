@@ -1,0 +1,146 @@
+"""Root inside is never root outside: the host, shared layers, mounts and each limit hold."""
+
+import os
+import socket
+import stat
+
+import pytest
+from support import python_output, succeeded
+
+import fumehood
+from fumehood import Sandbox
+
+pytestmark = pytest.mark.backends("native")
+ROOTS = 0x4FB  # CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID and NET_BIND_SERVICE.
+
+
+@pytest.fixture(scope="module")
+def box(options):
+    with Sandbox(**options, sudo=True, timeout=120) as sandbox:
+        yield sandbox
+
+
+def as_root(box, code, **more):
+    return box.exec(["sudo", "python3", "-c", code], **more)
+
+
+def limited(options, **limits):
+    try:
+        return Sandbox(**options, sudo=True, timeout=120, **limits)
+    except fumehood.BackendUnavailable as error:
+        if "cannot enforce" in str(error) and os.geteuid() != 0:
+            pytest.skip(str(error))
+        raise
+
+
+def test_root_holds_only_what_installing_needs(box):
+    def status(prefix):
+        lines = box.exec(f"{prefix} cat /proc/self/status").stdout.splitlines()
+        return {key: value.strip() for key, value in (it.split(":", 1) for it in lines)}
+
+    root, user = status("sudo"), status("")
+    assert int(root["CapEff"], 16) & 0xB == 0xB
+    assert [int(root[f"Cap{kind}"], 16) & ~ROOTS for kind in ("Prm", "Eff", "Bnd")] == [0] * 3
+    assert [int(user[f"Cap{kind}"], 16) for kind in ("Prm", "Eff", "Amb")] == [0] * 3
+    assert (root["Seccomp"], user["Seccomp"]) == ("2", "2")
+    script = "import ctypes; print(ctypes.CDLL(None).prctl(39, 0, 0, 0, 0))"
+    assert as_root(box, script).stdout == "1\n"
+
+
+def test_root_cannot_reach_the_hosts_files_or_listeners(box, tmp_path):
+    (canary := tmp_path / "canary").write_text("secret")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        code = succeeded(
+            *(f"open('{prefix}{canary}')" for prefix in ("", "/proc/self/root/..")),
+            f"socket.create_connection({listener.getsockname()}, 5)",
+        )
+        assert len(python_output(code).splitlines()) == 3
+        assert as_root(box, code).stdout == ""
+
+
+def test_root_cannot_change_the_machine(box):
+    attempts = (
+        "open('/etc/canary', 'w')",
+        "os.mknod('/etc/device', 0o20666, os.makedev(1, 3))",
+        "open('/proc/sys/kernel/domainname', 'w')",
+        "open('/sys/fs/cgroup/canary', 'w')",
+        "os.setxattr('/etc/canary', 'security.capability', bytes([1, 0, 0, 2]) + bytes(16))",
+        "os.chroot('/tmp')",
+    )
+    assert as_root(box, succeeded(*attempts)).stdout.splitlines() == [attempts[0]]
+    assert not box.exec("sudo unshare --user true").ok
+    assert not box.exec("sudo mount -t tmpfs none /mnt").ok
+
+
+def test_what_root_writes_reaches_no_other_sandbox(box, options):
+    look = "cat /etc/neighbour /usr/bin/neighbour; ls /usr/bin/tac; tail -n1 /etc/group"
+    with Sandbox(**options, sudo=True) as earlier:
+        before = earlier.exec(look).stdout
+        change = (
+            "tee /etc/neighbour /usr/bin/neighbour; rm /usr/bin/tac; echo x:x:4321: >>/etc/group"
+        )
+        assert box.exec(["sudo", "sh", "-ec", change], stdin="canary\n").ok
+        assert box.exec(look).stdout == "canary\ncanary\nx:x:4321:\n"
+        with Sandbox(**options, sudo=True) as later:
+            assert earlier.exec(look).stdout == later.exec(look).stdout == before
+    assert "/usr/bin/tac" in before
+
+
+@pytest.mark.backends("native")
+def test_mounts_and_withheld_files_hold(options, tmp_path):
+    for name in ("readonly", "project"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "file").write_text("before")
+    (tmp_path / "project/.env").write_text("canary")
+    settings = {"workspace": tmp_path / "project", "workspace_mode": "direct"}
+    attempts = (
+        "open('/data/file').read(); open('made', 'w').write('x'); os.chown('made', 42, 42)",
+        "open('/data/file', 'w')",
+        "os.chmod('/data/file', 0o777)",
+        "os.rename('.env', 'moved')",
+        "os.link('.env', 'linked')",
+        "'canary' in open('.env').read() or open('')",
+        "os.chmod('made', 0o4755)",
+        "os.open('created', os.O_CREAT, 0o2755)",
+    )
+    with Sandbox(**options, **settings, sudo=True, mounts={tmp_path / "readonly": "/data"}) as box:
+        assert as_root(box, succeeded(*attempts)).stdout.splitlines() == [attempts[0]]
+    made = (tmp_path / "project/made").stat()
+    assert (made.st_uid, made.st_mode & (stat.S_ISUID | stat.S_ISGID)) == (os.geteuid(), 0)
+    assert (tmp_path / "readonly/file").read_text() == "before"
+
+
+def test_memory_and_pids_hold(options):
+    fill = "held = b'1' * (%d << 20)"
+    # Each uid has a count of its own, where no cgroup counts them all.
+    crowd = """if 1:
+        import os, time
+        for number in range(%d):
+            if os.fork() == 0:
+                os.setuid(100 + number)
+                time.sleep(2)
+                os._exit(0)
+            time.sleep(0.01)
+    """
+    with limited(options, pids=16) as box:
+        assert as_root(box, crowd % 4).ok
+        assert "BlockingIOError" in as_root(box, crowd % 60).stderr
+    with limited(options, memory="128m") as box:
+        assert as_root(box, fill % 32).ok
+        assert as_root(box, fill % 256).status == "out_of_memory"
+
+
+@pytest.mark.parametrize("keep", ["pass", "os.unlink(name)"], ids=["named", "deleted"])
+def test_the_root_counts_towards_disk(options, keep):
+    write = f"""if 1:
+        import os, time
+        for number in range(%d):
+            name = f"/usr/lib/{{number}}"
+            os.write(os.open(name, os.O_RDWR | os.O_CREAT), bytes(4 << 20))
+            {keep}
+        time.sleep(%d)
+    """
+    with limited(options, disk="64m") as box:
+        assert as_root(box, write % (4, 0)).ok
+        result = as_root(box, write % (100, 30))
+        assert (result.ok, result.limit) == (False, "disk")

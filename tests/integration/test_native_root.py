@@ -1,0 +1,207 @@
+"""A root with users on the native back end: its layers, its accounts, and real package managers."""
+
+# ruff: noqa: F811 - fixtures are imported
+
+import os
+import subprocess
+import sys
+import tarfile
+from io import BytesIO
+from pathlib import Path
+
+import pytest
+from image_archives import archive
+from other_user import as_nobody, installed, needs_root, with_subordinate_ids  # noqa: F401
+from package_servers import PUBLIC, add_deb, serving_index
+from support import python_output
+
+import fumehood
+from fumehood import Sandbox
+from fumehood.backends.native import folders, host_system, layers
+from fumehood.firewall import presets
+
+pytestmark = [
+    pytest.mark.backends("native"),
+    pytest.mark.filterwarnings("ignore::fumehood.ProtectionWarning"),
+]
+on_debian = pytest.mark.skipif(not os.path.exists(host_system.DATABASE), reason="needs dpkg")
+STAT = """import os, sys
+for it in map(os.stat, sys.argv[1:]): print(it.st_uid, oct(it.st_mode), it.st_nlink)"""
+
+
+@pytest.fixture(scope="module")
+def image(tmp_path_factory):
+    with tarfile.open(fileobj=(layer := BytesIO()), mode="w") as tar:
+        for name, uid, mode in (("srv/own", 33, 0o640), ("root/key", 0, 0o600)):
+            (info := tarfile.TarInfo(name)).uid, info.mode = uid, mode
+            tar.addfile(info, BytesIO())
+        (link := tarfile.TarInfo("srv/again")).type, link.linkname = tarfile.LNKTYPE, "srv/own"
+        tar.addfile(link)
+    entries = {
+        "etc/passwd": b"root:x:0:0::/root:/bin/sh\nweb:x:33:34::/srv:/bin/sh\n",
+        "etc/group": b"root:x:0:\nextra:x:35:web\n",
+        "workspace/app/code": b"code",
+        "tmp/left": b"left",
+    }
+    path = tmp_path_factory.mktemp("image") / "image.tar"
+    return archive(path, entries, layer.getvalue(), WorkingDir="/workspace/app", Env=["A=1"])
+
+
+def run(box, code, *args):
+    result = box.exec(fumehood.Script(code, args=args))
+    return result.stdout + result.stderr
+
+
+@needs_root
+def test_root_in_an_image_is_as_under_docker_run(image):
+    look = "import os; print(os.getuid(), os.getcwd(), *map(os.getenv, ('HOME', 'A')), end=' ')"
+    look += "; print(open('code').read(), open('/tmp/left').read()); open('/root/key', 'w')"
+    with Sandbox(backend="native", image=image, user="root", readonly_root=False) as box:
+        assert run(box, look) == "0 /workspace/app /root 1 code left\n"
+        assert run(box, STAT, "/srv/own", "/root/key") == "33 0o100640 2\n0 0o100600 1\n"
+
+
+@needs_root
+def test_another_user_and_a_capability_on_a_read_only_root(image):
+    look = "import os; print(os.getuid(), os.getgid(), os.getgroups()); open('/srv/own').read()"
+    with Sandbox(backend="native", image=image, user="web") as box:
+        assert run(box, look) == "33 34 [35]\n"
+        assert "Permission denied" in run(box, "open('/root/key')")
+        assert "Read-only file system" in run(box, "open('/srv/own', 'w')")
+    with Sandbox(backend="native", image=image, user="web", capabilities=["DAC_OVERRIDE"]) as box:
+        assert run(box, "open('/root/key')") == ""
+    for wrong, words in (({"user": "nemo"}, "no user 'nemo'"), ({"capabilities": "BPF"}, "BPF")):
+        with pytest.raises(fumehood.ConfigError, match=words):
+            Sandbox(backend="native", image=image, **wrong)
+
+
+@needs_root
+def test_snapshots_share_what_has_not_changed_and_leave_nothing(image):
+    def captures():
+        return sorted(layers.folder().glob("capture-*"), key=os.path.getmtime)
+
+    settings = {"backend": "native", "image": image, "user": "root", "readonly_root": False}
+    before = captures()
+    with Sandbox(**settings) as box:
+        run(box, "open('/srv/large', 'w').write('1' * 99999); open('/srv/small', 'w').write('1')")
+        first = box.snapshot()
+        run(box, "import shutil; open('/srv/small', 'w').write('2'); shutil.rmtree('/root')")
+        second = box.snapshot()
+    newest = captures()[-1] / "files/root/srv"
+    assert [(newest / it).stat().st_nlink for it in ("large", "small")] == [2, 1]
+    look = "import os; print(open('/srv/small').read(), os.path.exists('/root/key'))"
+    for snapshot, expected in ((first, "1 True\n"), (second, "2 False\n")):
+        with Sandbox(**settings, snapshot=snapshot) as box:
+            snapshot.delete()
+            assert run(box, look) == expected
+    layers.sweep()
+    assert captures() == before
+
+
+def test_a_hostile_layer_is_copied_within_its_room_and_through_no_link(tmp_path):
+    for name in ("source", "copy", "again", "outside"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "outside/canary").write_text("secret")
+    (tmp_path / "source/link").symlink_to(tmp_path / "outside")
+    with open(tmp_path / "source/sparse", "wb") as file:
+        file.seek(1 << 34)
+        file.write(b"end")
+    folders.Copier(1 << 20).copy(str(tmp_path / "source"), str(tmp_path / "copy"))
+    assert (tmp_path / "copy/link").is_symlink()
+    assert (tmp_path / "copy/sparse").stat().st_size == (1 << 34) + 3
+    (tmp_path / "source/dense").write_bytes(bytes(2 << 20))
+    with pytest.raises(OSError, match="No space"):
+        folders.Copier(1 << 20).copy(str(tmp_path / "source"), str(tmp_path / "again"))
+
+
+@needs_root
+@on_debian
+def test_root_gets_nothing_private_of_the_hosts_system():
+    """The canaries lie in a mount namespace of the test's own."""
+    code = """if 1:
+        import fumehood
+        with fumehood.Sandbox(backend="native", sudo=True) as box:
+            print(box.exec("sudo cat /usr/local/share/* /usr/local/src/* /etc/issue").stdout)
+            print(box.exec("sudo cat /etc/issue.net").ok)
+    """
+    script = """
+        for folder in share src; do mount -t tmpfs -o mode=755 none /usr/local/$folder; done
+        echo public >/usr/local/share/public
+        echo canary | tee /usr/local/share/private >/usr/local/src/beside
+        chmod 600 /usr/local/share/private
+        mount --bind /usr/local/src/beside /etc/issue
+        exec "$0" -c "$1"
+    """
+    argv = ["unshare", "--mount", "sh", "-ec", script, sys.executable, code]
+    assert subprocess.check_output(argv, text=True).split() == ["public", "True"]
+
+
+@on_debian
+def test_apt_installs_and_a_change_of_the_hosts_packages_stops_the_sandbox(tmp_path, monkeypatch):
+    from fumehood.backends.native.stack import Stack
+    from fumehood.options import resolve
+
+    with serving_index(tmp_path) as server:
+        add_deb(server, "own")
+        source = f"deb [trusted=yes] https://{PUBLIC}:{server.port}/own ./\n"
+        (tmp_path / "sources.list").write_text(source)
+        monkeypatch.setattr(presets, "APT_FOLDER", str(tmp_path))
+        with Sandbox(backend="native", sudo=True, allow=["@apt"], **server.settings) as box:
+            box.exec(
+                "sudo rm /etc/apt/sources.list.d/*; sudo tee /etc/apt/sources.list", stdin=source
+            )
+            result = box.exec("sudo apt-get update && sudo apt-get install -y own", timeout=200)
+            assert box.exec("cat /opt/own").stdout == "own", result
+
+    def start():
+        Stack(resolve({"sudo": True}), None, "/home/sandbox").keep_in(tmp_path / "root")
+
+    def as_if_upgraded():
+        origin = tmp_path / "root/origin"
+        origin.write_text(origin.read_text().replace("host:", "host:old"))
+
+    start()
+    as_if_upgraded()
+    start()
+    Path(database := f"{tmp_path}/root/volume/upper/root{host_system.DATABASE}").parent.mkdir(
+        parents=True
+    )
+    Path(database).touch()
+    start()
+    as_if_upgraded()
+    with pytest.raises(fumehood.BackendUnavailable, match=r"packages have changed.*`mv "):
+        start()
+
+
+@needs_root
+@pytest.mark.slow
+@pytest.mark.parametrize("has_range", [False, True], ids=["one id", "subordinate ids"])
+def test_an_ordinary_account(as_nobody, has_range):
+    output = python_output(
+        """
+        import warnings, fumehood
+        warnings.simplefilter("ignore")
+        change = "mkdir -m 700 /srv/d; echo kept >/srv/d/f; chown -R 42 /srv/d; rm /usr/bin/tac"
+        with fumehood.Sandbox.open("mine", sudo=True) as box:
+            print("not real" in box.protections["privileges"].by)
+            print(box.exec(f"id -u; sudo id -u; sudo sh -ec '{change}'").stdout, end="")
+            box.stop()
+        with fumehood.Sandbox.open("mine") as box:
+            snapshot = box.snapshot()
+            box.destroy()
+        with fumehood.Sandbox(sudo=True, snapshot=snapshot, pids=16, disk="64m") as box:
+            print(box.exec("sudo cat /srv/d/f; sudo stat -c %u /srv/d; ls /usr/bin/tac").stdout)
+            crowd = "for n in $(seq 60); do setpriv --reuid $n sleep 3 & done; wait"
+            print("fork" in box.exec(["sudo", "sh", "-c", crowd]).stderr)
+            hidden = "for n in $(seq 10 99); do eval exec $n\\\\>/opt/$n; rm /opt/$n;"
+            hidden += " head -c 4M /dev/zero >&$n; done; sleep 20"
+            box.exec("sleep 3")
+            print(box.exec(["sudo", "bash", "-c", hidden]).limit)
+        snapshot.delete()
+        """,
+        **with_subordinate_ids(as_nobody) if has_range else as_nobody,
+    )
+    owner = "42" if has_range else "0"
+    assert output.split() == [str(not has_range), "1000", "0", "kept", owner, "True", "disk"]
+    state = as_nobody["cwd"] / ".local/state/fumehood"
+    assert [*state.glob("layers-v1/capture-*"), *state.glob("native-storage-v1/*")] == []

@@ -1,0 +1,107 @@
+"""Real tools in a native sandbox: what they need of /etc and /sys, and the user's toolchains."""
+
+import os
+import shutil
+
+import pytest
+
+import fumehood
+from fumehood import Sandbox
+
+pytestmark = [
+    pytest.mark.backends("native"),
+    pytest.mark.filterwarnings("ignore::fumehood.ProtectionWarning"),
+]
+JAVA = """class Sizes { public static void main(String[] none) {
+    var it = Runtime.getRuntime();
+    System.out.println(it.availableProcessors() + " " + (it.maxMemory() < 1 << 30));
+}}"""
+
+
+def needing(*programs):
+    missing = [it for it in programs if not shutil.which(it, path="/usr/local/bin:/usr/bin")]
+    return pytest.mark.skipif(bool(missing), reason=f"the system has no {missing}")
+
+
+@pytest.mark.parametrize(("cpus", "memory"), [(1, 1024), (2, 1536)])
+def test_programs_see_the_sandboxs_cores_and_memory(cpus, memory):
+    cores = min(cpus, len(os.sched_getaffinity(0)))
+    look = """
+        nproc; getconf _NPROCESSORS_ONLN; grep -c ^processor /proc/cpuinfo
+        python -c 'import os; print(os.cpu_count())'; lscpu | awk '/^CPU.s.:/ {print $2}'
+        awk '/MemTotal/ {print $2 / 1024}' /proc/meminfo; echo 9 >/proc/meminfo || echo fixed
+    """
+    result = fumehood.run(look, language="bash", backend="native", cpus=cpus, memory=f"{memory}m")
+    assert result.stdout.split() == [*[str(cores)] * 5, str(memory), "fixed"]
+
+
+@needing("javac")
+@pytest.mark.slow
+def test_the_jvm_sizes_itself_by_the_cgroup():
+    with Sandbox(backend="native", timeout=120) as box:
+        if not box.protections["memory"].enforced:
+            pytest.skip("this user has no cgroups")
+        assert box.exec("java Sizes.java", files={"Sizes.java": JAVA}).stdout == "1 true\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        pytest.param("mvn -v", "Apache Maven", marks=needing("mvn")),
+        pytest.param("ssh -G example.com", "sendenv LANG", marks=needing("ssh")),
+        pytest.param("tmux new -d sleep 9 && tmux ls", "1 windows", marks=needing("tmux")),
+        pytest.param(
+            "echo '<script>document.write(6 * 7)</script>' >a.html;"
+            " chromium --headless --no-sandbox --dump-dom a.html",
+            "<body>42",
+            marks=needing("chromium"),
+        ),
+    ],
+    ids=["maven", "ssh", "tmux", "chromium"],
+)
+def test_a_tool_that_needs_no_privilege_works_by_default(command, expected):
+    result = fumehood.run(command, language="bash", backend="native", timeout=200)
+    assert expected in result.stdout, result
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        pytest.param("gdb -batch -ex run /bin/true", "exited normally", marks=needing("gdb")),
+        pytest.param("strace -e exit_group true 2>&1", "exited with 0", marks=needing("strace")),
+        pytest.param(
+            "fakeroot sh -c 'touch f; chown 7:7 f; stat -c %u:%g f'",
+            "7:7",
+            marks=needing("fakeroot"),
+        ),
+    ],
+    ids=["gdb", "strace", "fakeroot"],
+)
+def test_a_tool_that_is_refused_names_the_profile_that_allows_it(command, expected):
+    with Sandbox(backend="native", timeout=100) as box:
+        assert "--profile dev" in box.exec(command.removesuffix(" 2>&1")).stderr
+    with Sandbox(backend="native", profile="dev") as box:
+        assert expected in box.exec(command).stdout
+
+
+def test_toolchains_come_with_a_workspace_and_without_what_lies_beside_them(tmp_path, monkeypatch):
+    programs = (".nvm/versions/node/v99/bin/own-node", ".cargo/bin/own-cargo", "bin/own-other")
+    secrets = (".nvm/versions/node/v99/etc/npmrc", ".cargo/credentials.toml")
+    for name in (*programs, *secrets, "project/file"):
+        (path := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"#!/bin/sh\necho {path.name}\n")
+        path.chmod(0o755)
+    for name in programs:
+        monkeypatch.setenv("PATH", str((tmp_path / name).parent), prepend=":")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    look = f"own-node; own-cargo; own-other; cd {tmp_path}; cat {' '.join(secrets)}"
+    look += f"; touch {programs[1]} && echo written"
+    # `cpus` gives it a zygote of its own, which is when the folders are looked for.
+    settings = {"backend": "native", "workspace": tmp_path / "project", "cpus": 7}
+    with Sandbox(**settings) as box:
+        assert box.exec(look).stdout == "own-node\nown-cargo\n"
+    for without in ({"toolchains": False}, {"workspace": None}):
+        with Sandbox(**settings | without) as box:
+            assert box.exec(look).stdout == ""
