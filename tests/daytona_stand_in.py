@@ -24,7 +24,7 @@ from fumehood.options import resolve
 from fumehood.supervisor.core import Supervisor
 
 KEY, READ_ONLY_KEY = "dtn_0123456789abcdef", "dtn_fedcba9876543210"
-MOST_CPUS = 4
+MOST_CPUS, MOST_DISK = 4, 10
 _ROOT = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETPCAP", "SETUID"]
 _NAMESPACES = {
     "capabilities": [*_ROOT, "SYS_ADMIN", "NET_ADMIN"],
@@ -182,6 +182,12 @@ def command_of(request):
         raise Failure(404, "command not found") from None
 
 
+def check_sizes(body):
+    for name, most in (("cpu", MOST_CPUS), ("disk", MOST_DISK)):
+        if (body.get(name) or 1) > most:
+            raise Failure(400, f"The {name} request exceeds the maximum of {most} for a sandbox")
+
+
 @routes.post("/api/sandbox")
 async def create(request):
     body = await request.json()
@@ -189,8 +195,7 @@ async def create(request):
         raise Failure(400, "Cannot specify resources when using a snapshot")
     if body.get("snapshot") and body["snapshot"] not in snapshots:
         raise Failure(400, f"Snapshot {body['snapshot']} not found")
-    if (body.get("cpu") or 1) > MOST_CPUS:
-        raise Failure(400, f"CPU request exceeds the maximum of {MOST_CPUS} for a sandbox")
+    check_sizes(body)
     if any(it.name == body.get("name") for it in machines.values()):
         raise Failure(409, "A sandbox of that name exists")
     machine = Machine(body)
@@ -246,6 +251,7 @@ async def create_snapshot(request):
     body = await request.json()
     if body["name"] in snapshots:
         raise Failure(409, "A snapshot of that name exists")
+    check_sizes(body)
     snapshots[body["name"]] = body
     return web.json_response(shown_snapshot(body["name"], "building"))
 

@@ -95,7 +95,7 @@ class Faults:
 
 
 def _answer(status, headers=None, message="injected"):
-    body = json.dumps({"message": message})
+    body = json.dumps(message if isinstance(message, dict) else {"message": message})
     fields = {**(headers or {}), "Content-Length": len(body), "Connection": "close"}
     lines = [f"HTTP/1.1 {status} Injected", *(f"{name}: {it}" for name, it in fields.items())]
     return "\r\n".join([*lines, "", body]).encode()

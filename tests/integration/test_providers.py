@@ -155,6 +155,15 @@ def test_a_create_that_fails_part_way_leaves_nothing(cloud):
     assert len(cloud.faults.times_of("^DELETE")) == 3
 
 
+@only("daytona")
+def test_a_machine_that_is_not_yet_listed_is_still_deleted(cloud):
+    cloud.faults.plan(r"^GET /api/sandbox(\?|$)", *[(200, {}, {"items": []})] * 20)
+    cloud.faults.plan(CREATE, *[503] * 5, LOSE_ANSWER)
+    with pytest.raises(BackendUnavailable, match="cannot reach"):
+        cloud.sandbox()
+    assert len(cloud.faults.times_of("^DELETE")) == 1
+
+
 def test_each_refusal_is_one_line_with_its_remedy_and_no_key(cloud, monkeypatch):
     def failure(kind=BackendUnavailable):
         with pytest.raises(kind) as caught:
@@ -210,7 +219,9 @@ def test_a_named_sandbox_is_found_again_and_its_key_is_never_stored(cloud, tmp_p
         attached.stop_daemon(str(tmp_path))
         keyless = command("start", "kept", **{f"{cloud.prefix}_API_KEY": ""})
         assert f"set {cloud.prefix}_API_KEY" in keyless.stderr
+        pauses = len(cloud.faults.times_of("/pause$"))
         assert command("start", "kept").returncode == 0
+        assert len(cloud.faults.times_of("/pause$")) == pauses  # It has no memory to flush.
         with fumehood.Sandbox.open("kept") as box:
             assert box.exec("cat a; printf 2 >> a").stdout == "1"
             box.spawn("exec sleep 1234")
@@ -335,7 +346,7 @@ def test_the_command_makes_two_snapshots_that_sandboxes_start_from(cloud, monkey
     variables = dict(line.removeprefix("export ").split("=") for line in printed.splitlines())
     assert json.loads(command("daytona", "snapshots", "--json").stdout) == variables
     made = [cloud.client.get(f"/snapshots/{name}").json() for name in variables.values()]
-    assert [(it["cpu"], it["mem"], it["disk"]) for it in made] == [(1, 1, 3), (4, 8, 50)]
+    assert [(it["cpu"], it["mem"], it["disk"]) for it in made] == [(1, 1, 3), (4, 8, 10)]
     assert "build_failed" in command("daytona", "snapshots", "--image", "broken:1").stderr
     for name, value in {**variables, "DAYTONA_AUTO_ARCHIVE_MINUTES": "90"}.items():
         monkeypatch.setenv(name, value)

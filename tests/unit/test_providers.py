@@ -13,7 +13,7 @@ from fumehood.backends import registry
 from fumehood.backends.providers import carrier, plan, settings
 from fumehood.backends.providers.backend import DaytonaBackend, E2BBackend
 from fumehood.backends.providers.carrier import FROM_GUEST, TO_GUEST, Gap, Ledger
-from fumehood.backends.providers.daytona import DaytonaMachine
+from fumehood.backends.providers.daytona import DaytonaMachine, recipe
 from fumehood.backends.providers.e2b import E2BMachine
 from fumehood.backends.providers.machine import Report
 from fumehood.backends.providers.settings import Settings
@@ -36,22 +36,34 @@ def variables(monkeypatch):
         monkeypatch.setenv(f"{provider.upper()}_API_KEY", f"key-of-{provider}")
 
 
-async def test_a_restart_at_e2b_first_flushes_what_may_be_only_in_memory(monkeypatch):
-    async def call(method, path, body, **_):
-        calls.append((path.rpartition("/")[2], body.get("memory")))
-        return SimpleNamespace(status=204)
+@pytest.mark.parametrize(
+    ("shown", "flushes"),
+    [
+        ({"state": "paused", "pauseMode": "filesystem"}, False),
+        ({"state": "paused", "pauseMode": "full"}, True),
+        ({"state": "paused"}, True),
+        ({"state": "running", "pauseMode": "filesystem"}, True),
+    ],
+)
+async def test_a_restart_at_e2b_first_flushes_what_may_be_only_in_memory(
+    monkeypatch, shown, flushes
+):
+    async def call(method, path, body=None, **_):
+        if method == "POST":
+            calls.append((path.rpartition("/")[2], body.get("memory")))
+        return SimpleNamespace(status=200, body=shown)
 
-    monkeypatch.setattr(
-        "fumehood.backends.providers.machine.Api", lambda *_: SimpleNamespace(call=call)
-    )
+    api = SimpleNamespace(call=call, field=lambda body, name, _: body[name])
+    monkeypatch.setattr("fumehood.backends.providers.machine.Api", lambda *_: api)
     monkeypatch.setattr(E2BMachine, "_adopt", lambda *_: None)
     machine, calls = E2BMachine(Settings.find("e2b")), []
-    machine.id = "paused-by-a-dead-daemon"
     await machine.restart()
-    assert calls == [("connect", None), ("pause", False), ("connect", None)]
-    await machine.stop()
-    await machine.restart()
-    assert calls[3:] == [("pause", False), ("connect", None)]
+    assert calls == [("connect", None), ("pause", False)] * flushes + [("connect", None)]
+
+
+def test_the_large_preset_fits_a_usual_daytona_account_and_a_given_disk_is_asked_for():
+    assert recipe(resolve({"resources": "large"}))["disk"] == 10
+    assert recipe(resolve({"resources": "large", "disk": "30g"}))["disk"] == 30
 
 
 def test_a_key_gets_no_image_by_daytonas_own_logins():

@@ -19,6 +19,7 @@ from fumehood.backends.providers.machine import ID, MOST_PAGES, Machine, Report,
 from fumehood.backends.providers.settings import Settings
 from fumehood.errors import BackendUnavailable, ConfigError, FumehoodError
 from fumehood.options import Options, images, remote
+from fumehood.options.layers import BUILT_IN
 from fumehood.options.model import GIB
 from fumehood.tasks import hang_up
 
@@ -31,6 +32,7 @@ _SNAPSHOT_SECONDS = 1800.0
 _AUTO_STOP_MINUTES = 60
 _AUTO_ARCHIVE_MINUTES = 24 * 60
 _LEAST_DISK = 3
+_USUAL_MOST_DISK = 10  # For one machine, unless the account has had that raised.
 _FAILED = ("error", "build_failed")
 _GONE = ("destroying", "destroyed")
 _AT_REST = ("stopped", "archived", "paused")
@@ -69,7 +71,7 @@ class DaytonaMachine(Machine):
 
         values = self.settings.values
         body: dict[str, Any] = {
-            "name": f"fumehood-{labels[ID]}",  # Daytona refuses a second of one name.
+            "name": _name(labels),  # Daytona refuses a second of one name.
             "labels": labels,
             "public": False,
             "networkBlockAll": True,
@@ -86,7 +88,7 @@ class DaytonaMachine(Machine):
         except Refused as error:
             if error.status != 409:
                 raise
-            self.id = body["name"]  # An earlier attempt made it, and it is not yet listed.
+            self.id = body["name"]  # An earlier attempt made it.
             self.id = self.api.word(await self._look(), "id")
 
     async def wait_until_ready(self) -> None:
@@ -179,7 +181,11 @@ class DaytonaMachine(Machine):
     async def _list(self, labels: Mapping[str, str]) -> dict[str, dict[str, Any]]:
         query, found = {"labels": json.dumps(dict(labels))}, {}
         for _ in range(MOST_PAGES):
-            page = (await self.api.call("GET", "/sandbox", query=query)).body
+            if ID in labels:  # The listing lags behind, and a look-up by name does not.
+                answer = await self.api.call("GET", f"/sandbox/{_name(labels)}", allow=(404,))
+                page: Any = {"items": [] if answer.status == 404 else [answer.body]}
+            else:
+                page = (await self.api.call("GET", "/sandbox", query=query)).body
             for item in self.api.field(page, "items", list):
                 id, own = self.api.word(item, "id"), item.get("labels")
                 if item.get("state") not in _GONE and isinstance(own, dict):
@@ -247,10 +253,15 @@ async def _start_afresh() -> None:
     raise BackendUnavailable("daytona did not start a command")
 
 
+def _name(labels: Mapping[str, str]) -> str:
+    return f"fumehood-{labels[ID]}"
+
+
 def recipe(options: Options) -> dict[str, Any]:
+    is_preset = (options.resources, options.disk) == ("large", BUILT_IN["large"]["disk"])
     return {
         "buildInfo": {"dockerfileContent": f"FROM {options.image or DEFAULT_IMAGE}\n"},
         "cpu": math.ceil(options.cpus),
         "memory": math.ceil(options.memory / GIB),
-        "disk": max(math.ceil(options.disk / GIB), _LEAST_DISK),
+        "disk": _USUAL_MOST_DISK if is_preset else max(math.ceil(options.disk / GIB), _LEAST_DISK),
     }

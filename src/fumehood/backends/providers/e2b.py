@@ -30,9 +30,6 @@ _MEMORY_STEP = 128 * MIB
 _LARGEST_EVENT = 4 << 20
 _AS_ROOT = {"Authorization": f"Basic {base64.b64encode(b'root:').decode()}"}
 
-_stopped: set[str] = set()
-"""The machines that this process has paused without their memory. The API does not tell."""
-
 
 class E2BMachine(Machine):
     """What E2B calls a sandbox."""
@@ -98,7 +95,11 @@ class E2BMachine(Machine):
         self._adopt(answer)
 
     async def restart(self) -> None:
-        if self.id not in _stopped:
+        found = (await self.api.call("GET", f"/sandboxes/{self.id}")).body
+        if (
+            self.api.field(found, "state", str) != "paused"
+            or found.get("pauseMode") != "filesystem"
+        ):
             # A boot from the disk of a pause with memory would lose what had not been flushed.
             try:
                 await self.resume()
@@ -107,7 +108,6 @@ class E2BMachine(Machine):
                     raise
                 self._adopt(await self._connect(memory=False))  # Its memory is of no use.
             await self.stop()
-        _stopped.discard(self.id)
         await self.resume()
 
     async def describe(self) -> Report:
@@ -159,11 +159,9 @@ class E2BMachine(Machine):
     async def stop(self) -> None:
         if self._may_be_paused:  # Its latest writes may be only in its memory.
             await self.resume()
-        if (await self._pause(memory=False, allow=(404, 409))).status < 300:
-            _stopped.add(self.id)
+        await self._pause(memory=False, allow=(404, 409))
 
     async def delete(self, id: str) -> None:
-        _stopped.discard(id)
         await self.api.call("DELETE", f"/sandboxes/{id}", allow=(404,))
 
     async def call_envd(self, method: str, message: Mapping[str, Any]) -> None:
@@ -190,9 +188,9 @@ class E2BMachine(Machine):
         path = f"/v2/sandboxes/{self.id}/connect"
         return await self.api.call("POST", path, body, seconds=_SLOW_SECONDS)
 
-    async def _pause(self, *, memory: bool, allow: tuple[int, ...]) -> Answer:
+    async def _pause(self, *, memory: bool, allow: tuple[int, ...]) -> None:
         path, body = f"/sandboxes/{self.id}/pause", {"memory": memory}
-        return await self.api.call("POST", path, body, allow=allow, seconds=_SLOW_SECONDS)
+        await self.api.call("POST", path, body, allow=allow, seconds=_SLOW_SECONDS)
 
     def _adopt(self, answer: Answer) -> None:
         api, values = self.api, self.settings.values

@@ -142,6 +142,8 @@ async def describe(request: web.Request) -> web.Response:
         "network": {**asked, "allowPublicTraffic": False},
         "lifecycle": {"onTimeout": ending, "autoResume": agreed.auto_resume},
     }
+    if box.paused:
+        more["pauseMode"] = "full" if box.managed.state == "paused" else "filesystem"
     return web.json_response({**_handle(request, box), **_listed(box), **more})
 
 
