@@ -89,6 +89,11 @@ def test_a_restricted_pod_runs_where_the_policy_holds(here, enforcer, monkeypatc
     with fumehood.Sandbox(**{**here, "pod_network": "policy"}) as box:
         assert box.run("6 * 7").value == "42"
         assert "canary" in box.protections["network"].by
+        # The policy owns the pod, so the pod does not run on without it.
+        process = box.spawn("sleep 200", timeout=None)
+        kubectl("delete", "networkpolicy", "-n", here["namespace"], "fumehood-deny-all")
+        with pytest.raises(fumehood.SandboxGone, match="deleted"):
+            process.wait()
 
 
 def test_a_policy_that_would_open_the_sandbox_is_refused(here):
@@ -107,7 +112,9 @@ def test_a_pod_has_no_interface_token_or_service_and_logs_nothing(here, monkeypa
         box.exec("echo a-canary-word; echo a-canary-word >&2; echo a-canary-word >/proc/1/fd/2")
         (pod,) = sandboxes(here)
         assert kubectl("logs", "-n", here["namespace"], pod["metadata"]["name"]) == ""
-    spec = pod["spec"]
+    spec, notes = pod["spec"], pod["metadata"]["annotations"]
+    assert notes["cluster-autoscaler.kubernetes.io/safe-to-evict"] == "false"
+    assert notes["karpenter.sh/do-not-disrupt"] == "true"
     taint = {"key": "pool", "operator": "Equal", "value": "sandboxes", "effect": "NoSchedule"}
     assert taint in spec["tolerations"]
     assert spec["imagePullSecrets"] == [{"name": "registry-login"}]

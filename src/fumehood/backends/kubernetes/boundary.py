@@ -11,7 +11,7 @@ from fumehood.backends import launch
 from fumehood.backends.base import Boundary, Ending
 from fumehood.backends.isolation import STRENGTHS, kernel_of
 from fumehood.backends.kubernetes import network, pods, programs
-from fumehood.backends.kubernetes.api import Cluster, Refused
+from fumehood.backends.kubernetes.api import Cluster, Object, Refused
 from fumehood.backends.kubernetes.plan import ATTEMPT, Facts, Plan
 from fumehood.backends.text import one_line
 from fumehood.errors import BackendUnavailable, ConfigError, FumehoodError
@@ -64,9 +64,8 @@ class PodBoundary(Boundary):
         cluster, plan = self._cluster, self._plan
         by_policy = plan.options.pod_network == "policy"
         isolation = await self._isolation()
-        if by_policy:
-            await network.apply_policy(cluster)
-        await uninterrupted(self._create())
+        policy = await network.apply_policy(cluster) if by_policy else None
+        await uninterrupted(self._create(policy))
         canaries = await network.canaries(cluster, plan.options) if by_policy else None
         pod = await pods.running(cluster, plan.name)
         if canaries:
@@ -88,9 +87,9 @@ class PodBoundary(Boundary):
             self._removal = asyncio.ensure_future(self._remove())
         await uninterrupted(asyncio.wait([self._removal]))
 
-    async def _create(self) -> None:
+    async def _create(self, policy: Object | None) -> None:
         self._attempt = os.urandom(8).hex()
-        manifest = self._plan.manifest({**pods.owner_annotations(), ATTEMPT: self._attempt})
+        manifest = self._plan.manifest({**pods.owner_annotations(), ATTEMPT: self._attempt}, policy)
         try:
             pod = await self._cluster.call("POST", "pods", manifest)
         except Refused as error:

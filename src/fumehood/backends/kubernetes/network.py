@@ -26,11 +26,19 @@ _MISSES = 2
 _REMEDY = "or set pod_network='remove', in a namespace that allows an init container with NET_ADMIN"
 
 
-async def apply_policy(cluster: Cluster) -> None:
-    policies = await cluster.select("networkpolicies")
-    if not any(policy["metadata"]["name"] == _POLICY["metadata"]["name"] for policy in policies):
-        await cluster.ensure("networkpolicies", _POLICY)
-    _refuse_openings(policies, _LABELS)
+async def apply_policy(cluster: Cluster) -> Object | None:
+    """Our policy, as the cluster has it. If it is gone again at once, the proof will fail."""
+
+    async def ours() -> Object | None:
+        policies = await cluster.select("networkpolicies")
+        _refuse_openings(policies, _LABELS)
+        name = _POLICY["metadata"]["name"]
+        return next((it for it in policies if it["metadata"]["name"] == name), None)
+
+    if found := await ours():
+        return found
+    await cluster.ensure("networkpolicies", _POLICY)
+    return await ours()
 
 
 async def canaries(cluster: Cluster, options: Options) -> list[Object]:

@@ -31,6 +31,11 @@ _DAY = 86400
 _LONGEST_DEADLINE = 2**31 - 1
 _OURS = 32 << 20  # The guest and the carrier share the container's memory with the code.
 _FIRST_UID, _UIDS = 1 << 20, 1 << 29
+# An autoscaler would end a sandbox to empty its node.
+_STAY = {
+    "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+    "karpenter.sh/do-not-disrupt": "true",
+}
 _UNITS = {
     **{unit: Decimal(1000) ** power for power, unit in enumerate(("m", "", *"kMGTPE"), -1)},
     **{f"{unit}i": Decimal(1024) ** power for power, unit in enumerate("KMGTPE", 1)},
@@ -106,7 +111,10 @@ class Plan:
     def _user(self) -> str:
         return self.options.agent_user or "sandbox"
 
-    def manifest(self, annotations: dict[str, str]) -> dict[str, Any]:
+    def manifest(
+        self, annotations: dict[str, str], policy: dict[str, Any] | None = None
+    ) -> dict[str, Any]:
+        """`policy` owns the pod, which then goes with it. EKS shuts only pods that have owners."""
         options, uid, user = self.options, self.uid, self._user
         others = "root:x:0:0::/root:/bin/sh\nnobody:x:65534:65534::/:/bin/false"
         accounts = agent.accounts(user, uid, uid, others, "root:x:0:\nnogroup:x:65534:", "/bin/sh")
@@ -134,8 +142,12 @@ class Plan:
             unplug = _container(options, "unplug", programs.python(programs.UNPLUG), 0)
             unplug["securityContext"]["capabilities"]["add"] = ["NET_ADMIN"]
             spec["initContainers"] = [{**unplug, "resources": self._resources()}]
-        metadata = {"name": self.name, "labels": {ROLE: "sandbox"}}
-        return {"metadata": {**metadata, "annotations": notes | annotations}, "spec": spec}
+        metadata: dict[str, Any] = {"name": self.name, "labels": {ROLE: "sandbox"}}
+        if policy:
+            kind = {"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy"}
+            named = {key: policy["metadata"][key] for key in ("name", "uid")}
+            metadata["ownerReferences"] = [kind | named]
+        return {"metadata": {**metadata, "annotations": notes | _STAY | annotations}, "spec": spec}
 
     def check_kept(self, wanted: dict[str, Any], pod: dict[str, Any]) -> None:
         """A webhook may have changed the pod, such as by adding a token or a sidecar."""
