@@ -173,6 +173,9 @@ class Guard:
                 deleted, is_all = self._suspect.deleted_files(
                     None if self._is_stacked else set(self._systems)
                 )
+                # Under gVisor this is the slow part. With no rest for it, the code would never run.
+                self._walk_took += time.monotonic() - self._walked
+                self._walked = time.monotonic()
                 self._judge(named, deleted, is_all and freezer.is_frozen())
         finally:
             if is_ours:
