@@ -85,7 +85,7 @@ def pytest_configure(config):
         private = _private_engine_variables()
         if private and os.environ.get("DOCKER_HOST", "") in ("", private["DOCKER_HOST"]):
             for name, value in private.items():
-                patch.setenv(name, value)
+                patch.setenv(name, os.path.expandvars(value))
 
 
 def pytest_generate_tests(metafunc):
@@ -196,6 +196,8 @@ def _backend_of(item):
 
 
 def _runs_on_its_backend(item):
+    if "FUMEHOOD_TEST_ENGINE" in os.environ and _backend_of(item) != "docker":
+        return False  # Under scripts/test-engines, the others would only repeat CI.
     if on_any.OPTIONS and _backend_of(item) != "chosen":
         return False
     if _backend_of(item) == "attached":

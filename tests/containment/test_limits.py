@@ -206,7 +206,7 @@ def test_the_count_leaves_a_closed_folder_closed(options):
 
 def test_a_busy_sandbox_still_answers(options):
     busy = r"""
-        x=$(head -c 20000000 /dev/zero | tr '\0' 1)
+        x=1; for i in $(seq 24); do x=$x$x; done
         for i in $(seq 12); do (while :; do :; done) & done
         echo up; wait
     """

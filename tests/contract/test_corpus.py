@@ -41,8 +41,6 @@ def test_program(box, path):
 @pytest.mark.backends("gvisor")
 @pytest.mark.parametrize("path", PROGRAMS, ids=lambda path: path.name)
 def test_program_under_gvisor(box, path):
-    if path.name == "file_utilities.sh" and "Invalid argument" in box.exec("stat /").stderr:
-        pytest.xfail("this gVisor rejects a statx flag that `ls -l` and `stat` pass")
     check(box, path)
 
 

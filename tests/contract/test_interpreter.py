@@ -217,7 +217,7 @@ def test_memory_is_named(options, backend):
         assert box.run("x = b'x' * (16 << 20)").ok
         result = box.run("y = [b'x' * (1 << 20) + bytes(n) for n in range(2000)]")
         assert (result.status, result.limit, result.state_lost) == ("out_of_memory", "memory", True)
-        if backend != "gvisor":  # There, the kill takes the whole sandbox.
+        if backend != "gvisor":  # There, the kill may take the whole sandbox.
             assert box.run(SHOW["python"]).stdout == "unset\n"
 
 

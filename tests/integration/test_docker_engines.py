@@ -1,5 +1,6 @@
 """Reaching an engine, and getting images into it."""
 
+import json
 import os
 import shutil
 import socket
@@ -13,7 +14,7 @@ import pytest
 from docker_engine import docker
 
 import fumehood
-from fumehood.backends.docker import engine_report
+from fumehood.backends.docker import engine_report, images
 from fumehood.backends.docker.images import our_image
 from fumehood.errors import BackendUnavailable
 
@@ -158,10 +159,24 @@ def test_our_image_is_built_once_on_the_chosen_base(testbed, monkeypatch, capsys
 
 
 @pytest.mark.backends("docker")
-def test_a_failed_build_names_the_remedy(testbed, monkeypatch):
+def test_a_failed_build_says_why_and_names_the_remedy(testbed, monkeypatch):
     monkeypatch.setenv("FUMEHOOD_BASE_IMAGE", testbed("BUSYBOX_IMAGE"))
-    with pytest.raises(BackendUnavailable, match=r"cannot build.*FUMEHOOD_BASE_IMAGE"):
+    with pytest.raises(BackendUnavailable, match=r"apt-get: not found.*FUMEHOOD_BASE_IMAGE"):
         fumehood.run("", backend="docker")
+
+
+@pytest.mark.backends("docker")
+def test_a_build_gets_the_proxies_in_dockers_config(testbed, monkeypatch, tmp_path):
+    recipe = tmp_path / "Dockerfile"
+    recipe.write_text(f'FROM {testbed("BUSYBOX_IMAGE")}\nRUN echo "by $https_proxy."; false\n')
+    monkeypatch.setattr(images, "_DOCKERFILE", recipe)
+    monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
+    proxies = {}
+    for engine, port in (("tcp://other:1", ""), ("default", "1"), (os.environ["DOCKER_HOST"], "2")):
+        proxies[engine] = {"httpsProxy": f"127.0.0.1:{port}"}
+        (tmp_path / "config.json").write_text(json.dumps({"proxies": proxies}))
+        with pytest.raises(BackendUnavailable, match=rf"by {port and f'127.0.0.1:{port}'}\."):
+            fumehood.run("", backend="docker")
 
 
 async def test_an_engine_that_is_not_there(tmp_path, monkeypatch):

@@ -179,7 +179,8 @@ async def test_a_container_that_never_started_is_collected(mark, monkeypatch, by
 
 @pytest.mark.backends("docker", "gvisor")
 async def test_a_memory_kill_of_the_whole_container_names_the_limit(mark, options, monkeypatch):
-    monkeypatch.setattr(launch, "BOOTSTRAP", "print(1); b'x' * (512 << 20)")
+    hog = "sys.stdin.buffer.read(1); print(1); b'x' * (512 << 20)"
+    monkeypatch.setattr(launch, "BOOTSTRAP", hog)
     boundary = await started(mark, memory=128 << 20, disk=1 << 20, runtime=options.get("runtime"))
     while await boundary.stream.read():
         pass

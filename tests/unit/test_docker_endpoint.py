@@ -7,7 +7,7 @@ import pytest
 
 from fumehood.backends.docker import endpoint
 from fumehood.backends.docker.endpoint import find_endpoint
-from fumehood.backends.docker.engine import agree_on_api, one_line, read_report
+from fumehood.backends.docker.engine import agree_on_api, one_line, podmans_own, read_report
 from fumehood.errors import BackendUnavailable
 
 
@@ -109,13 +109,17 @@ def test_an_old_engine_is_refused():
         agree_on_api({"ApiVersion": "1.39"})
 
 
+ROOTLESS = {"SecurityOptions": ["name=rootless"], "CgroupVersion": "2", "CgroupDriver": "systemd"}
+
+
 @pytest.mark.parametrize(
     ("info", "limits"),
     [
         ({}, {"memory", "pids"}),
         ({"CgroupDriver": "none"}, set()),
-        ({"SecurityOptions": ["name=rootless"], "CgroupVersion": "1"}, set()),
-        ({"SecurityOptions": ["name=rootless"], "CgroupVersion": "2"}, {"memory", "pids"}),
+        (ROOTLESS | {"CgroupVersion": "1"}, set()),
+        (ROOTLESS | {"CgroupDriver": "cgroupfs"}, set()),
+        (ROOTLESS, {"memory", "pids"}),
     ],
 )
 def test_limits_count_only_where_there_are_cgroups(info, limits):
@@ -123,13 +127,22 @@ def test_limits_count_only_where_there_are_cgroups(info, limits):
     assert read_report("", "1.41", {}, claims | info).limits == limits
 
 
-def test_gvisor_is_known_by_its_program():
-    runtimes = {
-        "safe": {"path": "/opt/runsc"},
-        "shim": {"runtimeType": "io.containerd.runsc.v1"},
-        "runsc": {"path": "/opt/runsc/runc"},
-    }
-    assert read_report("", "1.41", {}, {"Runtimes": runtimes}).gvisor_runtimes == ("safe", "shim")
+def test_a_runtime_is_known_by_its_program_and_never_by_its_name():
+    runtimes = {"safe": {"path": "/opt/runsc"}, "runsc": {"path": "/opt/runsc/runc"}, "runc": {}}
+    report = read_report("", "1.41", {}, {"Runtimes": runtimes})
+    assert (report.gvisor_runtimes, report.runc_runtimes) == (("safe",), ("runsc",))
+
+
+@pytest.mark.parametrize(
+    ("controllers", "limits"),
+    [(["cpu", "io", "memory", "pids"], {"memory", "swap", "cpus", "pids"}), (["pids"], {"pids"})],
+)
+def test_podman_on_cgroup_v2_has_its_controllers_and_one_runtime(controllers, limits):
+    runtime = {"name": "crun", "path": "/usr/bin/crun"}
+    host = {"cgroupVersion": "v2", "cgroupControllers": controllers, "ociRuntime": runtime}
+    said = {"MemoryLimit": True, "PidsLimit": True, "Runtimes": {"runsc": {"path": "/bin/runsc"}}}
+    report = read_report("", "1.41", {}, said | podmans_own({"host": host}))
+    assert (report.limits, report.runtimes, report.gvisor_runtimes) == (limits, ("crun",), ())
 
 
 def test_an_engines_text_becomes_one_plain_line():

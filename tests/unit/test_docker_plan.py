@@ -1,11 +1,13 @@
 """The settings of a container, and what is claimed once the engine has answered."""
 
 import dataclasses
+import os
 import re
 import socket
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -15,6 +17,7 @@ from fumehood.backends.docker.container import MACHINE_LABEL, OWNER_LABEL, is_or
 from fumehood.backends.docker.images import Image, User, our_image
 from fumehood.backends.docker.plan import Plan
 from fumehood.backends.docker.promises import protections_of
+from fumehood.backends.docker.sight import Sight
 from fumehood.errors import BackendUnavailable, ConfigError
 from fumehood.options import Options
 from fumehood.options.mounts import Bind
@@ -29,6 +32,7 @@ ENGINE = EngineReport(
     architecture="x86_64",
     runtimes=("kata", "runc", "runsc"),
     gvisor_runtimes=("runsc",),
+    runc_runtimes=("runc",),
     default_runtime="runc",
     runc_version="1.3.3",
     rootless=False,
@@ -114,6 +118,23 @@ def test_a_limit_that_the_engine_dropped_or_warned_of_is_not_claimed():
     assert {name for name in claims if not claims[name].enforced} == {"memory", "pids"}
 
 
+@pytest.mark.parametrize(
+    ("change", "lost"),
+    [
+        ({}, set()),
+        ({"memory.max": "max"}, {"memory"}),
+        ({"memory.max": str(2048 * MIB)}, {"memory"}),
+        ({"memory.swap.max": "max"}, {"swap"}),
+        ({"cpu.max": "max 100000"}, {"cpus"}),
+        ({"pids.max": "2048"}, {"pids"}),
+    ],
+)
+def test_on_cgroup_v2_a_limit_is_claimed_only_if_the_kernel_shows_it(change, lost):
+    memory = {"memory.max": str(1024 * MIB), "memory.swap.max": "0"}
+    seen = Sight("", False, "", memory | {"cpu.max": "50000 100000", "pids.max": "21"} | change)
+    assert plan_for(cpus=0.5, pids=20).confirm(ALL_LIMITS, seen) == ALL_LIMITS - lost
+
+
 def test_a_rootless_engine_without_cgroups_gets_stand_ins():
     plan = plan_for({"rootless": True, "limits": frozenset()})
     limits = plan.check(as_created(plan), [])
@@ -176,6 +197,22 @@ def test_the_code_runs_as_the_owner_of_what_it_may_write():
     assert mounts.user_for([mine], dataclasses.replace(ENGINE, rootless=True)) == User(0, 0)
     with pytest.raises(ConfigError, match="different owners"):
         mounts.user_for([mine, bind((7, 8), writable=True)], ENGINE)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere Desktop maps every user")
+@pytest.mark.parametrize(
+    ("release", "user"), [("6.8.0-generic", User(0, 0)), ("6.6.87-microsoft-WSL2", User(5, 6))]
+)
+def test_docker_desktop_shows_our_files_as_roots_but_not_under_wsl(monkeypatch, release, user):
+    monkeypatch.setattr(os, "uname", lambda: SimpleNamespace(release=release))
+    desktop = dataclasses.replace(ENGINE, desktop=True)
+    assert mounts.user_for([bind((5, 6), writable=True)], desktop) == user
+
+
+@pytest.mark.parametrize(("selinux", "binds"), [(True, 1), (True, 0), (False, 1)])
+def test_selinux_confines_all_but_a_container_with_mounts(selinux, binds):
+    host = plan_for({"selinux": selinux}, binds=(bind(),) * binds).settings({})["HostConfig"]
+    assert ("label=disable" in host["SecurityOpt"]) == bool(selinux and binds)
 
 
 def test_a_root_that_only_owns_a_mount_gets_no_capabilities():

@@ -1,6 +1,7 @@
 """`isolation` and `docker`: finds a back end and runtime that are strong enough, or refuses."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import replace
 
 from fumehood.backends.base import Boundary
@@ -65,10 +66,15 @@ async def _create_on(name: str, options: Options, make: Make) -> Boundary:
 
 
 async def _runtime_for(options: Options) -> str:
+    from fumehood.backends.docker.boundary import identify
     from fumehood.backends.docker.engine import Engine
 
     async with Engine.connected(options.engine) as engine:
         report = engine.report
+        for name in engine.report.runtimes if options.isolation == "gvisor" else ():
+            if not report.gvisor_runtimes:
+                with suppress(BackendUnavailable):  # One that starts nothing is of no use.
+                    report = await identify(engine, options, name)
     fit = sorted(name for name in report.runtimes if kernel_of(name) == "vm")
     if options.isolation == "gvisor":
         fit[:0] = sorted(report.gvisor_runtimes, key=lambda name: (name != "runsc", name))

@@ -7,7 +7,7 @@ from dataclasses import replace
 from fumehood.backends import agent, seccomp
 from fumehood.backends.base import LIMITS, Backend, Boundary
 from fumehood.backends.docker import accounts, fallback, mounts, roots
-from fumehood.backends.docker.boundary import ContainerBoundary, NoPython, unknown_runtime
+from fumehood.backends.docker.boundary import ContainerBoundary, NoPython, identify, unknown_runtime
 from fumehood.backends.docker.container import remove_orphans
 from fumehood.backends.docker.endpoint import Endpoint, find_endpoint
 from fumehood.backends.docker.engine import Engine
@@ -115,7 +115,8 @@ class DockerBackend(Backend):
         lend = lend or (options.image is not None and fallback.is_needed(image))
         if options.as_found and lend and not await engine.find(f"volumes/{fallback.volume_name()}"):
             raise would_need(f"fill a volume with a Python for {image.name}", "docker")
-        return Plan(options, engine.report, image, user, lend)
+        report = await identify(engine, options, options.runtime or engine.report.default_runtime)
+        return Plan(options, report, image, user, lend)
 
     async def _sweep_once(self, engine: Engine) -> None:
         """An owner killed between creating a container and starting it leaves that container."""
@@ -156,10 +157,10 @@ async def _image_for(engine: Engine, options: Options, storage: Storage | None) 
 
 def _check_runtime(engine: Engine, name: str | None) -> None:
     report = engine.report
-    # Docker also takes the dotted name of any containerd shim, and does not list those.
-    if name is not None and name not in report.runtimes and "." not in name:
-        raise unknown_runtime(name, report.runtimes)
     if report.product == "Podman" and name not in (None, report.default_runtime):
         raise ConfigError(
             f"Podman's socket cannot choose a runtime; start it with `podman --runtime {name}`"
         )
+    # Docker also takes the dotted name of any containerd shim, and does not list those.
+    if name is not None and name not in report.runtimes and "." not in name:
+        raise unknown_runtime(name, report.runtimes)

@@ -7,13 +7,15 @@ import contextlib
 import os
 import re
 import sys
+import time
+from collections.abc import Mapping
 from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
 from fumehood.backends import image_settings, launch
 from fumehood.backends.base import WORKSPACE, Boundary, Capture, Ending, Usage
-from fumehood.backends.docker import fallback, mounts, roots
+from fumehood.backends.docker import fallback, mounts, roots, sight
 from fumehood.backends.docker.attach import AttachStream
 from fumehood.backends.docker.container import (
     Container,
@@ -22,20 +24,24 @@ from fumehood.backends.docker.container import (
     prepare_to_kill,
     remove,
 )
-from fumehood.backends.docker.engine import Engine, EngineRefused
-from fumehood.backends.docker.images import archive_of
+from fumehood.backends.docker.endpoint import Endpoint
+from fumehood.backends.docker.engine import Engine, EngineRefused, EngineReport
+from fumehood.backends.docker.images import User, archive_of, ensure_image
 from fumehood.backends.docker.plan import Plan
 from fumehood.backends.docker.promises import protections_of
 from fumehood.backends.docker.storage import Storage
+from fumehood.backends.isolation import kernel_of
 from fumehood.backends.text import one_line
 from fumehood.backends.watchdog import Watchdog
 from fumehood.errors import BackendUnavailable, ConfigError
+from fumehood.options import Options
 from fumehood.tasks import uninterrupted
 
 _EXPLANATION_SECONDS = 5
 _SENDING_SECONDS = 0.002
+_KERNEL_SECONDS = 60
 _KILLED = "137"
-_FITNESS_SECONDS = 60
+_SIGHT_SECONDS = 120
 _WATCH_AFTER_SECONDS = 0.5  # Most runs are over by then, and so pay nothing for the watch.
 _LAST_WORDS_SECONDS = 0.5
 _MOUNT_REMEDY = (
@@ -43,6 +49,7 @@ _MOUNT_REMEDY = (
     "at the target"
 )
 
+_kernels: dict[tuple[Endpoint, str], tuple[float, sight.Sight]] = {}
 # An event loop holds its tasks only weakly.
 _removals: set[asyncio.Task[None]] = set()
 
@@ -58,6 +65,7 @@ class ContainerBoundary(Boundary):
 
     def __init__(self, engine: Engine) -> None:
         self.storage: Storage | None = None
+        self.seen: sight.Sight | None = None
         self._watchdog: Watchdog | None = None
         self._engine = engine
         self._container = Container(engine)
@@ -66,6 +74,7 @@ class ContainerBoundary(Boundary):
         self._watching: asyncio.Task[None] | None = None
         self._ending: Ending | None = None
         self._writes_to_host = False
+        self._memory_kills: set[int] = set()
         self._volume: str | None = None
 
     async def start(self, plan: Plan) -> None:
@@ -85,13 +94,13 @@ class ContainerBoundary(Boundary):
             self._id = created["Id"]
             self._since = str(int(datetime.fromisoformat(created["Created"]).timestamp()) - 1)
             if not plan.podman:
-                await self._hand_over_volumes(plan)
+                await self._hand_over_volumes(created)
             self.stream = self._attached = await engine.attach(self._id)
-            payload = launch.payload(plan.guest_setup(limits))
             # A runtime that is interrupted half way can leave its processes and mounts behind.
             await uninterrupted(engine.call("POST", f"{container.path}/start"))
             if plan.podman:  # It sets the owners itself as it starts. The guest is still waiting.
-                await self._hand_over_volumes(plan)
+                for folder in plan.volumes:
+                    await self._give(container, "/", folder, path=folder)
             if plan.keeps_root:  # Its history has earlier runs in it.
                 self._since = f"{datetime.fromisoformat(await self._started()).timestamp():.6f}"
             if plan.options.stored and sys.platform == "linux" and os.geteuid() == 0:
@@ -100,12 +109,16 @@ class ContainerBoundary(Boundary):
                 self.disk = start_guard(plan, await engine.call("GET", f"{container.path}/json"))
         except EngineRefused as error:
             raise _explain_refusal(error, plan) from error
-        self.protections = protections_of(plan, limits, guarded=bool(self.disk))
         mounts.check_unchanged(plan.options.binds)
-        if plan.tests_python:
-            await self._hear_fitness(plan)
+        if seen := await self._hear(plan):
+            self.seen, limits = seen, plan.confirm(limits, seen)
+            if plan.podman and plan.may_run_earlier_code:  # Podman's own word is not enough.
+                limits = plan.confirm(
+                    limits, await sight_of_twin(engine, plan.options, plan.engine)
+                )
+        self.protections = protections_of(plan, limits, guarded=bool(self.disk))
         # Without waiting, as it may never be read. If the guest has ended, the first read shows it.
-        self.stream.queue(payload)
+        self.stream.queue(launch.payload(plan.guest_setup(limits)))
         self._watching = asyncio.ensure_future(self._end_stream_at_death())
 
     async def _create(self, plan: Plan) -> list[str]:
@@ -128,6 +141,10 @@ class ContainerBoundary(Boundary):
     async def _started(self) -> str:
         found = await self._engine.call("GET", f"{self._container.path}/json")
         return str(found["State"]["StartedAt"])
+
+    def limit_hits(self) -> Mapping[str, int] | None:
+        """Inside gVisor, a process that the host kills for its memory only seems to fail."""
+        return None if self._plan.on_host_kernel else {"memory": len(self._memory_kills)}
 
     async def pause(self) -> None:
         if self._watchdog is None:
@@ -180,7 +197,7 @@ class ContainerBoundary(Boundary):
 
     async def _end_stream_at_death(self) -> None:
         """Docker keeps the connection open for ever if a container dies with input unread."""
-        await asyncio.sleep(_WATCH_AFTER_SECONDS)
+        await asyncio.sleep(_WATCH_AFTER_SECONDS if self._plan.on_host_kernel else 0)
         events: dict[str, str | None] = {}
         with contextlib.suppress(BackendUnavailable, TimeoutError):
             await self._read_history(events)
@@ -265,28 +282,52 @@ class ContainerBoundary(Boundary):
                 self._watchdog.dismiss()
             await self._engine.close()
 
-    async def _hear_fitness(self, plan: Plan) -> None:
+    async def _hear(self, plan: Plan) -> sight.Sight | None:
+        """None if the container has ended, and another Python would do no better."""
+        said = b""
         try:
-            async with asyncio.timeout(_FITNESS_SECONDS):
-                answer = await self.stream.read()
+            async with asyncio.timeout(_SIGHT_SECONDS):
+                while data := await self.stream.read():
+                    said += data
+                    if seen := sight.Sight.parse(said):
+                        return seen
+                    if not said.startswith(sight.MARK) or len(said) > sight.LONGEST:
+                        break
         except TimeoutError:
-            raise NoPython("its python3 did not start in time") from None
-        if answer == fallback.FIT:
-            return
-        if not answer:
+            raise NoPython("the image's python3 did not start in time; try again") from None
+        if not data:
             ending = await self.why_ended()
-            if ending.limit:
-                return  # No other Python would do better, and the caller names the limit.
+            if ending.limit or not plan.tests_python:
+                return None  # The caller's first read says why.
             if f"status {fallback.UNFIT_STATUS}" in ending.reason and not plan.has_used_root:
                 fallback.remember_need(plan.image)
-        raise NoPython("its python3 cannot run the guest")
+        raise NoPython("the image's python3 cannot run the guest; choose another image")
 
-    async def _hand_over_volumes(self, plan: Plan) -> None:
-        """A new volume is root's. Unpacking an entry for its top folder changes that."""
-        for folder in plan.volumes:
-            mode = plan.mode_of(folder)
-            archive = archive_of("/", mode=mode, uid=plan.user.uid, gid=plan.user.gid)
-            await self._engine.call("PUT", f"{self._container.path}/archive", archive, path=folder)
+    async def _hand_over_volumes(self, created: dict[str, Any]) -> None:
+        """A new volume is root's. Unpacking an entry for it, from the folder above, changes that.
+
+        The sandbox's own root may be read-only, so this takes a container that never starts.
+        """
+        plan, helper = self._plan, Container(self._engine)
+        names = {it["Destination"]: it.get("Name") for it in created.get("Mounts") or ()}
+        volume = {"Type": "volume", "VolumeOptions": {"NoCopy": True}}
+        folders = {f".fumehood-{n}": folder for n, folder in enumerate(plan.volumes)}
+        volumes = [
+            {**volume, "Source": names[it], "Target": f"/{at}"} for at, it in folders.items()
+        ]
+        settings = {"Image": plan.image.id, "Cmd": ["none"], "Labels": owner_labels()}
+        try:
+            if volumes:
+                await helper.create({**settings, "HostConfig": {"Mounts": volumes}})
+            for entry, folder in folders.items():
+                await self._give(helper, entry, folder, path="/")
+        finally:
+            await helper.remove()
+
+    async def _give(self, container: Container, entry: str, folder: str, *, path: str) -> None:
+        user, mode = self._plan.user, self._plan.mode_of(folder)
+        archive = archive_of(entry, mode=mode, uid=user.uid, gid=user.gid)
+        await self._engine.call("PUT", f"{container.path}/archive", archive, path=path)
 
     async def _read_history(self, events: dict[str, str | None]) -> None:
         """The container removes itself, but the engine still remembers its recent events."""
@@ -300,15 +341,55 @@ class ContainerBoundary(Boundary):
             async for event in history:
                 action = event.get("Action", "")
                 events[action] = event.get("Actor", {}).get("Attributes", {}).get("exitCode")
+                if action == "oom":  # By its time, as the history may be read twice.
+                    self._memory_kills.add(event.get("timeNano", 0))
                 if action == "die":
                     return
+
+
+async def sight_of_twin(engine: Engine, options: Options, report: EngineReport) -> sight.Sight:
+    """That of a container with the same runtime and limits, in which nothing is the user's."""
+    same = ("runtime", "memory", "cpus", "pids")
+    plain = Options(**{name: getattr(options, name) for name in same}, disk=options.memory // 2)
+    image = await ensure_image(engine, None, as_found=options.as_found)
+    twin = ContainerBoundary(await Engine.connect(engine.endpoint.to_json()))
+    try:
+        await twin.start(Plan(plain, report, image, User()))
+        if twin.seen is None:
+            ending = await twin.why_ended()
+            raise BackendUnavailable(f"the sandbox did not start: {ending.reason}; {ending.remedy}")
+        return twin.seen
+    finally:
+        await twin.destroy()
+
+
+async def identify(engine: Engine, options: Options, runtime: str) -> EngineReport:
+    """The engine's report, with `runtime` told by the kernel that it gives, where that is needed.
+
+    An engine names no program for a runtime that is registered by type, and a wrapper hides it.
+    """
+    report, key = engine.report, (engine.endpoint, runtime)
+    is_told = runtime in (*report.gvisor_runtimes, *report.runc_runtimes)
+    if is_told or runtime not in report.runtimes or kernel_of(runtime) == "vm":
+        return report
+    asked, seen = _kernels.get(key, (0.0, None))
+    if seen is None or time.monotonic() - asked > _KERNEL_SECONDS:
+        seen = await sight_of_twin(
+            engine, Options(runtime=runtime, as_found=options.as_found), report
+        )
+        _kernels[key] = (time.monotonic(), seen)
+    if seen.is_gvisor:
+        return replace(report, gvisor_runtimes=(*report.gvisor_runtimes, runtime))
+    if seen.release == report.kernel:
+        return replace(report, runc_runtimes=(*report.runc_runtimes, runtime))
+    return report
 
 
 def _ending(events: dict[str, str | None], stderr: bytes) -> Ending:
     status = events.get("die")
     if "kill" in events:
         return Ending("the container was stopped from outside")
-    if status == _KILLED:
+    if status == _KILLED or ("oom" in events and status not in (None, "0")):
         # Nothing inside can kill the first process. Podman sends no "oom", and Docker can miss it.
         cause = "ran out of memory" if "oom" in events else "was killed, most likely for its memory"
         return Ending(f"the container {cause}", limit="memory")

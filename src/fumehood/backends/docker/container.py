@@ -171,6 +171,20 @@ async def remove(engine: Engine, path: str) -> None:
         pause = min(pause * 1.5, 0.5)
 
 
+async def remove_name(engine: Engine, image: str) -> None:
+    """Remove an image by its name. One that a container uses only loses that name."""
+    if engine.report.product != "Podman":
+        await remove(engine, f"images/{image}")
+    elif found := await engine.find(f"images/{image}/json"):
+        # By force, Podman would remove those containers too.
+        if len(found["RepoTags"]) == 1:
+            repository, _, tag = found["RepoTags"][0].rpartition(":")
+            await engine.call("POST", f"libpod/images/{image}/untag", repo=repository, tag=tag)
+            image = found["Id"]
+        with contextlib.suppress(EngineRefused):
+            await engine.call("DELETE", f"images/{image}")
+
+
 def end_container(address: str, container: str, started: str) -> None:
     """`started` tells this run of the container from a later one."""
     asyncio.run(_end(address, container, started))

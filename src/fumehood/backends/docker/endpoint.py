@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import ssl
 import sys
 from dataclasses import dataclass, field
@@ -72,7 +73,7 @@ class Endpoint:
 
 def find_endpoint() -> Endpoint:
     """DOCKER_HOST, then the active context, then the first well-known socket that exists."""
-    config = Path(os.environ.get("DOCKER_CONFIG") or os.path.expanduser("~/.docker"))
+    config = _config_folder()
     if host := os.environ.get("DOCKER_HOST", "").strip():
         certificates = None
         if os.environ.get("DOCKER_TLS_VERIFY") or os.environ.get("DOCKER_TLS"):
@@ -91,6 +92,21 @@ def find_endpoint() -> Endpoint:
         )
     usable = [path for path in sockets if os.access(path, os.W_OK)]
     return Endpoint(f"unix://{(usable or sockets)[0]}", "a default socket")
+
+
+def build_proxies(endpoint: Endpoint) -> dict[str, str]:
+    """The variables that the `docker` command gives a build on that engine."""
+    file, host = _config_folder() / "config.json", re.sub("^https?:", "tcp:", endpoint.url)
+    chosen = _read(file, "proxies", host) or _read(file, "proxies", "default")
+    found: dict[str, str] = {}
+    for kind in ("http", "https", "no", "all") if isinstance(chosen, dict) else ():
+        if value := chosen.get(f"{kind}Proxy"):
+            found |= dict.fromkeys((f"{kind}_proxy", f"{kind.upper()}_PROXY"), str(value))
+    return found
+
+
+def _config_folder() -> Path:
+    return Path(os.environ.get("DOCKER_CONFIG") or os.path.expanduser("~/.docker"))
 
 
 def well_known_sockets() -> list[str]:

@@ -30,6 +30,7 @@ _CALL_SECONDS = 90
 # Asking costs the engine several process starts, so the answer is kept for a while.
 _REPORT_SECONDS = 60
 _MAX_REPLY = 32 << 20
+_PODMAN = "Podman Engine"
 
 _reports: dict[Endpoint, tuple[float, EngineReport]] = {}
 
@@ -72,6 +73,10 @@ class EngineReport:
     """Whether it runs containers under other uids than those that they see."""
     id: str = ""
     """Tells it from another engine at the same address. Podman has none that lasts."""
+    runc_runtimes: tuple[str, ...] = ()
+    """Those that are runc, or wrap it, under another name."""
+    kernel: str = ""
+    selinux: bool = False
 
 
 class Engine:
@@ -218,6 +223,8 @@ class Engine:
                     api_version = agree_on_api(version)
                     self._version = f"/v{api_version}"
                     info = await self.call("GET", "info")
+                    if _PODMAN in _parts(version):
+                        info |= podmans_own(await self.call("GET", "libpod/info"))
             report = read_report(self.endpoint.url, api_version, version, info)
         except (EngineRefused, AttributeError, KeyError, TypeError) as error:
             said = f" ({error.detail})" if isinstance(error, EngineRefused) else ""
@@ -314,9 +321,10 @@ def agree_on_api(version: Mapping[str, Any]) -> str:
 def read_report(
     url: str, api_version: str, version: Mapping[str, Any], info: Mapping[str, Any]
 ) -> EngineReport:
-    parts = {part["Name"]: part.get("Version", "") for part in version.get("Components") or ()}
+    parts = _parts(version)
     security = {option.split(",")[0] for option in info.get("SecurityOptions") or ()}
-    runtimes = info.get("Runtimes") or {}
+    runtimes = {name: it or {} for name, it in (info.get("Runtimes") or {}).items()}
+    programs = {name: posixpath.basename(it.get("path", "")) for name, it in runtimes.items()}
     flags = {
         "memory": "MemoryLimit",
         "swap": "SwapLimit",
@@ -326,17 +334,22 @@ def read_report(
     limits = {name for name, flag in flags.items() if info.get(flag)}
     rootless = "name=rootless" in security
     # Such an engine accepts limits and applies none.
-    if info.get("CgroupDriver") == "none" or (rootless and info.get("CgroupVersion") != "2"):
+    driver = info.get("CgroupDriver")
+    if driver == "none" or (rootless and (info.get("CgroupVersion"), driver) != ("2", "systemd")):
         limits.clear()
     runc = re.search(r"\d+\.\d+\.\d+\S*", parts.get("runc", ""))
     return EngineReport(
         endpoint=url,
-        product="Podman" if "Podman Engine" in parts else "Docker",
+        product="Podman" if _PODMAN in parts else "Docker",
         version=str(version.get("Version", "")),
         api_version=api_version,
         architecture=str(info.get("Architecture") or version.get("Arch")),
         runtimes=tuple(sorted(runtimes)),
-        gvisor_runtimes=tuple(name for name in runtimes if _is_gvisor(name, runtimes[name] or {})),
+        # By the program, since a runtime can be given any name.
+        gvisor_runtimes=tuple(name for name in runtimes if "runsc" in programs[name]),
+        runc_runtimes=tuple(name for name in runtimes if programs[name] in ("runc", "crun")),
+        kernel=str(info.get("KernelVersion", "")),
+        selinux="name=selinux" in security,
         default_runtime=str(info.get("DefaultRuntime") or "runc"),
         runc_version=runc[0] if runc else None,
         rootless=rootless,
@@ -346,10 +359,21 @@ def read_report(
         desktop="Docker Desktop" in str(info.get("OperatingSystem")),
         remapped="name=userns" in security,
         # Before Docker 23, all the engines of one machine have the same ID.
-        id="" if "Podman Engine" in parts else f"{info.get('ID')} {info.get('DockerRootDir')}",
+        id="" if _PODMAN in parts else f"{info.get('ID')} {info.get('DockerRootDir')}",
     )
 
 
-def _is_gvisor(name: str, runtime: Mapping[str, Any]) -> bool:
-    """By the program, where the engine tells it: a runtime can be given any name."""
-    return "runsc" in posixpath.basename(runtime.get("path") or runtime.get("runtimeType") or name)
+def podmans_own(info: Mapping[str, Any]) -> dict[str, Any]:
+    """Its answer in Docker's form knows only cgroup v1, and lists runtimes that it lacks."""
+    host = info["host"]
+    runtime, controllers = host["ociRuntime"], host.get("cgroupControllers") or ()
+    name = posixpath.basename(runtime["name"])
+    found = {"Runtimes": {name: {"path": runtime["path"]}}, "DefaultRuntime": name}
+    if host["cgroupVersion"] != "v2":
+        return found
+    needs = {"MemoryLimit": "memory", "SwapLimit": "memory", "CpuCfsQuota": "cpu"}
+    return found | {flag: it in controllers for flag, it in (needs | {"PidsLimit": "pids"}).items()}
+
+
+def _parts(version: Mapping[str, Any]) -> dict[str, str]:
+    return {part["Name"]: part.get("Version", "") for part in version.get("Components") or ()}

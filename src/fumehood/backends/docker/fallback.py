@@ -18,7 +18,7 @@ from fumehood.tasks import uninterrupted
 
 FOLDER = "/.fumehood"
 PYTHON = f"{FOLDER}/bin/python3"
-FIT, UNFIT_STATUS = b"+", "86"
+UNFIT_STATUS = "86"
 # Goes before the bootstrap in an image that is not ours. Any Python can parse it.
 FITNESS_TEST = f"""\
 import sys
@@ -29,7 +29,6 @@ except ImportError:
     sys.exit({UNFIT_STATUS})
 if sys.version_info < (3, 8):
     sys.exit({UNFIT_STATUS})
-os.write(1, {FIT!r})
 """
 
 _PREFIX = "fumehood-python-"

@@ -7,6 +7,7 @@ import hashlib
 import io
 import os
 import posixpath
+import re
 import sys
 import threading
 import time
@@ -18,6 +19,7 @@ from typing import Any
 from fumehood.backends import agent, image_settings
 from fumehood.backends.base import SANDBOX_UID
 from fumehood.backends.docker.container import Container, owner_labels
+from fumehood.backends.docker.endpoint import build_proxies
 from fumehood.backends.docker.engine import Engine, EngineRefused
 from fumehood.backends.text import one_line
 from fumehood.errors import BackendUnavailable, ConfigError, would_need
@@ -162,12 +164,13 @@ async def _pull(engine: Engine, name: str) -> None:
 
 async def _build(engine: Engine, name: str) -> None:
     context = archive_of("Dockerfile", _DOCKERFILE.read_bytes())
-    arguments = {"BASE": _base()} if _base() else {}
+    arguments = build_proxies(engine.endpoint) | ({"BASE": _base()} if _base() else {})
     steps = engine.follow("POST", "build", context, t=name, forcerm="1", buildargs=arguments)
     if failure := await _show(f"building {name}, which is needed only once", steps):
         raise BackendUnavailable(
-            f"cannot build fumehood's image: {failure}; set FUMEHOOD_BASE_IMAGE to a Debian image "
-            "that the engine can get, or choose an image that has python3"
+            f"cannot build fumehood's image: {failure}; check `proxies` in Docker's config.json, "
+            "set FUMEHOOD_BASE_IMAGE to a Debian image that the engine can get, or choose an "
+            "image that has python3"
         )
 
 
@@ -175,16 +178,20 @@ async def _show(title: str, steps: AsyncGenerator[dict[str, Any], None]) -> str 
     """Print the engine's progress on standard error, and return its error if it had one."""
     layers: dict[str, tuple[int, int]] = {}
     shown = time.monotonic()
-    announced = False
+    announced, printed = False, ""
     try:
         async with contextlib.aclosing(steps):
             async for step in steps:
                 if failure := step.get("error") or (step.get("errorDetail") or {}).get("message"):
-                    return one_line(failure)
+                    # A failed step's error only repeats its command. What it printed says why.
+                    is_step = re.search("non-zero code|while running runtime", failure)
+                    return one_line(printed if is_step and printed else failure)
                 if not announced:  # Not sooner, so that a wrong name gives only its error.
                     announced = True
                     _say(title)
                 text = step.get("stream") or step.get("status") or ""
+                if (words := one_line(text)) and not words.startswith(("-->", "---", "Removing")):
+                    printed = f"{printed} {words}"[-300:] if words[:4].upper() != "STEP" else ""
                 if text == "Downloading" and (detail := step.get("progressDetail")):
                     layers[step["id"]] = (detail.get("current", 0), detail.get("total", 0))
                     done, total = (sum(sizes) >> 20 for sizes in zip(*layers.values(), strict=True))

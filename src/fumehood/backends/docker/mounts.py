@@ -44,8 +44,9 @@ def user_for(binds: Sequence[Bind], engine: EngineReport) -> User:
     owners = owners or [bind.owner for bind in binds if bind.owner]
     if not owners:
         return User()
-    # Such an engine shows the caller's files as root's.
-    as_root = engine.rootless or (engine.desktop and sys.platform == "linux")
+    # Such an engine shows the caller's files as root's. Under WSL, Desktop keeps their owners.
+    is_linux = sys.platform == "linux" and "microsoft" not in os.uname().release.lower()
+    as_root = engine.rootless or (engine.desktop and is_linux)
     return User(0, 0) if as_root else User(*owners[0])
 
 

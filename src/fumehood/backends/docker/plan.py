@@ -10,11 +10,12 @@ from typing import Any
 
 from fumehood.backends import agent, binds, launch, seccomp
 from fumehood.backends.base import WORKSPACE
-from fumehood.backends.docker import fallback, mounts
+from fumehood.backends.docker import fallback, mounts, sight
 from fumehood.backends.docker.container import SCRATCH_LABEL, owner_labels, uses_host_kernel
 from fumehood.backends.docker.engine import EngineReport
-from fumehood.backends.docker.images import Image, User
+from fumehood.backends.docker.images import Image, User, open_search_path
 from fumehood.backends.docker.storage import volume_name
+from fumehood.backends.text import one_line
 from fumehood.errors import BackendUnavailable
 from fumehood.options import Options
 
@@ -37,6 +38,11 @@ _READONLY_PATHS = (
 # What root needs to install packages: to set owners and modes, to write in other users' folders,
 # and to run helpers as other users. The guest needs KILL to end those helpers at a timeout.
 _INSTALLING = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETUID")
+# What Podman mounts in every container, none of it with the host's data.
+_PODMANS_MOUNTS = (
+    *("/", "/run/.containerenv", "/etc/crypto-policies/back-ends", "/etc/crypto-policies/config"),
+    *(f"/etc/{it}" for it in ("hosts", "hostname", "resolv.conf", "passwd", "group", "localtime")),
+)
 _LIMIT_FIELDS = {"memory": "Memory", "swap": "MemorySwap", "cpus": "CpuQuota", "pids": "PidsLimit"}
 # How engines begin a warning that they dropped a limit.
 _LIMIT_WARNINGS = {
@@ -72,6 +78,12 @@ class Plan:
     def has_used_root(self) -> bool:
         """Whether earlier code may have written to the root."""
         return self.keeps_root or self.options.capture is not None
+
+    @property
+    def may_run_earlier_code(self) -> bool:
+        """Whether the container's first program could be one that earlier code left."""
+        is_open = self.options.storage and open_search_path(self.image, self.options)
+        return self.has_used_root or bool(is_open)
 
     @property
     def home(self) -> str:
@@ -110,6 +122,8 @@ class Plan:
     @property
     def on_host_kernel(self) -> bool:
         """Whether the runtime is known to apply cgroups and seccomp to the code itself."""
+        if self.runtime in self.engine.runtimes:
+            return self.runtime in self.engine.runc_runtimes
         return not self.gvisor and uses_host_kernel(self.runtime)
 
     @property
@@ -119,11 +133,22 @@ class Plan:
 
     @cached_property
     def _security_options(self) -> list[str]:
-        if not self.engine_filters:
-            return ["no-new-privileges"]
-        options = self.options
-        profile = json.dumps(seccomp.engine_profile(options.syscalls, guarded_disk=options.stored))
-        return ["no-new-privileges", f"seccomp={profile}"]
+        options, found = self.options, ["no-new-privileges"]
+        if self.engine_filters:
+            profile = seccomp.engine_profile(options.syscalls, guarded_disk=options.stored)
+            found.append(f"seccomp={json.dumps(profile)}")
+        if options.binds and self.engine.selinux:
+            # SELinux keeps a container from the user's files, unless they are relabelled for good.
+            found.append("label=disable")
+        return found
+
+    @property
+    def _program(self) -> str:
+        # Podman mounts what its mounts.conf lists, and does not say so.
+        planned = [*_PODMANS_MOUNTS, *self._tmpfs(), *(it["Target"] for it in self._mounts())]
+        is_known = self.gvisor or self.on_host_kernel
+        look = sight.program(planned if self.podman else (), asks_kernel=not is_known)
+        return (fallback.FITNESS_TEST if self.tests_python else "") + look + launch.BOOTSTRAP
 
     def settings(self, labels: Mapping[str, str]) -> dict[str, Any]:
         """The body of the call that creates the container."""
@@ -141,7 +166,7 @@ class Plan:
             "Image": self.image.id,
             # The image's PYTHONHOME and PYTHONPATH are not meant for a Python that we lend.
             "Entrypoint": [fallback.PYTHON, "-E"] if self.uses_fallback else ["python3"],
-            "Cmd": ["-c", (fallback.FITNESS_TEST if self.tests_python else "") + launch.BOOTSTRAP],
+            "Cmd": ["-c", self._program],
             "Healthcheck": {"Test": ["NONE"]},
             "Env": [f"{name}={value}" for name, value in environment.items()],
             "User": self._first_user,
@@ -230,6 +255,16 @@ class Plan:
             and _LIMIT_WARNINGS[name] not in warned
         )
 
+    def confirm(self, kept: frozenset[str], seen: sight.Sight) -> frozenset[str]:
+        """Of the limits that the engine says it kept, those that the container has."""
+        if seen.strays:
+            raise BackendUnavailable(
+                f"Podman mounted {one_line(seen.strays)} in the sandbox unasked, so no code was "
+                "run; take that out of its mounts.conf, or use another engine"
+            )
+        # Another kernel hides the host's cgroup.
+        return kept & seen.limits(self._limits()) if self.on_host_kernel else kept
+
     def guest_setup(self, limits: frozenset[str]) -> dict[str, object]:
         """What the guest must do because the engine does not."""
         options = self.options
@@ -309,6 +344,8 @@ class Plan:
         if self.podman and options.readonly_root:
             # It adds these two with no cap, and must itself make mount points in the first.
             tmpfs |= {"/run": "size=16k,mode=755,notmpcopyup", "/var/tmp": "ro,notmpcopyup"}
+        if self.podman:  # Or it puts the host's subscription keys there.
+            tmpfs["/run/secrets"] = "ro,notmpcopyup"
         for folder in self._shares:
             pages = self._pages(folder)
             flags = [

@@ -22,6 +22,7 @@ MOST_LAYERS = 100  # Engines stop at 125.
 
 _SETTINGS_LABEL = "fumehood.settings"
 _SAVED_LABEL = "fumehood.saved-root"
+_UNNAMED_AGE = "10m"
 
 _writing_through: set[tuple[Endpoint, str]] = set()
 
@@ -43,13 +44,12 @@ async def find_capture(engine: Engine, name: str) -> Image:
 
 
 async def remove_capture(engine: Engine, name: str) -> None:
-    # A kept root has a tag of its own. An image that a running container uses only loses its name.
-    await containers.remove(engine, f"images/{capture_image(name)}")
+    await containers.remove_name(engine, capture_image(name))  # A kept root has a tag of its own.
 
 
 async def remove_unnamed(engine: Engine) -> list[str]:
     """Remove the saved roots that lost their names while they were in use."""
-    filters = {"dangling": ["true"], "label": [_SAVED_LABEL], "until": ["10m"]}
+    filters = {"dangling": ["true"], "label": [_SAVED_LABEL], "until": [_UNNAMED_AGE]}
     reply = await engine.call("POST", "images/prune", filters=filters)
     removed = (entry.get("Deleted") for entry in reply.get("ImagesDeleted") or ())
     return [f"image {one_line(name)[:19]}" for name in removed if name]
@@ -115,7 +115,8 @@ def _digest(settings: dict[str, Any]) -> str:
 
 async def save(engine: Engine, path: str, base: Image, name: str) -> int:
     """Make the image `name` of the root of the container at `path`, and return what it adds."""
-    found = await engine.call("GET", f"{path}/json")
+    # Not by the sizes of images, which containerd's store gives compressed.
+    found = await engine.call("GET", f"{path}/json", size="1")
     parent = await engine.call("GET", f"images/{found['Image']}/json")
     # An engine merges the container's settings in, so each that is not to pass on is overridden.
     variables = [item for item in found["Config"]["Env"] if not item.startswith("PATH=")]
@@ -128,11 +129,9 @@ async def save(engine: Engine, path: str, base: Image, name: str) -> int:
     }
     if len(parent["RootFS"]["Layers"]) < MOST_LAYERS:
         await commit(engine, found["Id"], name, config)
-        before = parent["Size"]
-    else:
-        await _flatten(engine, found, name, config)
-        before = 0
-    return max(0, int((await engine.call("GET", f"images/{name}/json"))["Size"] - before))
+        return int(found.get("SizeRw") or 0)
+    await _flatten(engine, found, name, config)
+    return int(found.get("SizeRootFs") or 0)
 
 
 async def commit(engine: Engine, container: str, name: str, config: object = None) -> None:

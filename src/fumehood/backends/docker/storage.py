@@ -6,7 +6,6 @@ what must be there.
 """
 
 import asyncio
-import contextlib
 import json
 import re
 import time
@@ -115,8 +114,7 @@ class Storage:
         await containers.remove(engine, f"containers/{self.root_name}")
         for name in (*names, volume_name(self._name, "tmp")):
             await containers.remove(engine, f"volumes/{name}")
-        with contextlib.suppress(EngineRefused):  # There is none, or another container uses it.
-            await engine.call("DELETE", f"images/{self.root_image}")
+        await containers.remove_name(engine, self.root_image)
         for receipt in (self.root_receipt, self.saved_receipt, self.receipt):
             receipt.unlink(missing_ok=True)
 
