@@ -50,7 +50,6 @@ async def machine_at(kind, answer):
 async def test_an_answer_from_docker():
     async with answering(lambda request: padded("[]", int(request.query["size"]))) as url:
         engine = Engine(Endpoint(url, "the test"))
-        engine._client.api_version = "v1.40"
         try:
             assert await engine.call("GET", "volumes", size=str(32 * M)) == []
             with pytest.raises(BackendUnavailable, match="reply is over 32m"):
