@@ -10,7 +10,7 @@ from support import python_output, succeeded
 import fumehood
 from fumehood import Sandbox
 
-pytestmark = pytest.mark.backends("native")
+pytestmark = pytest.mark.backends("native", "microvm")
 ROOTS = 0x4FB  # CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID and NET_BIND_SERVICE.
 
 

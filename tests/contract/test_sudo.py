@@ -8,7 +8,7 @@ import pytest
 import fumehood
 from fumehood import Sandbox
 
-pytestmark = pytest.mark.backends("native")
+pytestmark = pytest.mark.backends("native", "microvm")
 _names = (f"sudo-{number}" for number in itertools.count())
 
 

@@ -38,7 +38,7 @@ def begin() -> None:
     if "namespace" in terms:
         os.set_inheritable(terms["namespace"], False)
     try:
-        _install(os.fsencode(f"#!{sys.executable} -IS\n") + terms["program"])
+        _install(os.fsencode(f"#!{sys.executable} -IS\n{terms['program']}"))
     except OSError:
         pass  # The disk is full, and the sandbox must start for anyone to make room.
     linux.switch_user(*terms["user"])

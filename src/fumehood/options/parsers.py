@@ -12,12 +12,13 @@ from fumehood.options import values
 from fumehood.options.model import KIB
 from fumehood.options.values import quoted
 
-_CAPABILITIES = """
-    AUDIT_CONTROL AUDIT_READ AUDIT_WRITE BLOCK_SUSPEND BPF CHECKPOINT_RESTORE CHOWN DAC_OVERRIDE
-    DAC_READ_SEARCH FOWNER FSETID IPC_LOCK IPC_OWNER KILL LEASE LINUX_IMMUTABLE MAC_ADMIN
-    MAC_OVERRIDE MKNOD NET_ADMIN NET_BIND_SERVICE NET_BROADCAST NET_RAW PERFMON SETFCAP SETGID
-    SETPCAP SETUID SYSLOG SYS_ADMIN SYS_BOOT SYS_CHROOT SYS_MODULE SYS_NICE SYS_PACCT SYS_PTRACE
-    SYS_RAWIO SYS_RESOURCE SYS_TIME SYS_TTY_CONFIG WAKE_ALARM
+# In the kernel's order.
+CAPABILITIES = """
+    CHOWN DAC_OVERRIDE DAC_READ_SEARCH FOWNER FSETID KILL SETGID SETUID SETPCAP LINUX_IMMUTABLE
+    NET_BIND_SERVICE NET_BROADCAST NET_ADMIN NET_RAW IPC_LOCK IPC_OWNER SYS_MODULE SYS_RAWIO
+    SYS_CHROOT SYS_PTRACE SYS_PACCT SYS_ADMIN SYS_BOOT SYS_NICE SYS_RESOURCE SYS_TIME
+    SYS_TTY_CONFIG MKNOD LEASE AUDIT_WRITE AUDIT_CONTROL SETFCAP MAC_OVERRIDE MAC_ADMIN SYSLOG
+    WAKE_ALARM BLOCK_SUSPEND AUDIT_READ PERFMON BPF CHECKPOINT_RESTORE
 """
 
 NPM = "npm:"
@@ -82,8 +83,8 @@ def _module(value: object) -> str:
 
 def _capability(value: object) -> str:
     name = str(value).upper().removeprefix("CAP_")
-    if name not in _CAPABILITIES.split():
-        remedy = values.suggestion(name, _CAPABILITIES.split()) or "name each one, such as CHOWN"
+    if name not in CAPABILITIES.split():
+        remedy = values.suggestion(name, CAPABILITIES.split()) or "name each one, such as CHOWN"
         raise ValueError(f"must list Linux capabilities, not {values.quoted(value)}; {remedy}")
     return name
 

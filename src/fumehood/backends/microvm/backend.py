@@ -22,6 +22,7 @@ class MicroVMBackend(Backend):
         "image_sha256",
         "allowed_images",
         "user",
+        "sudo",
         "capabilities",
         "readonly_root",
         "docker",

@@ -76,6 +76,7 @@ class MicroVMBoundary(Boundary):
         answer = await self._order(
             "start",
             terms=plan.terms(options),
+            sudo=plan.sudo(options),
             seccomp=seccomp.program("x86_64", options.syscalls).hex(),
             durable=options.storage is not None,
             engine_seconds=engine_seconds,

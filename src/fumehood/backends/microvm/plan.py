@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from fumehood.backends import agent, image_settings, launch, seccomp
+from fumehood.backends import root as roots_rights
 from fumehood.backends.base import SANDBOX_UID
 from fumehood.backends.microvm import disks, host
 from fumehood.backends.microvm.disks import MIB
@@ -21,15 +22,6 @@ from fumehood.protections import Protection, Protections
 _OWN_MEMORY = 192 * MIB
 _MEMORY_STEP = 256 * MIB  # So that sandboxes of nearly one size start from one saved machine.
 _MOST_CPUS = 64
-# In the kernel's order.
-_CAPABILITIES = """
-    CHOWN DAC_OVERRIDE DAC_READ_SEARCH FOWNER FSETID KILL SETGID SETUID SETPCAP LINUX_IMMUTABLE
-    NET_BIND_SERVICE NET_BROADCAST NET_ADMIN NET_RAW IPC_LOCK IPC_OWNER SYS_MODULE SYS_RAWIO
-    SYS_CHROOT SYS_PTRACE SYS_PACCT SYS_ADMIN SYS_BOOT SYS_NICE SYS_RESOURCE SYS_TIME
-    SYS_TTY_CONFIG MKNOD LEASE AUDIT_WRITE AUDIT_CONTROL SETFCAP MAC_OVERRIDE MAC_ADMIN SYSLOG
-    WAKE_ALARM BLOCK_SUSPEND AUDIT_READ PERFMON BPF CHECKPOINT_RESTORE
-"""
-_INSTALLING = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETUID")
 
 
 def check(options: Options) -> None:
@@ -65,12 +57,11 @@ def shape(options: Options) -> Shape:
 
 def terms(options: Options) -> dict[str, Any]:
     """What the machine's first process builds the sandbox by. A copy cannot change them."""
-    order = _CAPABILITIES.split()
     same = ("memory", "cpus", "pids", "disk", "user", "agent_user", "docker", "accelerator")
     return {
         **{name: getattr(options, name) for name in same},
         "syscalls": sorted(options.syscalls),
-        "capabilities": sum(1 << order.index(name) for name in _capabilities(options)),
+        "capabilities": roots_rights.mask(_capabilities(options)),
         "readonly_root": not _writable_root(options),
         "executable": options.executable_disk,
         "has_disk": _has_disk(options),
@@ -96,6 +87,7 @@ def protections(options: Options, root: Root) -> Protections:
     engine = "KVM" if options.accelerator == "kvm" else "emulation, which QEMU does not harden"
     kind = "a copy-on-write root" if _writable_root(options) else "a read-only root"
     user = f"user {options.user}" if options.user else f"uid {SANDBOX_UID}"
+    user += ", and root by sudo" * options.sudo
     granted = ", ".join(_capabilities(options)) or "no capabilities"
     extra = f", plus {', '.join(options.syscalls)}" if options.syscalls else ""
     machine = shape(options)
@@ -127,6 +119,15 @@ def protections(options: Options, root: Root) -> Protections:
     return Protections(items, backend="microvm", isolation="vm", fingerprint=fingerprint)
 
 
+def sudo(options: Options) -> dict[str, Any] | None:
+    return roots_rights.guest_setup(_capabilities(options)) if _has_our_sudo(options) else None
+
+
+def _has_our_sudo(options: Options) -> bool:
+    """With `docker`, the image's own works."""
+    return options.sudo and not options.docker
+
+
 def _writable_root(options: Options) -> bool:
     return options.docker or not options.readonly_root
 
@@ -138,6 +139,10 @@ def _has_disk(options: Options) -> bool:
 def _capabilities(options: Options) -> tuple[str, ...]:
     if options.agent_user:
         return agent.CAPABILITIES
+    if _has_our_sudo(options):
+        return tuple(dict.fromkeys((*options.capabilities, *roots_rights.CAPABILITIES)))
     is_root = (options.user or "").partition(":")[0] in ("root", "0")
     installs = is_root and _writable_root(options)
-    return tuple(dict.fromkeys((*options.capabilities, *(_INSTALLING if installs else ()))))
+    return tuple(
+        dict.fromkeys((*options.capabilities, *(roots_rights.INSTALLING if installs else ())))
+    )

@@ -221,11 +221,8 @@ def _request(options: Options, monitor: Monitor, stack: "Stack | None") -> dict[
     if stack and options.sudo:
         from fumehood.backends import root
 
-        guest["sudo"] = root.guest_setup(
-            stack.user[1:4],
-            roots=stack.capabilities,
-            own=set(options.capabilities) & set(stack.capabilities),
-        )
+        own = set(options.capabilities) & set(stack.capabilities)
+        guest["sudo"] = root.guest_setup(stack.capabilities, own) | {"user": stack.user[1:4]}
         if stack.has_one_id:  # Only the guest may enter the namespace where we are not root.
             guest["sudo"]["filter"] = program
             program = _seccomp_program((*options.syscalls, "setns"), is_stored, faked)

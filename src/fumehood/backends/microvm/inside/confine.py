@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import struct
 
 from ....shared import linux
 from ....shared.linux import signal
@@ -17,8 +16,6 @@ if TYPE_CHECKING:
     from typing import Any
 
 _SANDBOX = (1000, 1000)
-_PR_SET_KEEPCAPS = 8
-_CAP_KILL = 5
 
 
 class Refused(Exception):
@@ -49,7 +46,9 @@ def add_agent(name: str) -> tuple[int, int]:
     return free, free
 
 
-def enter_sandbox(terms: dict[str, Any], user: tuple[int, int], seccomp: bytes) -> dict[str, Any]:
+def enter_sandbox(
+    terms: dict[str, Any], user: tuple[int, int], seccomp: bytes, sudo: dict[str, Any] | None
+) -> dict[str, Any]:
     """In the first process of a new PID namespace. Returns more of the guest's `setup`."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     kernel.unshare(kernel.NEW_MOUNT)
@@ -57,7 +56,7 @@ def enter_sandbox(terms: dict[str, Any], user: tuple[int, int], seccomp: bytes) 
     kernel.mount("devpts", f"{ROOT}/dev/pts", NO_SETUID | NO_EXEC, "ptmxmode=666,max=64")
     kernel.mount("sysfs", f"{ROOT}/sys", INERT | READ_ONLY)
     layout.show(f"{CGROUP}/code", f"{ROOT}/sys/fs/cgroup", INERT | READ_ONLY)
-    if user[0] == 0 and not terms["docker"]:  # Root could write these with no capability.
+    if (user[0] == 0 or sudo) and not terms["docker"]:  # Root could write these with no capability.
         for name in ("sys", "sysrq-trigger", "irq"):
             if os.path.exists(path := f"{ROOT}/proc/{name}"):
                 layout.show(path, path, INERT | READ_ONLY)
@@ -67,28 +66,17 @@ def enter_sandbox(terms: dict[str, Any], user: tuple[int, int], seccomp: bytes) 
 
     if terms["docker"]:
         # No filter and a full bounding set, for sudo. The guest must be able to kill what it ran.
-        _become(user, 1 << _CAP_KILL)
+        linux.switch_user(*user, [])
+        linux.set_capabilities(kernel.CAP_KILL)
         return {"outside": layout.OUTSIDE}
-    granted: int = terms["capabilities"]
-    for capability in range(int(linux.read_file("/proc/sys/kernel/cap_last_cap")) + 1):
-        if not granted >> capability & 1:
-            linux.prctl(linux.PR_CAPBSET_DROP, capability)
-    first = (0, 0) if terms["agent_user"] else user
-    _become(first, granted if first[0] == 0 else 0)
+    linux.bound_capabilities(granted := terms["capabilities"])
+    first = (0, 0) if terms["agent_user"] or sudo else user
+    linux.switch_user(*first, [])
+    linux.set_capabilities(granted if first[0] == 0 else 0)
     linux.load_seccomp(seccomp)
+    if sudo:
+        return {"sudo": {**sudo, "user": (*user, [])}}
     return {"agent": (terms["agent_user"], *user)} if terms["agent_user"] else {}
-
-
-def _become(user: tuple[int, int], capabilities: int) -> None:
-    uid, gid = user
-    linux.prctl(_PR_SET_KEEPCAPS, 1)
-    os.setgroups([])
-    os.setresgid(gid, gid, gid)
-    os.setresuid(uid, uid, uid)
-    linux.prctl(_PR_SET_KEEPCAPS, 0)
-    high, low = divmod(capabilities, 1 << 32)
-    header, sets = struct.pack("Ii", 0x20080522, 0), struct.pack("6I", low, low, 0, high, high, 0)
-    linux.checked(linux.libc.capset(header, sets), "dropping capabilities")
 
 
 def _row(table: str, key: str) -> list[str] | None:

@@ -65,7 +65,9 @@ class Init:
                     "home": home,
                     "news": self._their_news,
                     "durable": order["durable"],
-                    **confine.enter_sandbox(terms, user, bytes.fromhex(order["seccomp"])),
+                    **confine.enter_sandbox(
+                        terms, user, bytes.fromhex(order["seccomp"]), order["sudo"]
+                    ),
                 }
                 guest.silence(0, 1)
                 guest.serve(self._stream, self._stream, setup, self._failed)
