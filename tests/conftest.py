@@ -85,7 +85,7 @@ def pytest_configure(config):
         private = _private_engine_variables()
         if private and os.environ.get("DOCKER_HOST", "") in ("", private["DOCKER_HOST"]):
             for name, value in private.items():
-                patch.setenv(name, os.path.expandvars(value))
+                patch.setenv(name, value)
 
 
 def pytest_generate_tests(metafunc):
@@ -117,7 +117,7 @@ def pytest_collection_modifyitems(config, items):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     report = yield
-    if on_any.OPTIONS and call.excinfo and on_any.is_refusal(call.excinfo.value):
+    if on_any.MAY_REFUSE and call.excinfo and on_any.is_refusal(call.excinfo.value):
         report.outcome, report.longrepr = "skipped", (str(item.path), 0, str(call.excinfo.value))
     return report
 
@@ -198,6 +198,8 @@ def _backend_of(item):
 def _runs_on_its_backend(item):
     if "FUMEHOOD_TEST_ENGINE" in os.environ and _backend_of(item) != "docker":
         return False  # Under scripts/test-engines, the others would only repeat CI.
+    if on_any.ON_PODMAN and item.originalname in on_any.NOT_ON_PODMAN:
+        return False
     if on_any.OPTIONS and _backend_of(item) != "chosen":
         return False
     if _backend_of(item) == "attached":

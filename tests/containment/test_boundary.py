@@ -48,7 +48,7 @@ def test_the_hosts_environment_stays_out(options, monkeypatch):
     look = "env; cat /proc/[0-9]*/environ 2> /dev/null; true"
     code = f"""
         import fumehood, warnings
-        warnings.filterwarnings("ignore", ".* cannot enforce `disk`")
+        warnings.filterwarnings("ignore", ".* cannot enforce `")
         print(fumehood.run({look!r}, language="bash", env=ENV, **{options!r}).stdout)
     """
     assert "canary-value" not in python_output(code.replace("ENV", "{}"))

@@ -11,6 +11,7 @@ import subprocess
 import sys
 
 import pytest
+from on_any import ON_PODMAN
 
 import fumehood
 from fumehood.backends.seccomp import allowlist
@@ -134,7 +135,7 @@ def when_added(options):
 @pytest.mark.parametrize("label", REFUSED)
 def test_a_refused_call_never_reaches_the_kernel(backend, by_default, when_added, label):
     assert by_default[label] == "EPERM"
-    if backend == "kubernetes" and when_added[label] == "EPERM":
+    if (backend == "kubernetes" or ON_PODMAN) and when_added[label] == "EPERM":
         return  # The runtime's filter refuses it too. The calls that it allows are the control.
     if label not in (GVISOR_MAY_REFUSE if backend == "gvisor" else KERNEL_MAY_REFUSE):
         assert when_added[label] != "EPERM"

@@ -79,7 +79,9 @@ def test_a_limit_is_claimed_only_if_the_container_has_it(options, monkeypatch):
 @on_podman
 def test_podman_hands_over_no_secret_of_the_hosts(options, testbed):
     look = "cat /run/secrets/* /opt/more/*; true"
-    plain = docker("run", "--rm", "--network", "none", testbed("OUR_IMAGE"), "sh", "-c", look)
+    plain = docker(
+        "run", "--rm", "--network=none", "--pids-limit=9", testbed("OUR_IMAGE"), "sh", "-c", look
+    )
     assert "a-canary-key" in plain
     for more in ({}, AS_ROOT):
         assert "canary" not in fumehood.run(look, language="bash", **options, **more).stdout

@@ -99,7 +99,9 @@ class DockerBackend(Backend):
             mounts.check_engine(options.binds, engine.report)
         if options.agent_user and engine.report.product == "Podman":
             # It gives a tmpfs only to the container's own user, who would be root.
-            raise ConfigError("`agent_user` does not work on Podman; use Docker, or leave it out")
+            raise ConfigError(
+                "the docker back end cannot honour 'agent_user' on Podman; use Docker"
+            )
         if not options.as_found:
             await self._sweep_once(engine)
         image = await _image_for(engine, options, storage)

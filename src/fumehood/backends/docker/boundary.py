@@ -147,6 +147,11 @@ class ContainerBoundary(Boundary):
         return None if self._plan.on_host_kernel else {"memory": len(self._memory_kills)}
 
     async def pause(self) -> None:
+        if not self._plan.engine.limits:
+            raise ConfigError(
+                "the docker back end cannot pause a sandbox on an engine with no cgroups; "
+                "see `fumehood doctor`"
+            )
         if self._watchdog is None:
             started = await self._started()
             if self._removal is None:
@@ -168,6 +173,8 @@ class ContainerBoundary(Boundary):
                 raise
 
     async def usage(self) -> Usage:
+        if not self._plan.engine.limits:
+            return Usage()  # It would give the figures of a cgroup that others share.
         query = {"stream": "0", "one-shot": "1"}
         stats: Any = await self._engine.find(f"{self._container.path}/stats", **query) or {}
         cpu = ((stats.get("cpu_stats") or {}).get("cpu_usage") or {}).get("total_usage")

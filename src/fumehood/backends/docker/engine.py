@@ -211,7 +211,8 @@ class Engine:
                 data += piece
                 if len(data) > _MAX_REPLY:
                     raise ValueError(f"its reply is over {format_size(_MAX_REPLY)}")
-        is_json = data and response.content_type == "application/json"
+        is_untyped = "Content-Type" not in response.headers and data[:1] == b"{"  # Podman's stats.
+        is_json = data and (response.content_type == "application/json" or is_untyped)
         return json.loads(data) if is_json else bytes(data)
 
     async def _introduce(self) -> EngineReport:

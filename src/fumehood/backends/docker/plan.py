@@ -338,14 +338,14 @@ class Plan:
         options = self.options
         # The engine would give each VOLUME of the image a writable folder with no cap.
         tmpfs = {posixpath.normpath(f"/{path.lstrip('/')}"): "ro" for path in self.image.volumes}
+        if self.podman:  # Or it puts the host's subscription keys there.
+            tmpfs["/run/secrets"] = "ro,notmpcopyup"
         for path in tmpfs:
             if any(bind.target.startswith(f"{path}/") for bind in options.binds):
                 tmpfs[path] = "size=4k,nr_inodes=128,mode=755"  # Room only for mount points.
         if self.podman and options.readonly_root:
             # It adds these two with no cap, and must itself make mount points in the first.
             tmpfs |= {"/run": "size=16k,mode=755,notmpcopyup", "/var/tmp": "ro,notmpcopyup"}
-        if self.podman:  # Or it puts the host's subscription keys there.
-            tmpfs["/run/secrets"] = "ro,notmpcopyup"
         for folder in self._shares:
             pages = self._pages(folder)
             flags = [
