@@ -162,6 +162,8 @@ class Plan:
             environment["PATH"] += f":{fallback.FOLDER}/bin"
         if options.binds and options.user is None:
             environment["USER"] = "sandbox"  # The image may have no name for the folder's owner.
+        # Podman leaves the image's resolver in place. With none named, clients ask loopback.
+        masks = ["mask=/etc/resolv.conf"] if self.podman else []
         return {
             "Image": self.image.id,
             # The image's PYTHONHOME and PYTHONPATH are not meant for a Python that we lend.
@@ -196,7 +198,7 @@ class Plan:
                 "Privileged": False,
                 "CapDrop": ["ALL"],
                 "CapAdd": list(self.capabilities),
-                "SecurityOpt": self._security_options,
+                "SecurityOpt": self._security_options + masks,
                 "ReadonlyRootfs": options.readonly_root,
                 "ReadonlyPaths": list(_READONLY_PATHS),
                 "Tmpfs": self._tmpfs(),
