@@ -6,6 +6,7 @@ where FUMEHOOD_TEST_REQUIRE_ENGINES is set, as scripts/test does once it has sta
 
 import functools
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -25,6 +26,7 @@ import on_remote
 import pytest
 
 from fumehood.client import endpoints
+from fumehood.errors import FumehoodError
 
 CHECKOUT = Path(__file__).parent.parent
 KEYWORDS = {
@@ -117,9 +119,16 @@ def pytest_collection_modifyitems(config, items):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     report = yield
-    if on_any.MAY_REFUSE and call.excinfo and on_any.is_refusal(call.excinfo.value):
-        report.outcome, report.longrepr = "skipped", (str(item.path), 0, str(call.excinfo.value))
+    error = call.excinfo and call.excinfo.value
+    if error and ((on_any.MAY_REFUSE and on_any.is_refusal(error)) or _needs_a_cgroup(error)):
+        report.outcome, report.longrepr = "skipped", (str(item.path), 0, str(error))
     return report
+
+
+def _needs_a_cgroup(error):
+    """An ordinary account may have none. For root, that is a failure."""
+    is_refusal = isinstance(error, FumehoodError) and re.search("(no|without a) cgroup", str(error))
+    return is_refusal and os.geteuid() != 0 and os.environ.get("FUMEHOOD_TEST_SETTING") != "cgroup"
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -17,14 +17,20 @@ FILES = {
         "test_interpreter_languages",
         "test_network_clients",
         "test_packages",
+        "test_sudo",
     },
     "kubernetes": _LANGUAGES | _ON_THE_HOST,
-    "microvm": _LANGUAGES | _ON_THE_HOST | {"test_interpreter", "test_manager", "test_expiry"},
+    "microvm": _LANGUAGES
+    | _ON_THE_HOST
+    | {"test_interpreter", "test_manager", "test_expiry", "test_sudo"},
     # A server's sandboxes are native ones, and `attached` crosses the same protocol.
     "remote": _LANGUAGES | {"test_interpreter", "test_syscalls"},
 }
 # Each repeats, at another size or step or on another engine, what a test in CI shows.
 TESTS = {
+    "test_memory_and_pids_hold[microvm]",
+    "test_the_root_counts_towards_disk[microvm-deleted]",
+    "test_the_root_counts_towards_disk[microvm-named]",
     "test_a_capture_starts_copies_that_outlive_it[gvisor-flattened]",
     "test_a_kill_at_each_step[docker-destroy]",
     "test_a_short_soak[docker]",

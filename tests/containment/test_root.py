@@ -7,10 +7,9 @@ import stat
 import pytest
 from support import python_output, succeeded
 
-import fumehood
 from fumehood import Sandbox
 
-pytestmark = pytest.mark.backends("native", "microvm")
+pytestmark = pytest.mark.backends("native", "docker", "gvisor", "microvm")
 ROOTS = 0x4FB  # CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID and NET_BIND_SERVICE.
 
 
@@ -25,12 +24,7 @@ def as_root(box, code, **more):
 
 
 def limited(options, **limits):
-    try:
-        return Sandbox(**options, sudo=True, timeout=120, **limits)
-    except fumehood.BackendUnavailable as error:
-        if "cannot enforce" in str(error) and os.geteuid() != 0:
-            pytest.skip(str(error))
-        raise
+    return Sandbox(**options, sudo=True, timeout=120, **limits)
 
 
 def test_root_holds_only_what_installing_needs(box):
@@ -41,7 +35,7 @@ def test_root_holds_only_what_installing_needs(box):
     root, user = status("sudo"), status("")
     assert int(root["CapEff"], 16) & 0xB == 0xB
     assert [int(root[f"Cap{kind}"], 16) & ~ROOTS for kind in ("Prm", "Eff", "Bnd")] == [0] * 3
-    assert [int(user[f"Cap{kind}"], 16) for kind in ("Prm", "Eff", "Amb")] == [0] * 3
+    assert [int(user[f"Cap{kind}"], 16) for kind in ("Prm", "Eff", "Inh")] == [0] * 3
     assert (root["Seccomp"], user["Seccomp"]) == ("2", "2")
     script = "import ctypes; print(ctypes.CDLL(None).prctl(39, 0, 0, 0, 0))"
     assert as_root(box, script).stdout == "1\n"
@@ -110,6 +104,7 @@ def test_mounts_and_withheld_files_hold(options, tmp_path):
     assert (tmp_path / "readonly/file").read_text() == "before"
 
 
+@pytest.mark.backends("native", "docker", "microvm")  # Under gVisor `pids` rests on the guest.
 def test_memory_and_pids_hold(options):
     fill = "held = b'1' * (%d << 20)"
     # Each uid has a count of its own, where no cgroup counts them all.
@@ -130,6 +125,7 @@ def test_memory_and_pids_hold(options):
         assert as_root(box, fill % 256).status == "out_of_memory"
 
 
+@pytest.mark.backends("native", "microvm")  # An engine has no cap for it, and says so.
 @pytest.mark.parametrize("keep", ["pass", "os.unlink(name)"], ids=["named", "deleted"])
 def test_the_root_counts_towards_disk(options, keep):
     write = f"""if 1:

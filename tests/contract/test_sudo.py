@@ -8,7 +8,7 @@ import pytest
 import fumehood
 from fumehood import Sandbox
 
-pytestmark = pytest.mark.backends("native", "microvm")
+pytestmark = pytest.mark.backends("native", "docker", "gvisor", "microvm")
 _names = (f"sudo-{number}" for number in itertools.count())
 
 
@@ -53,12 +53,13 @@ def test_it_behaves_as_sudo_does(box, command, expected):
     assert said(box, command) == expected
 
 
-def test_other_users_are_real(box, with_users):
+def test_other_users_are_real(box, with_users, backend):
     assert (
         said(box, "sudo -u nobody id -un; sudo su -s /bin/sh nobody -c 'id -u'")
         == "nobody\n65534\n"
     )
-    assert "may not run sudo" in box.exec("sudo -u nobody sudo true").stderr
+    if backend != "gvisor":  # It does not tell who is at the other end of a socket.
+        assert "may not run sudo" in box.exec("sudo -u nobody sudo true").stderr
     assert "Permission denied" in box.exec("touch /etc/mine").stderr
     assert (
         said(box, "sudo install -o 42 -m 4750 /bin/true /opt/it; stat -c '%u %a' /opt/it")
@@ -82,8 +83,8 @@ def test_a_timeout_ends_what_root_started(box):
     assert before == after != "0"
 
 
-def test_a_root_shell_has_a_terminal_with_job_control(box):
-    shell = box.spawn("sudo bash --norc; echo back $?", tty=True)
+def test_a_root_shell_has_a_terminal_with_job_control(box, backend):
+    shell = box.spawn("sudo bash --norc; echo back $?", tty=True, timeout=60)
     seen, pieces = [""], shell.stream()
 
     def read_until(text):
@@ -92,7 +93,8 @@ def test_a_root_shell_has_a_terminal_with_job_control(box):
         seen[0] = seen[0].partition(text)[2]
 
     read_until("# ")
-    shell.write("sh -c 'echo asleep$(id -u) >/dev/tty; exec sleep 99'\n")
+    terminal = "" if backend == "gvisor" else ">/dev/tty"  # It has no such device.
+    shell.write(f"sh -c 'echo asleep$(id -u) {terminal}; exec sleep 99'\n")
     read_until("asleep0")
     shell.write("\x03")
     read_until("# ")

@@ -35,6 +35,7 @@ class DockerBackend(Backend):
         "mounts",
         "runtime",
         "user",
+        "sudo",
         "capabilities",
         "readonly_root",
     }
@@ -97,18 +98,22 @@ class DockerBackend(Backend):
         _check_runtime(engine, options.runtime)
         if options.binds:
             mounts.check_engine(options.binds, engine.report)
-        if options.agent_user and engine.report.product == "Podman":
+        if (options.agent_user or options.sudo) and engine.report.product == "Podman":
             # It gives a tmpfs only to the container's own user, who would be root.
+            name = "sudo" if options.sudo else "agent_user"
+            raise ConfigError(f"the docker back end cannot honour {name!r} on Podman; use Docker")
+        if options.sudo and any(bind.writable for bind in options.binds):
             raise ConfigError(
-                "the docker back end cannot honour 'agent_user' on Podman; use Docker"
+                "on docker, `sudo` could change the owners of the files in a writable mount; use"
+                " backend='native', or workspace_mode='review'"
             )
         if not options.as_found:
             await self._sweep_once(engine)
         image = await _image_for(engine, options, storage)
-        if name := options.agent_user:
-            user = await accounts.agent_in(engine, image, options, name)
+        if agents := options.agent_user:
+            user = await accounts.agent_in(engine, image, options, agents)
             image = await accounts.with_account(
-                engine, image, name, user, as_found=options.as_found
+                engine, image, agents, user, as_found=options.as_found
             )
         elif options.user is None:
             user = mounts.user_for(options.binds, engine.report)

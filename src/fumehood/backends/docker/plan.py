@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from fumehood.backends import agent, binds, launch, seccomp
+from fumehood.backends import agent, binds, launch, root, seccomp
 from fumehood.backends.base import WORKSPACE
 from fumehood.backends.docker import fallback, mounts, sight
 from fumehood.backends.docker.container import SCRATCH_LABEL, owner_labels, uses_host_kernel
@@ -35,9 +35,6 @@ _READONLY_PATHS = (
     *("/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger"),
     *("/dev", "/dev/mqueue", "/sys/fs/cgroup"),
 )
-# What root needs to install packages: to set owners and modes, to write in other users' folders,
-# and to run helpers as other users. The guest needs KILL to end those helpers at a timeout.
-_INSTALLING = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETUID")
 # What Podman mounts in every container, none of it with the host's data.
 _PODMANS_MOUNTS = (
     *("/", "/run/.containerenv", "/etc/crypto-policies/back-ends", "/etc/crypto-policies/config"),
@@ -96,16 +93,19 @@ class Plan:
 
     @property
     def _first_user(self) -> str:
-        return "0:0" if self.options.agent_user else f"{self.user.uid}:{self.user.gid}"
+        starts_as_root = self.options.agent_user or self.options.sudo
+        return "0:0" if starts_as_root else f"{self.user.uid}:{self.user.gid}"
 
     @property
     def capabilities(self) -> tuple[str, ...]:
         options = self.options
         if options.agent_user:
             return agent.CAPABILITIES
+        if options.sudo:
+            return tuple(dict.fromkeys((*options.capabilities, *root.CAPABILITIES)))
         # Not for a root that only stands in for the owner of a mount.
         installs = options.user is not None and self.user.uid == 0 and not options.readonly_root
-        return tuple(dict.fromkeys((*options.capabilities, *(_INSTALLING if installs else ()))))
+        return tuple(dict.fromkeys((*options.capabilities, *(root.INSTALLING if installs else ()))))
 
     @property
     def runtime(self) -> str:
@@ -275,6 +275,9 @@ class Plan:
             setup["home"] = self.home
         if options.agent_user:
             setup |= agent.guest_setup(options.agent_user, self.user.uid, self.user.gid)
+        if options.sudo:
+            ids = (self.user.uid, self.user.gid)
+            setup["sudo"] = root.guest_setup(self.capabilities) | {"user": (*ids, [])}
         if not self.engine_filters:
             setup["seccomp"] = seccomp.program(
                 self.engine.architecture, options.syscalls, guarded_disk=options.stored

@@ -23,7 +23,9 @@ def protections_of(plan: Plan, limits: frozenset[str], *, guarded: bool = False)
     root = "a read-only root" if options.readonly_root else "a writable root of its own"
     capabilities = ", ".join(plan.capabilities) or "no capabilities"
     host_files = "only the mounts" if options.binds else "no folder"
-    if options.capabilities and plan.user.uid != 0:
+    if options.sudo:
+        capabilities = f"and root by sudo, with {capabilities}"
+    elif options.capabilities and plan.user.uid != 0:
         capabilities += " (of use to root only)"
     loader = "the engine" if plan.engine_filters else "the guest"
     kernel = "gVisor's own kernel and " if plan.gvisor else ""
@@ -78,6 +80,8 @@ def _why_guest_is_unsure(plan: Plan) -> str | None:
     options = plan.options
     if options.agent_user:
         return None
+    if not options.readonly_root and (options.sudo or plan.user.uid == 0):
+        return "give the code no root, or use backend='native'"
     if plan.has_used_root and (plan.user.uid == 0 or options.image or options.capture):
         return "keep readonly_root on, and start from no snapshot of a writable root"
     found = open_search_path(plan.image, options, at_start=options.storage is not None)
@@ -96,11 +100,13 @@ def _disk_protection(plan: Plan, guarded: bool) -> Protection:
             by = by.replace("7/16 for /tmp", f"1/4 for {plan.home}, 3/16 for /tmp")
         if plan.gvisor or plan.podman:
             by += "; only memory limits the number of files"
-    if (plan.gvisor or plan.podman) and (plan.user.uid == 0 or options.capabilities):
+    if (plan.gvisor or plan.podman) and (
+        plan.user.uid == 0 or options.capabilities or options.sudo
+    ):
         by += "; what root writes to /dev or /sys is not counted"  # They ignore read-only paths.
     if not options.readonly_root:
         by += "; nothing caps the writable root"
-        return Protection(False, by, "keep readonly_root on")
+        return Protection(False, by, "keep readonly_root on", waived=options.sudo)
     if options.stored and not options.executable_disk:
         by += ", from which files can be run"
         return Protection(False, by, "keep disk at half of memory or less")
