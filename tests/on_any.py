@@ -14,6 +14,7 @@ MAY_REFUSE = bool(OPTIONS) or ON_PODMAN
 NOT_ON_PODMAN = {
     "test_disk_caps_empty_files_too": "its tmpfs takes no nr_inodes, which `protections` says",
     "test_an_image_that_would_give_the_agent_root_is_refused": "it refuses any `agent_user`",
+    "test_an_engine_that_shares_no_files_gets_the_environment": "it uses CI's engine, as root",
 }
 
 
