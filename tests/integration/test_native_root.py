@@ -98,6 +98,44 @@ def test_snapshots_share_what_has_not_changed_and_leave_nothing(image):
     assert captures() == before
 
 
+def test_no_spare_is_used_whose_base_has_been_removed(image):
+    def look():
+        with Sandbox(backend="native", image=image, user="root", readonly_root=False) as box:
+            return run(box, "print(open('/root/key').read() or 'there')")
+
+    assert [look() for _ in range(3)] == ["there\n"] * 3
+    used = max(layers.folder().glob("base-*/ref"), key=os.path.getmtime)
+    os.utime(used, (0, 0))
+    assert f"layer {used.parent.name}" in layers.sweep(bases_after=86400)
+    assert look() == "there\n"
+
+
+def test_a_root_that_has_lost_a_layer_does_not_pass_for_whole(tmp_path):
+    from fumehood.backends.native.stack import Stack
+    from fumehood.options import resolve
+
+    stack = Stack(resolve({"sudo": True}), None, "/home/sandbox")
+    stack.keep_in(tmp_path / "root")
+    (tmp_path / "root/capture").write_text('{"id": "capture-lost", "below": []}')
+    with pytest.raises(fumehood.BackendUnavailable, match="a layer of it is gone"):
+        stack.keep_in(tmp_path / "root")
+
+
+def test_our_sudo_takes_the_place_of_the_real_one():
+    with Sandbox(backend="native", sudo=True) as box:
+        assert box.exec("sudo cp --remove-destination /bin/false /usr/bin/sudo").ok
+        assert not box.exec("/usr/bin/sudo true").ok
+        with box.fork() as fork:
+            assert fork.exec("/usr/bin/sudo id -u").stdout == "0\n"
+
+
+def test_sudo_runs_nothing_in_another_folder_than_was_asked_for():
+    with Sandbox(backend="native", sudo=True) as box:
+        result = box.exec("sudo -D /etc pwd; sudo -D /missing pwd")
+    assert (result.stdout, result.exit_code) == ("/etc\n", 1)
+    assert "cannot enter /missing" in result.stderr
+
+
 def test_a_hostile_layer_is_copied_within_its_room_and_through_no_link(tmp_path):
     for name in ("source", "copy", "again", "outside"):
         (tmp_path / name).mkdir()
@@ -116,8 +154,9 @@ def test_a_hostile_layer_is_copied_within_its_room_and_through_no_link(tmp_path)
 
 @needs_root
 @on_debian
-def test_root_gets_nothing_private_of_the_hosts_system():
-    """The canaries lie in a mount namespace of the test's own."""
+def test_root_gets_nothing_private_of_the_hosts_system(tmp_path, monkeypatch):
+    """The canaries lie in a mount namespace of the test's own, where the base must be made."""
+    monkeypatch.setenv("FUMEHOOD_HOME", str(tmp_path))
     code = """if 1:
         import fumehood
         with fumehood.Sandbox(backend="native", sudo=True) as box:
@@ -150,8 +189,10 @@ def test_apt_installs_and_a_change_of_the_hosts_packages_stops_the_sandbox(tmp_p
             box.exec(
                 "sudo rm /etc/apt/sources.list.d/*; sudo tee /etc/apt/sources.list", stdin=source
             )
+            assert box.exec("sudo rm /usr/bin/sudo").ok
             result = box.exec("sudo apt-get update && sudo apt-get install -y own", timeout=200)
             assert box.exec("cat /opt/own").stdout == "own", result
+            assert box.exec("/usr/bin/sudo true").ok
 
     def start():
         Stack(resolve({"sudo": True}), None, "/home/sandbox").keep_in(tmp_path / "root")

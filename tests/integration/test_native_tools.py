@@ -7,6 +7,8 @@ import pytest
 
 import fumehood
 from fumehood import Sandbox
+from fumehood.backends.native import recipe, toolchains
+from fumehood.options.python import ours
 
 pytestmark = [
     pytest.mark.backends("native"),
@@ -105,3 +107,29 @@ def test_toolchains_come_with_a_workspace_and_without_what_lies_beside_them(tmp_
     for without in ({"toolchains": False}, {"workspace": None}):
         with Sandbox(**settings | without) as box:
             assert box.exec(look).stdout == ""
+
+
+def test_an_application_in_opt_is_a_toolchain_only_if_it_is_on_path(tmp_path, monkeypatch):
+    for name in ("jdk/bin/java", "jdk/conf/security", "jdk/conf/management", "app/bin", "app/lib"):
+        (tmp_path / name).mkdir(parents=True)
+    monkeypatch.setattr(toolchains, "_IF_ON_PATH", f"{tmp_path}/*")
+    shown = toolchains.find(f"{tmp_path}/jdk/bin/:/usr/bin").shown
+    found = [os.path.relpath(it, tmp_path) for it in shown if it.startswith(str(tmp_path))]
+    assert found == ["jdk/bin", "jdk/conf/security"]
+
+
+@pytest.mark.parametrize("target", ["missing", "."])
+def test_what_is_left_of_nix_stops_nothing(target, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / ".nix-profile").symlink_to(target)
+    assert f"{tmp_path}/.nix-profile" not in toolchains.find("").shown
+
+
+def test_the_systems_python_hides_no_toolchain_and_none_hides_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    shims, cargo = f"{tmp_path}/.pyenv/shims", f"{tmp_path}/.cargo/bin"
+    os.makedirs(f"{shims}/python3")
+    os.makedirs(cargo)
+    python = ours()._replace(executable="/usr/bin/python3", search_path=f"{shims}:{cargo}")
+    config = recipe.config("", recipe.Key((), 1, python=python, toolchains=True), False)
+    assert config["environment"]["PATH"].split(":")[:2] == [cargo, "/usr/bin"]

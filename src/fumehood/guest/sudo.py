@@ -85,8 +85,10 @@ def _install(program: bytes) -> None:
     with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o755), "wb") as file:
         file.write(program)
     os.rename(draft, _PROGRAM)
-    if not os.path.lexists(_USUAL_PLACE):
-        os.symlink(_PROGRAM, _USUAL_PLACE)
+    # The real one cannot work, and comes first on PATH where the Python is the system's.
+    if os.path.realpath(_USUAL_PLACE) != os.path.realpath(_PROGRAM):
+        os.symlink(_PROGRAM, draft := f"{_USUAL_PLACE}.{os.urandom(6).hex()}")
+        os.rename(draft, _USUAL_PLACE)
 
 
 def _wait_on(caller: _socket.socket) -> NoReturn:
@@ -130,8 +132,10 @@ def _run(request: dict[str, Any]) -> None:
         os.environb.update(request["env"])
         try:
             os.chdir(request["folder"] or ".")
-        except OSError:
-            pass  # As sudo does with a home folder that is missing.
+        except OSError as error:
+            if request["needs_folder"]:  # A login goes on without its home, as under sudo.
+                os.write(2, os.fsencode(f"sudo: cannot enter {error.filename}: {error.strerror}\n"))
+                os._exit(1)
         job.execute([os.fsdecode(word) for word in request["argv"]], "sudo")
     os.closerange(0, 3)  # Or a reader of the command's output would wait for us.
 

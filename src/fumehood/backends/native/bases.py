@@ -22,7 +22,7 @@ from fumehood.images.work import BadImage
 
 Entries = list[tuple[str, Entry]]
 
-_VERSION = 1
+_VERSION = 2
 _NOBODY = 65534
 # With one id, apt would find that it cannot become its own user, and stop.
 _APT_AS_ROOT = {"/etc/apt/apt.conf.d/00fumehood-one-id": 'APT::Sandbox::User "root";\n'}

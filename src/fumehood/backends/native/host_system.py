@@ -43,6 +43,10 @@ done | grep ^/ | tr '\\n' '\\0' | xargs -0r sh -c 'find "$@" -maxdepth 0 -type f
     xargs -0r sh -c 'for it; do cp --preserve=mode,timestamps "$it" "$it~" && mv "$it~" "$it"; done' -
 exit 0
 """  # noqa: E501
+# The package `sudo` would put the real one, which cannot work, in the place of ours.
+_HOOKS = """DPkg::Pre-Install-Pkgs { "/etc/apt/take-over"; };
+DPkg::Post-Invoke { "[ ! -e /usr/local/bin/sudo ] || ln -sf /usr/local/bin/sudo /usr/bin/sudo"; };
+"""
 
 
 def stamp() -> str:
@@ -67,7 +71,7 @@ def texts(passwd: str) -> dict[str, str]:
         "/etc/nsswitch.conf": view.NSSWITCH,
         "/etc/profile": "",
         "/etc/apt/take-over": _TAKE_OVER,
-        "/etc/apt/apt.conf.d/00fumehood": 'DPkg::Pre-Install-Pkgs { "/etc/apt/take-over"; };\n',
+        "/etc/apt/apt.conf.d/00fumehood": _HOOKS,
     }
     for path in (f"/etc/apt/{name}" for name in _SOURCES):
         if _is_public(path):

@@ -50,10 +50,10 @@ def config(name: str, key: Key, delegated: bool) -> dict[str, Any]:
     user = key.agent or key.account or "sandbox"
     common = launch.base_environment(key.home, key.threads) | {"USER": user}
     tools = toolchains.find(python.search_path) if key.toolchains else toolchains.NONE
-    # The sandbox's Python comes first.
-    path = dict.fromkeys(
-        [os.path.dirname(python.executable), f"{key.home}/.local/bin", *tools.path, *_SYSTEM_PATH]
-    )
+    # The sandbox's Python comes first, but the system's programs beside it must hide no toolchain.
+    own = os.path.dirname(python.executable)
+    ahead = [it for it in tools.path if own in _SYSTEM_PATH and not os.path.exists(f"{it}/python3")]
+    path = dict.fromkeys([*ahead, own, f"{key.home}/.local/bin", *tools.path, *_SYSTEM_PATH])
     environment = common | {"PATH": ":".join(path)}
     environment |= host_python.environment(python) | tools.variables
     return {

@@ -11,6 +11,7 @@ A named sandbox keeps, in the folder `root` of its storage: `volume`, with the p
 import json
 import marshal
 import os
+import shlex
 import shutil
 import time
 from pathlib import Path
@@ -90,10 +91,14 @@ class Stack:
                     os.link(self._capture.ref, draft / "capture")
         self._capture, self.volume = layers.find(folder / "capture"), str(folder / "volume")
         origin = json.loads((folder / "origin").read_text())
-        if why := self._misfit(origin, f"{self.volume}/upper", *self._below(self._capture)):
+        why = self._misfit(origin, f"{self.volume}/upper", *self._below(self._capture))
+        if not self._capture and (folder / "capture").exists():
+            why = "a layer of it is gone, or was copied without its hard links"
+        if why:
+            move = shlex.join(["mv", str(folder), f"{folder}.{int(time.time())}"])
             raise BackendUnavailable(
                 f"this sandbox has written to its root, and {why}; to begin with a fresh root, and"
-                f" keep the workspace and home folder, run `mv {folder} {folder}.old`"
+                f" keep the workspace and home folder, run `{move}`"
             )
         if origin != self._origin:
             durable.replace(folder / "origin", json.dumps(self._origin).encode())
@@ -104,6 +109,8 @@ class Stack:
         is_new = not (options.workspace or options.snapshot or options.storage_exists)
         return {
             "layers": [*self._below(self._capture), *self._base.stack()],
+            # No spare fits that lies on a base which has since been removed, and made again.
+            "inode": os.stat(self._base.stack()[0]).st_ino,
             "folders": self._base.facts["folders"],
             "volume": self.volume,
             "writable": not options.readonly_root,

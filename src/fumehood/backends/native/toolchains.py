@@ -5,29 +5,33 @@ and sockets, which would work through a read-only mount. Caches go to the sandbo
 """
 
 import os
+from contextlib import suppress
 from typing import NamedTuple
 
 from fumehood.backends.native import host_python, view
+from fumehood.errors import BackendUnavailable
 
 _CONDAS = "~/miniconda3 ~/anaconda3 ~/miniforge3 ~/mambaforge ~/micromamba ~/.conda /opt/conda"
 # Of each of these, the program folders and `_ALSO`.
 _PREFIXES = f"""
     ~/.nvm/versions/node/* ~/.pyenv/versions/* ~/.sdkman/candidates/*/* ~/sdk/go* /usr/local/go
     ~/.local/share/uv/python/* ~/.local/share/uv/tools/* ~/.local/share/mise/installs/*/*
-    /opt/* {_CONDAS} {" ".join(f"{it}/envs/*" for it in _CONDAS.split())}
+    {_CONDAS} {" ".join(f"{it}/envs/*" for it in _CONDAS.split())}
 """
+# Applications and private code lie here too, so only those count whose programs are on PATH.
+_IF_ON_PATH = "/opt/*"
 # What Go, Maven, a JDK and conda keep outside the usual folders, by a file that tells which it is.
 _ALSO = {
     "bin/gofmt": "api go.env pkg src VERSION",
     "bin/mvn": "boot conf/logging",
-    "bin/java": "conf jmods release",
+    "bin/java": "conf/security conf/*.properties jmods release",
     "conda-meta": "ssl/cacert.pem ssl/cert.pem *-conda-linux-gnu",
 }
 _WHOLE = """
     ~/.cargo/bin ~/.rustup/toolchains ~/.rustup/settings.toml ~/go/bin
     /usr/local/cargo/bin /usr/local/rustup/toolchains /usr/local/rustup/settings.toml
     ~/.pyenv/bin ~/.pyenv/libexec ~/.pyenv/pyenv.d ~/.pyenv/shims ~/.pyenv/version
-    ~/.local/bin/uv ~/.local/bin/uvx ~/.local/bin/python3* ~/.cargo/env
+    ~/.local/bin/uv ~/.local/bin/uvx ~/.local/bin/python3*
 """
 _HOMEBREW = "/home/linuxbrew/.linuxbrew"
 _NIX_PROFILES = "~/.nix-profile ~/.local/state/nix/profile /nix/var/nix/profiles/default"
@@ -47,17 +51,19 @@ NONE = Toolchains([], [], {})
 def find(search_path: str) -> Toolchains:
     """Of `search_path`, the entries that lead to them go on the code's PATH, in their order."""
     shown = _matches(_WHOLE)
-    for prefix in _matches(_PREFIXES):
+    entries = [os.path.normpath(it) for it in search_path.split(":") if it.startswith("/")]
+    chosen = [it for it in _matches(_IF_ON_PATH) if f"{it}/bin" in entries]
+    for prefix in (*_matches(_PREFIXES), *chosen):
         if os.path.isdir(f"{prefix}/bin"):
             shown += view.programs_of(prefix)
         for sign, more in _ALSO.items():
             shown += _matches(more, f"{prefix}/") if os.path.exists(f"{prefix}/{sign}") else ()
     shown += _matches(" ".join(("bin", "sbin", "share", *host_python.OF_HOMEBREW)), f"{_HOMEBREW}/")
     if profiles := _matches(_NIX_PROFILES):
-        shown += profiles + host_python.closure(profiles)
+        with suppress(BackendUnavailable):  # A broken Nix must not stop every sandbox.
+            shown += profiles + host_python.closure(profiles)
 
     folders = {it if os.path.isdir(it) else os.path.dirname(it) for it in shown}
-    entries = (os.path.normpath(it) for it in search_path.split(":") if it.startswith("/"))
     path = [it for it in entries if any(f"{it}/".startswith(f"{top}/") for top in folders)]
     rustup = [os.path.dirname(it) for it in shown if it.endswith("rustup/toolchains")]
     return Toolchains(shown, path, {"RUSTUP_HOME": rustup[0]} if rustup else {})
@@ -68,4 +74,4 @@ def _matches(patterns: str, prefix: str = "") -> list[str]:
 
     home = glob.escape(os.path.expanduser("~"))
     whole = (glob.escape(prefix) + it.replace("~", home, 1) for it in patterns.split())
-    return [path for pattern in whole for path in sorted(glob.glob(pattern))]
+    return [path for it in whole for path in sorted(glob.glob(it)) if os.path.exists(path)]

@@ -100,6 +100,7 @@ def request_for(words: list[str]) -> dict[str, object]:
         "env": {os.fsencode(name): os.fsencode(value) for name, value in env.items()},
         "user": (user.pw_uid, gid, os.getgrouplist(user.pw_name, user.pw_gid)),
         "folder": flags.get("-D") or (user.pw_dir if "-i" in flags else ""),
+        "needs_folder": "-D" in flags,
         "umask": os.umask(0) | 0o022,
         "terminal": "-b" not in flags and is_at_the_terminal(),
     }
@@ -198,7 +199,7 @@ def main() -> None:
     except (OSError, struct.error):
         if terminal:
             terminal.give_back()
-        sys.exit("sudo: the command was lost, or could not start; the sandbox may be out of `pids`")
+        sys.exit("sudo: the command was lost, or could not start; check `pids`, and any #id given")
     if os.WIFSIGNALED(status):
         if os.WTERMSIG(status) != signal.SIGKILL:
             signal.signal(os.WTERMSIG(status), signal.SIG_DFL)
