@@ -19,7 +19,8 @@ SCRIPT = Path(__file__).parents[2] / "scripts/test-in-vm"
 )
 def test_containment_holds_as_root_and_as_a_user_with_a_delegated_cgroup():
     def run(setting):
-        command = [SCRIPT, setting, "--", "tests/containment"]
+        # Root's would double the time. The script runs them by default.
+        command = [SCRIPT, setting, "--", "tests/containment", "--ignore-glob=*/test_root.py"]
         return subprocess.run(command, capture_output=True, text=True)
 
     with ThreadPoolExecutor() as threads:  # Each machine has one core.
