@@ -144,9 +144,11 @@ async def test_only_root_claims_the_disk_where_stored_code_runs_in_the_guest(
     assert boundary.protections["disk"].enforced == is_enforced
 
 
-def test_a_writable_root_is_refused_by_name(bare):
-    with pytest.raises(fumehood.ConfigError, match="readonly_root"):
-        fumehood.run("pass", backend="native", image=bare, readonly_root=False)
+def test_an_images_links_lead_nothing_of_a_writable_root_to_the_host(bare):
+    code = "import os; open('/etc/made', 'x'); print(os.path.exists('/out/secret'))"
+    result = fumehood.run(code, backend="native", image=bare, user="root", readonly_root=False)
+    assert result.stdout == "False\n"
+    assert os.listdir(Path(bare).with_name("canary")) == ["secret"]
 
 
 async def test_what_stored_code_left_in_its_home_does_not_run_in_the_guest(bare):

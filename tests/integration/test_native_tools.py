@@ -133,3 +133,13 @@ def test_the_systems_python_hides_no_toolchain_and_none_hides_it(tmp_path, monke
     python = ours()._replace(executable="/usr/bin/python3", search_path=f"{shims}:{cargo}")
     config = recipe.config("", recipe.Key((), 1, python=python, toolchains=True), False)
     assert config["environment"]["PATH"].split(":")[:2] == [cargo, "/usr/bin"]
+
+
+def test_a_workspace_among_the_toolchains_keeps_its_secrets(tmp_path, monkeypatch):
+    for version in ("mine", "other"):
+        for folder in ("bin", "lib"):
+            (tmp_path / ".nvm/versions/node" / version / folder).mkdir(parents=True)
+        (tmp_path / ".nvm/versions/node" / version / "lib/.env").write_text(version)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with Sandbox(backend="native", workspace=tmp_path / ".nvm/versions/node/mine") as box:
+        assert box.exec(f"cat lib/.env {tmp_path}/.nvm/versions/node/*/lib/.env").stdout == "other"

@@ -19,7 +19,7 @@ from fumehood.backends.base import (
     Boundary,
     has_users,
 )
-from fumehood.backends.native import garbage, messages, monitor_client, remedies
+from fumehood.backends.native import garbage, messages, monitor_client, remedies, toolchains
 from fumehood.backends.native.boundary import NativeBoundary, on_layers
 from fumehood.backends.native.confine import scratch_folders
 from fumehood.backends.native.monitor_client import Monitor
@@ -77,8 +77,10 @@ class NativeBackend(Backend):
             )
         # A server's own programs are not for its clients, unless their key says so.
         by_default = bool(options.workspace) and not options.owner
-        toolchains = by_default if options.toolchains is None else options.toolchains
-        key = key._replace(python=options.python, toolchains=toolchains)
+        shown = by_default if options.toolchains is None else options.toolchains
+        key = key._replace(python=options.python, toolchains=shown)
+        if shown and options.workspace and toolchains.is_among(options.workspace):
+            key = key._replace(workspace=options.workspace)
         return await self._create_on_storage(options, key)
 
     async def remove_storage(self, options: Options) -> None:

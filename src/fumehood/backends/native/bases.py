@@ -89,7 +89,8 @@ def _root(image: Image | None, texts: dict[str, str], home: str, draft: Path) ->
     """Our files are laid over the rest in memory, so that no link can lead them astray."""
     tree = flatten(image.layers if image else ())
     tree.apply(() if image else host_system.entries())
-    folders = ("proc", "sys", "dev", "etc", "workspace", "home", home[1:])
+    folders = ["proc", "sys", "dev", "etc", "workspace", "home", home[1:]]
+    folders += [confine.FALLBACK[1:]] * bool(image)
     ours = {name: Entry("folder") for name in folders} | {"tmp": Entry("folder", 0o1777)}
     for number, (path, text) in enumerate(texts.items()):
         (draft / str(number)).write_bytes(os.fsencode(text))

@@ -38,6 +38,8 @@ class Key(NamedTuple):
     account: str | None = None
     python: HostPython | None = None
     toolchains: bool = False
+    workspace: str = ""
+    """Only if it lies among the toolchains."""
     ids: tuple[int, ...] | None = None
 
     @property
@@ -49,7 +51,9 @@ def config(name: str, key: Key, delegated: bool) -> dict[str, Any]:
     python = key.python or ours()
     user = key.agent or key.account or "sandbox"
     common = launch.base_environment(key.home, key.threads) | {"USER": user}
-    tools = toolchains.find(python.search_path) if key.toolchains else toolchains.NONE
+    tools = (
+        toolchains.find(python.search_path, key.workspace) if key.toolchains else toolchains.NONE
+    )
     # The sandbox's Python comes first, but the system's programs beside it must hide no toolchain.
     own = os.path.dirname(python.executable)
     ahead = [it for it in tools.path if own in _SYSTEM_PATH and not os.path.exists(f"{it}/python3")]

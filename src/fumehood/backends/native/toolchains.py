@@ -48,8 +48,17 @@ class Toolchains(NamedTuple):
 NONE = Toolchains([], [], {})
 
 
-def find(search_path: str) -> Toolchains:
-    """Of `search_path`, the entries that lead to them go on the code's PATH, in their order."""
+def is_among(folder: str) -> bool:
+    """Whether it lies in a place that the table has, or holds one."""
+    patterns = f"{_PREFIXES} {_IF_ON_PATH} {_WHOLE} {_HOMEBREW}".split()
+    return any(_overlap(folder, os.path.expanduser(it.partition("/*")[0])) for it in patterns)
+
+
+def find(search_path: str, workspace: str = "") -> Toolchains:
+    """Of `search_path`, the entries that lead to them go on the code's PATH, in their order.
+
+    Nothing of `workspace` is shown, or its withheld files would be there under their own paths.
+    """
     shown = _matches(_WHOLE)
     entries = [os.path.normpath(it) for it in search_path.split(":") if it.startswith("/")]
     chosen = [it for it in _matches(_IF_ON_PATH) if f"{it}/bin" in entries]
@@ -63,10 +72,16 @@ def find(search_path: str) -> Toolchains:
         with suppress(BackendUnavailable):  # A broken Nix must not stop every sandbox.
             shown += profiles + host_python.closure(profiles)
 
+    shown = [it for it in shown if not (workspace and _overlap(workspace, it))]
     folders = {it if os.path.isdir(it) else os.path.dirname(it) for it in shown}
     path = [it for it in entries if any(f"{it}/".startswith(f"{top}/") for top in folders)]
     rustup = [os.path.dirname(it) for it in shown if it.endswith("rustup/toolchains")]
     return Toolchains(shown, path, {"RUSTUP_HOME": rustup[0]} if rustup else {})
+
+
+def _overlap(one: str, other: str) -> bool:
+    paths = os.path.realpath(one), os.path.realpath(other)
+    return os.path.commonpath(paths) in paths
 
 
 def _matches(patterns: str, prefix: str = "") -> list[str]:
