@@ -62,7 +62,7 @@ def test_other_users_are_real(box, with_users, backend):
         assert "may not run sudo" in box.exec("sudo -u nobody sudo true").stderr
     assert "Permission denied" in box.exec("touch /etc/mine").stderr
     assert (
-        said(box, "sudo install -o 42 -m 4750 /bin/true /opt/it; stat -c '%u %a' /opt/it")
+        said(box, "sudo install -o 42 -m 4750 /bin/true /etc/it; stat -c '%u %a' /etc/it")
         == "42 4750\n"
     )
 
@@ -117,13 +117,13 @@ def test_without_it_the_result_names_the_option(options):
 
 
 def test_the_root_outlasts_a_stop_a_snapshot_and_a_fork(options):
-    look = "cat /etc/made /usr/local/bin/made; ls /etc/os-release; stat -c %a /etc/made"
+    look = "cat /etc/made /usr/local/bin/made; ls /etc/services; stat -c %a /etc/made"
     change = (
-        "echo 1 >/etc/made; chmod 604 /etc/made; echo 2 >/usr/local/bin/made; rm /etc/os-release"
+        "echo 1 >/etc/made; chmod 604 /etc/made; echo 2 >/usr/local/bin/made; rm /etc/services"
     )
     with Sandbox.open(name := next(_names), **options, sudo=True) as first:
         try:
-            assert first.exec("ls /etc/os-release").ok
+            assert first.exec("ls /etc/services").ok
             assert first.exec(["sudo", "sh", "-c", change]).ok
             first.stop()
             with Sandbox.open(name) as again:
