@@ -9,7 +9,7 @@ import venv
 
 import pytest
 from docker_engine import docker
-from support import python_output
+from support import python_output, python_process
 
 import fumehood
 from fumehood.backends.docker.images import our_image
@@ -205,5 +205,6 @@ def test_a_python_that_imports_from_the_agents_home_is_refused_with_that_reason(
         except fumehood.ConfigError as error:
             print(error)
     """
-    said = python_output(code, python=f"{tmp_path}/bin/python")
+    # From 3.15, Python itself complains that this machine has no such folder.
+    said, _ = python_process(code, python=f"{tmp_path}/bin/python").communicate()
     assert said.startswith("True\nagent_user could change the guest's Python in /home/agent")

@@ -95,7 +95,8 @@ def test_memory(options):
 
 
 def test_memory_counts_files_that_live_in_it(options):
-    code = "import os\nfd = os.memfd_create('m')\nfor _ in range(200): os.write(fd, bytes(1 << 20))"
+    code = "import ctypes, os\nfd = ctypes.CDLL(None).memfd_create(b'm', 0)\n"
+    code += "for _ in range(200): os.write(fd, bytes(1 << 20))"
     assert run(code, options, memory="400m").ok
     assert run(code, options, memory="128m").status == "out_of_memory"
 

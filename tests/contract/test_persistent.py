@@ -338,7 +338,8 @@ async def test_the_async_twin(opened, options):
 @native
 def test_a_fork_of_the_client_opens_its_own_handle(opened):
     python_output(f"""
-        import os, fumehood
+        import os, warnings, fumehood
+        warnings.filterwarnings("ignore", ".* is multi-threaded")
         box = fumehood.Sandbox.open({opened.name!r}, backend="native")
         if (child := os.fork()) == 0:
             with fumehood.Sandbox.open(box.name) as own:

@@ -118,9 +118,7 @@ def test_without_it_the_result_names_the_option(options):
 
 def test_the_root_outlasts_a_stop_a_snapshot_and_a_fork(options):
     look = "cat /etc/made /usr/local/bin/made; ls /etc/services; stat -c %a /etc/made"
-    change = (
-        "echo 1 >/etc/made; chmod 604 /etc/made; echo 2 >/usr/local/bin/made; rm /etc/services"
-    )
+    change = "echo 1 >/etc/made; chmod 604 /etc/made; echo 2 >/usr/local/bin/made; rm /etc/services"
     with Sandbox.open(name := next(_names), **options, sudo=True) as first:
         try:
             assert first.exec("ls /etc/services").ok

@@ -7,7 +7,7 @@ from unittest import mock
 from fuzz._inputs import assert_one_line
 
 from fumehood import ConfigError
-from fumehood.options import layers, parsers, resolve
+from fumehood.options import layers, resolve
 
 COVERS = ["options.config_file", "options.presets", "options.layers"]
 _PRESET = 'resources = "mine"\n[presets.mine]\nmemory = "2g"\ncpus = 2\n'
@@ -26,7 +26,7 @@ def check(data):
     # `hooks` imports the module that it names, so it is not for a fuzzer to choose.
     with (
         tempfile.NamedTemporaryFile() as file,
-        mock.patch.object(parsers.pkgutil, "resolve_name", side_effect=ImportError),
+        mock.patch("pkgutil.resolve_name", side_effect=ImportError),
     ):
         os.write(file.fileno(), data)
         try:

@@ -4,7 +4,7 @@ import os
 import sys
 
 import pytest
-from support import python_output
+from support import python_process
 
 pytestmark = pytest.mark.backends("native")
 
@@ -12,4 +12,5 @@ pytestmark = pytest.mark.backends("native")
 def test_a_python_started_through_a_parent_folder_works(tmp_path):
     code = "import fumehood; print(fumehood.run('print(42)', backend='native').stdout, end='')"
     python = os.path.relpath(sys.executable, tmp_path.resolve())
-    assert python_output(code, python=python, cwd=tmp_path) == "42\n"
+    # From 3.14, Python itself warns of such a path.
+    assert python_process(code, python=python, cwd=tmp_path).communicate()[0] == "42\n"

@@ -349,7 +349,7 @@ def test_the_cache_works_without_root(tmp_path):
     layer = tar(folder("shut", 0), entry("shut/shadow", b"s", mode=0, uid=5))
     path = Made(layer, tar(entry("shut/more"))).archive(tmp_path / "x.tar")
     script = f"""
-        import asyncio, concurrent.futures.thread, fcntl, os, tempfile, encodings.utf_8_sig
+        import asyncio, concurrent.futures.thread, fcntl, glob, os, tempfile, encodings.utf_8_sig
         from fumehood.images import archives, sources, upkeep, work
         file = open({str(path)!r}, "rb")
         if os.geteuid() == 0:

@@ -133,7 +133,8 @@ def test_a_first_run_loads_little_and_starts_its_monitor_before_asyncio(start):
     when, answer, *loaded = printed.split()
     assert (when, answer) == ("early", "42")
     libraries = {name.split(".")[0] for name in loaded}
-    assert libraries - sys.stdlib_module_names <= {"fumehood", "click", "platformdirs"}
+    libraries -= {*sys.stdlib_module_names, "_missing_stdlib_info"}
+    assert libraries <= {"fumehood", "click", "platformdirs"}
     assert not libraries & {"email", "hashlib", "http", "sqlite3", "tarfile", "tempfile", "tomllib"}
     parts = {name.split(".")[1] for name in loaded if name.startswith("fumehood.")}
     assert not parts & {"rpc", "audit", "firewall", "images", "snapshots", "store", "workspace"}

@@ -96,7 +96,7 @@ def _wait_on(caller: _socket.socket) -> NoReturn:
         caller.setblocking(True)
         head, ancillary, _, _ = caller.recvmsg(12, _socket.CMSG_SPACE(16))
         *streams, folder = struct.unpack("4i", ancillary[0][2])
-        tag, size = struct.unpack("=qI", head)
+        tag, size = struct.unpack("=QI", head)
         request = marshal.loads(caller.recv(size, _socket.MSG_WAITALL))
         peer = caller.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)
         if struct.unpack("3I", peer)[1] not in (0, os.getuid()):

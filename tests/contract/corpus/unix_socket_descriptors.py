@@ -1,3 +1,4 @@
+import ctypes
 import os
 import socket
 
@@ -5,7 +6,7 @@ server, client = socket.socket(socket.AF_UNIX), socket.socket(socket.AF_UNIX)
 server.bind("service.sock")
 server.listen()
 client.connect("service.sock")
-memory = os.memfd_create("message")
+memory = ctypes.CDLL(None).memfd_create(b"message", 0)  # conda's Python has none of its own.
 os.write(memory, b"passed")
 socket.send_fds(client, [b"."], [memory])
 _, (received,), _, _ = socket.recv_fds(server.accept()[0], 1, 1)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from pathlib import Path
 
 from fumehood.errors import BackendUnavailable
 from fumehood.options.python import HostPython
@@ -40,6 +41,17 @@ def folders(python: HostPython) -> list[str]:
         found += [f"{homebrew}/{name}" for name in OF_HOMEBREW]
     in_nix = {it[0] for place in places if (it := re.match(r".*?/nix/store/[^/]+", place))}
     return found + (closure(sorted(in_nix)) if in_nix else [])
+
+
+def empty_folders(python: HostPython) -> list[str]:
+    """From 3.15, Python complains at each start unless the source of an editable install exists."""
+    if int(python.version.split(".")[1]) < 15:
+        return []
+    files = [it for site in python.sites.split(":") if site for it in Path(site).glob("*.pth")]
+    lines = (line for it in files if it.is_file() for line in it.read_bytes().splitlines())
+    return [
+        os.path.normpath(os.fsdecode(it)) for it in lines if it[:1] == b"/" and os.path.isdir(it)
+    ]
 
 
 def closure(paths: list[str]) -> list[str]:

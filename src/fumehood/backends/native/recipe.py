@@ -65,6 +65,7 @@ def config(name: str, key: Key, delegated: bool) -> dict[str, Any]:
         "python": python.executable,
         "prefixes": list(python.prefixes),
         "shown": [*host_python.folders(python), *tools.shown],
+        "empty": host_python.empty_folders(python),
         "files": host_python.files(python),
         "threads": key.threads,
         "preload": list(key.preload),

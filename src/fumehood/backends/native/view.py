@@ -82,6 +82,9 @@ class View:
             self._show(path)
         self.binds = {path for path in self.binds if not self._inside_a_bind(path)}
         self.links = {path: to for path, to in self.links.items() if not self._inside_a_bind(path)}
+        # Those in the workspace or the home folder would stand in the way of the code's own.
+        taken = tuple(f"{it}/" for it in (*self.binds, *self.links, "/workspace", home))
+        self._empty = {path for path in config["empty"] if not f"{path}/".startswith(taken)}
         self.marks = sizes.cgroup_marks()
         self._bound_folders = set(filter(os.path.isdir, self.binds))
 
@@ -91,7 +94,7 @@ class View:
             {
                 f"{folder}/{path[len(folder) + 1 :].partition('/')[0]}"
                 for folder in self.scratch.values()
-                for path in self.binds
+                for path in self.binds | self._empty
                 if path.startswith(f"{folder}/")
             }
         )
@@ -101,7 +104,9 @@ class View:
         if self.image:
             return {"binds": [FALLBACK] * bool(self.fallback), "links": {}}
         own = tuple(f"{it}/" for it in (*system_folders(), *self.scratch.values(), "/etc"))
-        binds = [path for path in sorted(self.binds) if not f"{path}/".startswith(own)]
+        binds = [
+            path for path in sorted(self.binds | self._empty) if not f"{path}/".startswith(own)
+        ]
         return {
             "binds": binds + [path for path in self.files if path.startswith("/etc/fumehood/")],
             "links": {path: to for path, to in self.links.items() if not path.startswith(own)},
@@ -109,7 +114,8 @@ class View:
 
     def lay_out(self, root: str) -> None:
         """Make the files, links and mount points under `root`."""
-        self._lay_out(root, self._bound_folders, self.binds - self._bound_folders, self.links)
+        folders = self._bound_folders | self._empty
+        self._lay_out(root, folders, self.binds - folders, self.links)
         if self.image:
             self._lay_out(root + IMAGE, {FALLBACK} if self.fallback else set(), set(), {})
 

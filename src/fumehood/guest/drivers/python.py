@@ -168,10 +168,14 @@ class Screen:
             sys.modules["matplotlib.pyplot"].close("all")
 
     def adapt(self, module: Any) -> None:
-        """Make a library's own way to show something end here, and not at a window."""
+        """Make a library work in a cell: what it shows ends here, and not at a window."""
         if module.__name__ == "matplotlib.pyplot":
             module.show = lambda *_, **__: self.show_figures()
             module.Figure.show = lambda figure, *_, **__: self.display(figure)
+        elif module.__name__ == "multiprocessing":
+            # Only a fork has the cells' functions, and from 3.14 a pool would wait for ever.
+            # `set_start_method` would keep the code from choosing another.
+            module.context._default_context._default_context = module.get_context("fork")
         else:
             module.Image.show = lambda image, *_, **__: self.display(image)
 
@@ -193,7 +197,7 @@ def _ask(thing: object, method: str, **keywords: object) -> object:
 class Adapter:
     """An import hook that hands the libraries which draw to the screen, once they have loaded."""
 
-    _MODULES = ("matplotlib.pyplot", "PIL.Image")
+    _MODULES = ("matplotlib.pyplot", "PIL.Image", "multiprocessing")
 
     def __init__(self, screen: Screen) -> None:
         self._screen = screen

@@ -189,7 +189,7 @@ def main() -> None:
     try:
         guest.connect("\0fumehood-sudo")
         body = marshal.dumps({**request, "ignored": ignored})
-        head = struct.pack("=qI", resource.getrlimit(resource.RLIMIT_RSS)[1], len(body))
+        head = struct.pack("=QI", resource.getrlimit(resource.RLIMIT_RSS)[1], len(body))
         sent = struct.pack("4i", *streams, os.open("/proc/self/cwd", os.O_PATH))
         guest.sendmsg([head], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, sent)])
         guest.sendall(body)
