@@ -136,6 +136,17 @@ def test_sudo_runs_nothing_in_another_folder_than_was_asked_for():
     assert "cannot enter /missing" in result.stderr
 
 
+def test_a_prune_of_all_images_takes_the_bases_that_are_not_in_use(image, tmp_path, monkeypatch):
+    def bases_after_a_prune():
+        subprocess.run([sys.executable, "-m", "fumehood", "image", "prune", "--all"], check=True)
+        return len(list(layers.folder().glob("base-*")))
+
+    monkeypatch.setenv("FUMEHOOD_HOME", str(tmp_path))
+    with Sandbox(backend="native", image=image, user="root", spares=0):
+        assert bases_after_a_prune() == 1
+    assert bases_after_a_prune() == 0
+
+
 def test_a_hostile_layer_is_copied_within_its_room_and_through_no_link(tmp_path):
     for name in ("source", "copy", "again", "outside"):
         (tmp_path / name).mkdir()

@@ -126,6 +126,10 @@ def rm(images: tuple[str, ...], as_json: bool) -> None:
 @json_flag
 def prune(everything: bool, as_json: bool) -> None:
     """Remove images that have no name and no sandbox, stray layers and unfinished downloads."""
+    if everything and sys.platform == "linux":
+        from fumehood.backends.native import layers
+
+        layers.sweep(bases_after=0)  # Each is a copy of an image.
     _finish_removal(asyncio.run(upkeep.prune(everything=everything)), as_json)
 
 
