@@ -98,7 +98,7 @@ def test_the_reference_has_every_command_and_name():
         return set(re.findall(r"\w+", " ".join(spans)))
 
     assert set(SUBCOMMANDS) - words_in("command.md") == set()
-    assert set(fumehood.__all__) - words_in("api.md", "errors.md") == set()
+    assert set(fumehood.__all__) - words_in("api.md") == set()
 
 
 @each_page

@@ -90,7 +90,7 @@ class Options(Internals):
         values.size(64 * KIB, 1024 * TIB),
         "SIZE",
         "Space for files; by default, half of memory.",
-        more="At least 64k. See [disk](disk.md).",
+        more="At least 64k. See [disk](limits.md#the-disk-limit).",
         unset="half of `memory`; 10g with a `workspace`, `sudo` or a name",
         most=50 * GIB,
     )
@@ -231,7 +231,8 @@ class Options(Internals):
         values.count(1, 448),
         "COUNT",
         "Connections out at once.",
-        more="As many may come in through [ports](../guide/ports.md). More are reset. At most 448.",
+        more="As many may come in through [ports](../guide/processes.md#ports). "
+        "More are reset. At most 448.",
         key="limit",
         most=448,
     )
