@@ -32,6 +32,7 @@ slow = pytest.mark.slow
 AS_ROOT = {"user": "root", "readonly_root": False}
 OWNER = """
 import asyncio, dataclasses, json, sys, fumehood, fumehood.options, fumehood.supervisor.core as core
+from fumehood.client.handle import Handle
 async def main(keywords, storage):
     options = dataclasses.replace(fumehood.options.resolve(json.loads(keywords)), storage=storage)
     supervisor = await core.Supervisor.start(options)

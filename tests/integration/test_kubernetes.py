@@ -244,8 +244,8 @@ def test_a_writable_folder_on_the_nodes_disk_is_a_gap(here, monkeypatch):
     """As containerd makes for an image's VOLUME."""
     manifest = plan.Plan.manifest
 
-    def with_a_volume(self, annotations):
-        found = manifest(self, annotations)
+    def with_a_volume(self, *arguments):
+        found = manifest(self, *arguments)
         found["spec"]["volumes"].append({"name": "data", "emptyDir": {}})
         found["spec"]["containers"][0]["volumeMounts"].append({"name": "data", "mountPath": "/mnt"})
         return found

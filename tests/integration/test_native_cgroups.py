@@ -134,7 +134,9 @@ def test_the_doctor_finds_the_gaps_that_there_are(claims):
     checks = json.loads(ran.stdout)["backends"][0]["protections"]
     gaps = {name for name, check in checks.items() if check["state"] == "gap"}
     assert set(checks) == set(claims), ran.stdout
-    assert gaps == {name for name in claims if not claims[name].enforced}, ran.stdout
+    # It tries half a core, which affinity cannot give.
+    unheld = {name for name, it in claims.items() if not it.enforced or "affinity" in it.by}
+    assert gaps == unheld, ran.stdout
     assert ran.returncode == bool(gaps)
 
 

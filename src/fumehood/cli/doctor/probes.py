@@ -23,7 +23,8 @@ from fumehood.options.model import MIB
 from fumehood.result import Result
 
 # The limits of the sandbox under test. Each probe asks for twice its limit.
-LIMITS = {"memory": 128 * MIB, "cpus": 0.5, "pids": 16, "disk": 8 * MIB, "max_output": 64 << 10}
+# gVisor takes about 5 MiB for each process.
+LIMITS = {"memory": 192 * MIB, "cpus": 0.5, "pids": 16, "disk": 8 * MIB, "max_output": 64 << 10}
 _PATIENCE_SECONDS = 60.0
 
 State = Literal["holds", "gap", "unproven"]
