@@ -28,6 +28,8 @@ FILES = {
 }
 # Each repeats, at another size or step or on another engine, what a test in CI shows.
 TESTS = {
+    "test_an_uploaded_repository_keeps_its_link_and_is_clean[microvm]",
+    "test_containment_holds_with_a_delegated_cgroup[root]",
     "test_memory_and_pids_hold[microvm]",
     "test_the_root_counts_towards_disk[microvm-deleted]",
     "test_the_root_counts_towards_disk[microvm-named]",

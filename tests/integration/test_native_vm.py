@@ -3,7 +3,6 @@
 import os
 import shutil
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -17,12 +16,9 @@ SCRIPT = Path(__file__).parents[2] / "scripts/test-in-vm"
     not (shutil.which("apt-get") and os.geteuid() == 0 and os.uname().machine == "x86_64"),
     reason="needs root on Debian or Ubuntu, on x86-64",
 )
-def test_containment_holds_as_root_and_as_a_user_with_a_delegated_cgroup():
-    def run(setting):
-        # Root's would double the time. The script runs them by default.
-        command = [SCRIPT, setting, "--", "tests/containment", "--ignore-glob=*/test_root.py"]
-        return subprocess.run(command, capture_output=True, text=True)
-
-    with ThreadPoolExecutor() as threads:  # Each machine has one core.
-        for done in threads.map(run, ["root", "session"]):
-            assert done.returncode == 0, done.stdout + done.stderr
+@pytest.mark.parametrize("setting", ["session", "root"])
+def test_containment_holds_with_a_delegated_cgroup(setting):
+    # Root's own tests would double the time. The script runs them by default.
+    command = [SCRIPT, setting, "--", "tests/containment", "--ignore-glob=*/test_root.py"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
