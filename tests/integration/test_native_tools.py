@@ -30,11 +30,20 @@ def test_programs_see_the_sandboxs_cores_and_memory(cpus, memory):
     cores = min(cpus, len(os.sched_getaffinity(0)))
     look = """
         nproc; getconf _NPROCESSORS_ONLN; grep -c ^processor /proc/cpuinfo
-        python -c 'import os; print(os.cpu_count())'; lscpu | awk '/^CPU.s.:/ {print $2}'
+        python3 -c 'import os; print(os.cpu_count())'; lscpu | awk '/^CPU.s.:/ {print $2}'
         awk '/MemTotal/ {print $2 / 1024}' /proc/meminfo; echo 9 >/proc/meminfo || echo fixed
     """
-    result = fumehood.run(look, language="bash", backend="native", cpus=cpus, memory=f"{memory}m")
+    result = fumehood.run(look, language="bash", backend="native", cpus=cores, memory=f"{memory}m")
     assert result.stdout.split() == [*[str(cores)] * 5, str(memory), "fixed"]
+
+
+def test_the_code_reads_its_cgroups_limit_and_cannot_raise_it():
+    with Sandbox(backend="native", memory="1536m") as box:
+        if not box.protections["memory"].enforced:
+            pytest.skip("this user has no cgroups")
+        file = "$(ls /sys/fs/cgroup/memory.max /sys/fs/cgroup/memory/memory.limit_in_bytes)"
+        result = box.exec(f"cat {file}; echo 2G >{file}")
+        assert (result.stdout, result.ok) == (f"{1536 << 20}\n", False)
 
 
 @needing("javac")
