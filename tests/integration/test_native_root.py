@@ -243,17 +243,17 @@ def test_an_ordinary_account(as_nobody, has_range):
             box.destroy()
         with fumehood.Sandbox(sudo=True, snapshot=snapshot, pids=16, disk="64m") as box:
             print(box.exec("sudo cat /srv/d/f; sudo stat -c %u /srv/d; ls /usr/bin/tac").stdout)
-            crowd = "for n in $(seq 60); do setpriv --reuid $n sleep 3 & done; wait"
-            print("fork" in box.exec(["sudo", "sh", "-c", crowd]).stderr)
             hidden = "for n in $(seq 10 99); do eval exec $n\\\\>/opt/$n; rm /opt/$n;"
             hidden += " head -c 4M /dev/zero >&$n; done; sleep 20"
-            box.exec("sleep 3")
             print(box.exec(["sudo", "bash", "-c", hidden]).limit)
+            # Slowly, so that each has its own uid, and so its own count, before the next comes.
+            crowd = "for n in $(seq 45); do setpriv --reuid $n sleep 99 & sleep 0.1; done"
+            print("fork" in box.exec(["sudo", "sh", "-c", crowd]).stderr)
         snapshot.delete()
         """,
         **with_subordinate_ids(as_nobody) if has_range else as_nobody,
     )
     owner = "42" if has_range else "0"
-    assert output.split() == [str(not has_range), "1000", "0", "kept", owner, "True", "disk"]
+    assert output.split() == [str(not has_range), "1000", "0", "kept", owner, "disk", "True"]
     state = as_nobody["cwd"] / ".local/state/fumehood"
     assert [*state.glob("layers-v1/capture-*"), *state.glob("native-storage-v1/*")] == []
