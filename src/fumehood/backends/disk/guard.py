@@ -256,3 +256,6 @@ class Guard:
         self._tell(0)  # First, so that the owner knows why by the time it sees the deaths.
         if self._sees_code or not spare_first:
             self._suspect.kill(spare_first=spare_first)
+            # Again, for a command that began after that news and was still caught.
+            self._hits[limit] += 1
+            self._tell(0)
