@@ -12,7 +12,7 @@ import pytest
 import fumehood
 from fumehood import AsyncPool, FailedJob, Job, Pool
 from fumehood.backends import registry
-from fumehood.client import pool as pools
+from fumehood.client import supply
 from fumehood.errors import BackendUnavailable, ConfigError, SandboxGone
 
 FIRST_USE = "import os; print(os.path.exists('mark')); open('mark', 'w')"
@@ -229,7 +229,7 @@ async def test_a_sandbox_that_dies_on_the_shelf_is_replaced(options, watched):
 
 @native_only
 async def test_an_outage_is_reported_without_a_hot_loop_and_passes(options, watched, monkeypatch):
-    monkeypatch.setattr(pools, "_PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(supply, "_PATIENCE_SECONDS", 0.2)
     async with AsyncPool(1, **options) as pool:
         watched.room = 0
         first, *rest = await pool.map(["print(1)"] * 200)
@@ -243,7 +243,7 @@ async def test_an_outage_is_reported_without_a_hot_loop_and_passes(options, watc
 
 @native_only
 async def test_an_engine_with_less_room_than_size_runs_every_job(options, watched, monkeypatch):
-    monkeypatch.setattr(pools, "_PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(supply, "_PATIENCE_SECONDS", 0.05)
     watched.room = 1
     async with AsyncPool(3, **options) as pool:
         results = await pool.map(["import time; time.sleep(0.3)"] * 3)

@@ -94,13 +94,15 @@ class NativeBackend(Backend):
 
             images.unpin(options.storage)
         if not options.readonly_root:
-            await self.remove_capture(options, keep=True)
+            from fumehood.backends.native import layers
 
-    async def remove_capture(self, options: Options, *, keep: bool = False) -> None:
+            await asyncio.to_thread(layers.sweep)
+
+    async def remove_capture(self, options: Options) -> None:
         from fumehood import images
         from fumehood.backends.native import layers
 
-        if options.capture and not keep:
+        if options.capture:
             layers.capture_ref(options.capture).unlink(missing_ok=True)
             images.unpin(options.capture)
         await asyncio.to_thread(layers.sweep)

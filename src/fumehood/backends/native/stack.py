@@ -66,12 +66,14 @@ class Stack:
         self.volume = ""
 
         self.has_root = options.sudo or self.user.uid == 0
-        held: tuple[str, ...] = (
-            root.CAPABILITIES if options.sudo or not options.readonly_root else ()
-        )
-        held = (*(held if self.has_root else ()), *options.capabilities)
-        held += ("KILL",) * ("SETUID" in held)  # Or the guest could not end what the code starts.
-        self.capabilities = sorted(set(held) - ({"FSETID"} if self.has_one_id else set()))
+        held = set(options.capabilities)
+        if self.has_root and not options.readonly_root:
+            held.update(root.CAPABILITIES)
+        if "SETUID" in held:
+            held.add("KILL")  # Or the guest could not end what the code starts.
+        if self.has_one_id:
+            held.discard("FSETID")
+        self.capabilities = sorted(held)
 
     @property
     def has_one_id(self) -> bool:
