@@ -65,6 +65,11 @@ def check_round_trip(before, after):
             assert found(folder / "host") == described(before)
 
 
+@pytest.mark.parametrize("after", [{"a/a": Link("z")}, {"b": Link("z"), "a/x": b"new"}])
+def test_a_link_that_moves_can_give_way_to_a_folder(after):
+    check_round_trip({"a": Link("z")}, after)
+
+
 @settings(deadline=None, max_examples=60)
 @given(trees, trees)
 def test_git_apply_and_apply_reach_the_copy_and_undo_goes_back(before, after):

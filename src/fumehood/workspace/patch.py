@@ -53,6 +53,12 @@ def all_readable(changes: ChangeSet) -> Iterator[Iterator[str]]:
 
 def _with_renames(edits: list[Edit], object_format: str | None) -> Iterator[Iterator[str]]:
     gone = {edit.path: edit.old for edit in edits if edit.old and not edit.new}
+    # A rename does not tell git that a link goes, so it would refuse what is added in its place.
+    links = {path for path, old in gone.items() if old.git_mode == 0o120000}
+    for path in (edit.path for edit in edits if edit.new and links):
+        while path := path.rpartition("/")[0]:
+            if path in links:
+                gone.pop(path, None)
     renames = {it.path: it.moved for it in edits if not it.old and it.moved in gone}
     sources = set(renames.values())
     for edit in edits:
