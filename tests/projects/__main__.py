@@ -29,7 +29,9 @@ def main():
     if os.geteuid():
         parser.error("it installs Debian's packages and changes user; run it as root")
 
-    chosen = {it: kinds.get(table[it].get("kind"), {}) | table[it] for it in arguments.names or table}
+    chosen = {
+        it: kinds.get(table[it].get("kind"), {}) | table[it] for it in arguments.names or table
+    }
     places.install(sorted({name for it in chosen.values() for name in it["packages"].split()}))
     with ThreadPoolExecutor(arguments.jobs) as pool:
         found = list(pool.map(lambda name: check(name, chosen[name], arguments.fresh), chosen))

@@ -59,7 +59,9 @@ def install(packages):
         apt = ["apt-get", "-qq", "-o", "DPkg::Lock::Timeout=300"]
         subprocess.run([*apt, "update"], check=False)
         quiet = os.environ | {"DEBIAN_FRONTEND": "noninteractive"}
-        subprocess.run([*apt, "install", "--no-install-recommends", *missing], env=quiet, check=True)
+        subprocess.run(
+            [*apt, "install", "--no-install-recommends", *missing], env=quiet, check=True
+        )
 
 
 def digest(*parts):

@@ -48,7 +48,9 @@ def _junit(text):
         "testcase"
     ):
         tags = {child.tag for child in case}
-        outcome = FAILED if tags & {"failure", "error"} else SKIPPED if "skipped" in tags else PASSED
+        outcome = (
+            FAILED if tags & {"failure", "error"} else SKIPPED if "skipped" in tags else PASSED
+        )
         yield ".".join(filter(None, (case.get("classname"), case.get("name")))), outcome
 
 
