@@ -35,7 +35,8 @@ _FETCH = {
     """,
     "pypi": """
         pip="python3 -m pip download --quiet"
-        $pip --no-deps --no-binary $name $name==$version && tar xf ./*.tar.gz && mv ./*-$version project
+        $pip --no-deps --no-binary $name $name==$version
+        tar xf ./*.tar.gz && mv ./*-$version project
         $pip --only-binary :all: --dest project/.wheels $needs
     """,
 }
