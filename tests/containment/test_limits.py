@@ -133,7 +133,7 @@ def test_cpus(options):
             """A busy machine holds code back too, so only a run beside a faster one counts."""
             both = [box.spawn(Script(code)) for box in (slow, quick)]
             held, free = (float(process.wait().stdout) for process in both)
-            assert 0 < held < 0.16
+            assert 0 < held < 0.22  # The throttle acts at a tick, so a little late.
             return free > 0.25
 
         eventually(is_told_apart, 100)

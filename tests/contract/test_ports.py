@@ -105,8 +105,13 @@ def test_it_listens_on_loopback_alone_unless_told(box):
 
 def test_connections_are_capped(box):
     with box.expose(7000, wait=True) as port, ExitStack() as stack:
-        clients = [stack.enter_context(connect(port)) for _ in range(4)]
-        assert [greeting(client) for client in clients] == [b"hi"] * 4
+
+        def greeted():
+            """An earlier test's connection holds its place until its end has been heard."""
+            client = stack.enter_context(connect(port))
+            return greeting(client) == b"hi" and client
+
+        clients = [eventually(greeted) for _ in range(4)]
         assert not greets(port)
         clients[0].close()
         eventually(lambda: greets(port))
