@@ -163,5 +163,4 @@ def _named(sandbox: Handle, call: str) -> Proxy:
 
 def _from_snapshot(options: Options, reference: str) -> Options:
     """The snapshot has what `setup` and a reviewed workspace once put there."""
-    workspace = None if options.workspace_mode == "review" else options.workspace
-    return replace(options, snapshot=reference, setup=(), workspace=workspace)
+    return replace(options, snapshot=reference, setup=(), workspace_filled=True)

@@ -21,6 +21,7 @@ A back end describes its sandbox in `setup`. Every key is optional:
     durable       whether files must reach the disk before each reply
     outside       the first half of the addresses that stand for other hosts, if not loopback's
     spare         whether nobody waits for the sandbox yet; see rehearsal.py
+    host_path     where /workspace leads, if the back end has made that a link
     binds         the host's files that are mounted; see binds.py
 """
 
@@ -102,6 +103,8 @@ def serve(
     os.set_blocking(incoming, False)
     os.set_blocking(outgoing, False)
 
+    if setup.get("host_path"):
+        state.follow_workspace()
     if "binds" in setup:
         from . import binds
 

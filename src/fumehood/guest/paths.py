@@ -11,6 +11,7 @@ import os
 import stat
 
 from ..shared.new_file import READING, Closing
+from . import state
 from .state import Refusal
 
 TYPE_CHECKING = False
@@ -29,6 +30,14 @@ def failure(number: int) -> OSError:
     return OSError(number, os.strerror(number))
 
 
+def real(path: str) -> str:
+    return _moved(path, WORKSPACE, state.workspace)
+
+
+def _moved(path: str, old: str, new: str) -> str:
+    return new + path[len(old) :] if f"{path}/".startswith(f"{old}/") else path
+
+
 class ResolvedPath:
     """Where a path leads: `name` in the open `folder`. It need not exist. Use it in `with`.
 
@@ -38,7 +47,7 @@ class ResolvedPath:
     def __init__(
         self, path: str, roots: Iterable[str], *, follow: bool = True, make_folders: bool = False
     ) -> None:
-        self._roots = [_split(root) for root in (WORKSPACE, *roots)]
+        self._roots = [_split(real(root)) for root in (WORKSPACE, *roots)]
         self._make_folders = make_folders
         self._links = 0
         self._names: list[str] = []
@@ -56,7 +65,8 @@ class ResolvedPath:
 
     @property
     def path(self) -> str:
-        return "/" + "/".join(self._full_names())
+        """As callers know it, on every back end."""
+        return _moved("/" + "/".join(self._full_names()), state.workspace, WORKSPACE)
 
     @property
     def holds_a_root(self) -> bool:
@@ -96,6 +106,9 @@ class ResolvedPath:
             name = ahead.pop(0)
             if name == "..":
                 self._go_up()
+                continue
+            if not self._names and f"/{name}" == WORKSPACE != state.workspace:
+                ahead[:0] = _split(state.workspace)
                 continue
             self._check([*self._names, name], passing=True)
             if ahead and self._enter(name, ahead):

@@ -14,6 +14,7 @@ from _weakref import ref
 
 from ..shared import linux
 from ..shared.linux import signal
+from . import state
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -87,6 +88,9 @@ def start_afresh(argv: list[str]) -> ModuleType:
     sys.argv = argv
     sys.orig_argv = [sys.executable, *argv]
     sys.meta_path[:] = [finder for finder in sys.meta_path if finder.__module__ != "__main__"]
+    if state.search_path:
+        sys.path[:] = state.search_path
+        sys.path_importer_cache.clear()
     sys.path.insert(0, os.getcwd())
     for name in _LOADED_BY_GUEST:  # The code's own file of that name would have come first.
         if os.access(f"{name}.py", os.F_OK):

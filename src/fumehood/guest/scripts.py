@@ -10,6 +10,8 @@ from __future__ import annotations
 import os
 import sys
 
+from . import paths
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
@@ -64,7 +66,7 @@ def own_place(script: dict[str, Any], code: bytes) -> str:
     except OSError:
         return ""
     is_same = found == code or (script["language"] != "bash" and found == _BOM + code)
-    return os.path.abspath(script["name"]) if is_same else ""
+    return paths.real(os.path.abspath(script["name"])) if is_same else ""
 
 
 def save(script: dict[str, Any], code: bytes) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -14,6 +15,10 @@ setup: dict[str, Any] = {}
 switch: Switch
 mounted: set[tuple[int, int]] = set()
 """The device and inode at the top of each bind. What is under one is the user's, and not ours."""
+workspace = "/workspace"
+"""With no link in it."""
+search_path: list[str] | None = None
+"""The code's `sys.path`, where the guest's is shorter."""
 
 
 def adopt(given: dict[str, Any]) -> None:
@@ -36,6 +41,13 @@ def adopt(given: dict[str, Any]) -> None:
         os.environ["HOME"] = setup["home"]
         site.USER_BASE = site.USER_SITE = None
         site.getusersitepackages()
+
+
+def follow_workspace() -> None:
+    """Our Python's own environment may lie in it, and the guest must load nothing from there."""
+    global workspace, search_path
+    workspace, search_path = os.path.realpath(workspace), sys.path[:]
+    sys.path[:] = [it for it in sys.path if not f"{it}/".startswith(f"{workspace}/")]
 
 
 def under_gvisor() -> bool:

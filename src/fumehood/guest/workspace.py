@@ -54,7 +54,7 @@ async def look(channel: Channel, request: dict[str, Any]) -> None:
             await _list(channel, words, _absolute(folder), int(inode), request["since"])
             words.append(b".")
         except (FileNotFoundError, NotADirectoryError):
-            words.append(b".")
+            words.append(b"." if folder else b"!")  # Code can rename a folder above the workspace.
         except OSError:
             words.append(b"!")
         if len(words) >= _BATCH:
@@ -91,7 +91,7 @@ async def _list(channel: Channel, words: list[bytes], path: bytes, inode: int, s
 
 
 def _absolute(folder: bytes) -> bytes:
-    return os.path.join(os.fsencode(WORKSPACE), folder)
+    return os.path.join(os.fsencode(state.workspace), folder)
 
 
 def _touch() -> int:

@@ -53,9 +53,8 @@ async def boot(
         snapshot_store=managed.manager.snapshot_store,
         setup=(),
         services=(),
+        workspace_filled=not copy_workspace,
     )
-    if options.workspace_mode == "review" and not copy_workspace:
-        options = replace(options, workspace=None)
     options = managed.manager.prepare(record, options)
     await managed.manager.store.fence(record)
     if sealed:

@@ -241,7 +241,7 @@ class ManagedSandbox:
             self.record,
             snapshot=fork_of or options.snapshot,
             is_new=not fork_of,
-            copy_workspace=not (fork_of or populate),
+            copy_workspace=not (fork_of or populate or options.snapshot),
         )
         supervisor.expiry.suspend()  # As without a name, it ages from when it is ready.
         try:

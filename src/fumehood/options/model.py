@@ -127,6 +127,8 @@ class Internals:
     they are missing: the workspace, the home folder, and the root if it is writable."""
     storage_exists: bool = field(default=False, repr=False)
     """For a back end: whether `storage` has been used, so that its absence is an error."""
+    workspace_filled: bool = field(default=False, repr=False)
+    """Whether a reviewed workspace's copy comes from storage, a snapshot or a client."""
     capture: str | None = field(default=None, repr=False)
     """For a back end: the name of its `Capture` that a new sandbox, or new storage, starts from."""
     engine: str | None = field(default=None, repr=False)

@@ -52,6 +52,12 @@ class Bind:
     """The device and inode that were checked. Nothing else may be bound in their place."""
     owner: tuple[int, int] | None
     """The host's uid and gid that the code acts as there. With None, it has anyone's rights."""
+    instead: "tuple[Bind, ...] | None" = None
+    """What `native` mounts in its place. Only there can a source be a link."""
+
+    @property
+    def on_native(self) -> "tuple[Bind, ...]":
+        return (self,) if self.instead is None else self.instead
 
 
 def parse_mounts(value: object) -> tuple[Mount, ...]:

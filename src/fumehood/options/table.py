@@ -124,7 +124,7 @@ class Options(Internals):
         None,
         values.folder,
         "FOLDER",
-        "A folder of yours, to appear at /workspace.",
+        "A folder of yours to work in, at /workspace.",
         more="See [the workspace](../guide/workspace.md).",
         accepts="str | PathLike[str]",
         sent_to="daemon",
@@ -627,6 +627,12 @@ class Options(Internals):
     def has_mounts(self) -> bool:
         """Whether any of the host's own files are in the sandbox."""
         return bool(self.mounts or (self.workspace and self.workspace_mode != "review"))
+
+    @property
+    def reads_workspace(self) -> bool:
+        """Whether the process that starts the sandbox copies the workspace's folder in."""
+        is_reviewed = bool(self.workspace) and self.workspace_mode == "review"
+        return is_reviewed and not self.workspace_filled
 
     @property
     def executable_disk(self) -> bool:

@@ -296,7 +296,7 @@ class Proxy:
 
     async def _open(self, how: dict[str, Any]) -> Description:
         mine = self.mine
-        fills = bool(mine.workspace and mine.workspace_mode == "review" and how.get("start", True))
+        fills = mine.reads_workspace and how.get("start", True)
         if not (fills or self.name):
             return await self._attach(**how)
         from fumehood.rpc import review

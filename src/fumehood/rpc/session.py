@@ -175,15 +175,13 @@ class Session:
         manager, owner = self._service.manager, self.policy.owner
         asked = codec.from_wire(op.options, self.callbacks.resolve)
         is_reviewed = asked.workspace and asked.workspace_mode == "review"
-        if is_reviewed and not populate:
+        if is_reviewed and not (populate or asked.snapshot):  # A fork has its copy already.
             raise ConfigError("a reviewed `workspace` stays with the client; copy it in instead")
         asked = replace(asked, owner=owner, hooks=asked.hooks[:1])
         vetted = self.policy.vet(replace(asked, snapshot_store=manager.snapshot_store))
         self._options = vetted = replace(vetted, owner=owner)
         if name is None:
-            await self._start_own(
-                replace(vetted, workspace=None) if is_reviewed else vetted, populate
-            )
+            await self._start_own(replace(vetted, workspace_filled=True), populate)
             if self._own and (populate or vetted.snapshot):  # A fork is reviewed too.
                 self._own.guest.before_end = self._let_client_rescue
         elif op.start:

@@ -188,7 +188,7 @@ class Supervisor:
 
             return await start_from_snapshot(options, cls._start)
         baseline = None
-        if options.workspace and options.workspace_mode == "review":
+        if options.reads_workspace:
             from fumehood.supervisor.review import Review
             from fumehood.workspace.baseline import Baseline
 

@@ -61,7 +61,7 @@ async def start_from_snapshot(
     options: Options, start: Callable[[Options, "Fill"], Awaitable["Supervisor"]]
 ) -> "Supervisor":
     """`start` makes the sandbox, and awaits its second argument before anything runs there."""
-    if options.workspace and options.workspace_mode == "review":
+    if options.reads_workspace:
         raise ConfigError(
             "`snapshot` and `workspace` would both fill /workspace; give only one of them"
         )

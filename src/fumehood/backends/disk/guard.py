@@ -48,7 +48,7 @@ class Guard:
         self._is_stacked: bool = terms.get("stacked", False)
         self._cores = os.cpu_count() or 1
         self._own_cores = min(max(terms["cpus"], 1), self._cores)
-        self._suspect = Suspect(terms["pid"], terms["freezer"])
+        self._suspect = Suspect(terms["pid"], terms["freezer"], terms.get("host_path"))
         self._owner = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET, 0, owner)
         self._owner.setblocking(False)
         self._first = first

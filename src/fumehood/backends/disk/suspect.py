@@ -11,7 +11,7 @@ from ...shared.linux import read_counter, read_file, signal, write_file
 from ...shared.sizes import charge
 
 # As the sandbox names them. The rest of what it can write is memory, or the user's own folders.
-_STORED = (b"/workspace/", b"/tmp/", b"/home/")
+_STORED = (b"/workspace/", b"/tmp/", b"/var/tmp/", b"/home/")
 
 
 class Freezer:
@@ -79,8 +79,9 @@ class Stopper:
 class Suspect:
     """The processes of the sandbox that a guard watches, to look into and to hold still."""
 
-    def __init__(self, first: int, freezer: str | None) -> None:
+    def __init__(self, first: int, freezer: str | None, workspace: str | None = None) -> None:
         self.first = first
+        self._stored = (*_STORED, os.fsencode(f"{workspace}/")) if workspace else _STORED
         self.freezer = Freezer(freezer) if freezer else Stopper(first)
         self._cgroup = freezer
         self._killed: set[int] = set()
@@ -125,7 +126,7 @@ class Suspect:
                     links = dict.fromkeys(("exe", "cwd"), 0)
                     links |= {f"fd/{fd}": 0 for fd in _names(f"/proc/{thread}/fd")}
                     if thread == threads[0]:
-                        links |= _deleted_maps(thread, in_memory)
+                        links |= _deleted_maps(thread, self._stored, in_memory)
                 except PermissionError:
                     # Any process can close itself to all but root. The guest always does, and
                     # keeps no deleted file unless one has been sent to it.
@@ -205,7 +206,9 @@ def _memory_devices(first: int) -> set[int]:
     return found
 
 
-def _deleted_maps(thread: str, in_memory: set[int] | None) -> dict[str, int]:
+def _deleted_maps(
+    thread: str, stored: tuple[bytes, ...], in_memory: set[int] | None
+) -> dict[str, int]:
     """The inode of each, by its link."""
     found = {}
     try:
@@ -215,7 +218,7 @@ def _deleted_maps(thread: str, in_memory: set[int] | None) -> dict[str, int]:
         return {}
     for span, _, _, device, inode, path in rows:
         number = os.makedev(*(int(it, 16) for it in device.split(b":")))
-        if path.startswith(_STORED) if in_memory is None else number not in in_memory:
+        if path.startswith(stored) if in_memory is None else number not in in_memory:
             start, end = (int(address, 16) for address in span.split(b"-"))
             found[f"map_files/{start:x}-{end:x}"] = int(inode)
     return found

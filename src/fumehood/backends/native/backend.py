@@ -265,11 +265,16 @@ def _request(options: Options, monitor: Monitor, stack: "Stack | None") -> dict[
     }
     if stack:
         request["sandbox"]["root"] = stack.request()
+    if options.workspace:
+        from fumehood.backends.native import host_path
+
+        guest["host_path"] = host_path.of(options)
     if options.binds:
         from fumehood.backends import binds
 
-        guest["binds"] = binds.guest_setup(options.binds, os.uname().machine)
-        request["sandbox"]["binds"] = [vars(bind) for bind in options.binds]
+        made = [it for bind in options.binds for it in bind.on_native]
+        guest["binds"] = binds.guest_setup(made, os.uname().machine)
+        request["sandbox"]["binds"] = [vars(bind) for bind in made]
         if len(marshal.dumps((guest, request["sandbox"]["binds"]))) > _MAX_BINDS_BYTES:
             raise ConfigError(
                 "the paths of the mounts and withheld files are over 100k together; "

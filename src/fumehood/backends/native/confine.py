@@ -225,7 +225,7 @@ def open_for_sandbox(
 
 def _open_bind(bind: dict[str, Any], id_map: int | None, executable: bool) -> int:
     """What is returned is what the policy checked, whatever the path is by now."""
-    tree = kernel.copy_tree(bind["source"])
+    tree = kernel.copy_tree(bind["source"], follow=False)
     try:
         info = os.fstat(tree)
         if (info.st_dev, info.st_ino) != bind["identity"]:
@@ -326,6 +326,8 @@ def enter_sandbox(request: dict[str, Any], shared: dict[str, Any]) -> None:
         for bind, place in zip(binds, _attach(binds, request["trees"], hostile), strict=True):
             if bind["writable"]:
                 (changed if bind["folder"] else files).append(place)
+    if host_path := request["guest"].get("host_path"):
+        _move_workspace(scratch["workspace"], host_path)
     os.chdir(scratch["workspace"])
     os.setsid()
 
@@ -385,6 +387,8 @@ def _stack_root(request: dict[str, Any], shared: dict[str, Any]) -> None:
     kernel.pivot_root(part_of("/"))
 
     # From here on, a link that earlier code left can lead only to another place in this root.
+    if os.path.islink(workspace := shared["scratch"]["workspace"]):
+        os.unlink(workspace)
     seeds = {path: os.open(path, os.O_RDONLY | os.O_DIRECTORY) for path in root["seeded"]}
     for path, tree in (system | trees).items():
         _make_mount_point(
@@ -510,6 +514,28 @@ def _attach(binds: list[dict[str, Any]], trees: list[int], hostile: tuple[str, .
     return list(places.values())
 
 
+def _move_workspace(old: str, new: str) -> None:
+    """Leave a link, and not a second mount, so that a file can be renamed by either path."""
+    copies: list[str] = []
+    if new.startswith("/var/tmp/") and os.path.realpath("/var/tmp") == "/tmp":
+        _make_writable("/var", copies)
+        os.unlink("/var/tmp")
+        os.mkdir("/var/tmp")
+        kernel.bind("/tmp", "/var/tmp")
+    if os.path.realpath(new) == new:  # A link of the image's, or of earlier code, is not followed.
+        _make_mount_point(new, True, copies)
+        kernel.attach_tree(kernel.copy_tree(old), new)
+        _make_writable("/", copies)
+        kernel.detach(old)
+        if os.listdir(old):  # The image's own files.
+            kernel.bind(new, old)
+        else:
+            os.rmdir(old)
+            os.symlink(new, old)
+    for folder in copies:
+        kernel.make_read_only(folder)
+
+
 def _make_mount_point(path: str, folder: bool, copies: list[str]) -> None:
     if os.path.exists(path):
         if os.path.isdir(path) != folder:
@@ -520,16 +546,17 @@ def _make_mount_point(path: str, folder: bool, copies: list[str]) -> None:
         nearest = os.path.dirname(nearest)
     if not os.path.isdir(nearest):
         raise _failure(path, f"{nearest!r} is a file; use another target")
-    if os.statvfs(nearest).f_flag & os.ST_RDONLY:
-        _replace_with_copy(nearest)
-        copies.append(nearest)
+    _make_writable(nearest, copies)
     os.makedirs(path if folder else os.path.dirname(path), exist_ok=True)
     if not folder:
         os.mknod(path)
 
 
-def _replace_with_copy(folder: str) -> None:
+def _make_writable(folder: str, copies: list[str]) -> None:
     """Cover a shared, read-only folder with one of our own that has the same entries."""
+    if not os.statvfs(folder).f_flag & os.ST_RDONLY:
+        return
+    copies.append(folder)
     original = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     kernel.mount("tmpfs", folder, NO_SETUID | NO_DEVICES, "mode=755,size=16m")
     copy = "/.." if folder == "/" else folder  # "/" alone still leads to what is covered.

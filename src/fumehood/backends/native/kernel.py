@@ -40,7 +40,7 @@ FOLLOWER = 1 << 19  # Sees the host's later mounts, and shows it none of ours.
 CAP_KILL, CAP_SETGID, CAP_SETUID = 1 << 5, 1 << 6, 1 << 7
 
 _BIND, _RECURSIVE, _STRICT_ATIME, _DETACH = 4096, 16384, 1 << 24, 2
-_AT_CWD, _AT_EMPTY_PATH, _AT_RECURSIVE = -100, 0x1000, 0x8000
+_AT_CWD, _AT_NO_FOLLOW, _AT_EMPTY_PATH, _AT_RECURSIVE = -100, 0x100, 0x1000, 0x8000
 _CLONE_TREE, _FROM_EMPTY_PATH, _TO_EMPTY_PATH, _ID_MAPPED = 1, 4, 0x40, 0x100000
 # Calls from 424 on have one number on every architecture. Older libc has no wrappers for them.
 _PIDFD_SEND_SIGNAL, _OPEN_TREE, _MOVE_MOUNT, _PIDFD_OPEN, _MOUNT_SETATTR = 424, 428, 429, 434, 442
@@ -165,9 +165,9 @@ def set_propagation(kind: int) -> None:
     checked(_mount(None, b"/", None, kind | _RECURSIVE, None), "parting from the host's mounts")
 
 
-def copy_tree(path: str, folder: int = _AT_CWD) -> int:
+def copy_tree(path: str, folder: int = _AT_CWD, *, follow: bool = True) -> int:
     """A descriptor for a detached copy of the mounts at and under `path`."""
-    flags = _CLONE_TREE | _AT_RECURSIVE | os.O_CLOEXEC
+    flags = _CLONE_TREE | _AT_RECURSIVE | os.O_CLOEXEC | (0 if follow else _AT_NO_FOLLOW)
     return _syscall(f"opening {path}", _OPEN_TREE, folder, os.fsencode(path), flags)
 
 
@@ -203,8 +203,12 @@ def pivot_root(root: str) -> None:
     """Make `root` the root, and let go of every mount outside it."""
     os.chdir(root)
     _syscall("pivot_root", _PIVOT_ROOT[os.uname().machine], b".", b".")
-    checked(libc.umount2(b".", _DETACH), "detaching the host's root")
+    detach(".")
     os.chdir("/")
+
+
+def detach(path: str) -> None:
+    checked(libc.umount2(os.fsencode(path), _DETACH), f"detaching {path}")
 
 
 def raise_loopback() -> None:

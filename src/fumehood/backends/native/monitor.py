@@ -172,6 +172,7 @@ class Sandbox:
             "freezer": next((f"{path}/{self._name}" for path in freezers), None),
             "pid": linux.read_counter(f"/proc/self/fdinfo/{process}", b"Pid:"),
             "sees_code": True,
+            "host_path": self._request["sandbox"]["guest"].get("host_path"),
         }
         try:
             self._guards_pid = os.fork()
