@@ -21,11 +21,6 @@ def cache_folder() -> Path:
     return _private_folder("cache")
 
 
-def packages_folder() -> Path:
-    """Where the environments of `packages` are kept. It may not exist yet."""
-    return cache_folder() / "packages-v1"
-
-
 def _private_folder(kind: str) -> Path:
     from pathlib import Path
 

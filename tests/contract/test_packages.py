@@ -22,9 +22,10 @@ from package_servers import (
 )
 
 import fumehood
-from fumehood import ConfigError, Script, home
+from fumehood import ConfigError, Script
 from fumehood.backends import registry
 from fumehood.options import resolve
+from fumehood.storage.kinds import PACKAGES
 
 slow = pytest.mark.slow
 
@@ -43,7 +44,7 @@ def settings(backend, options, index, tmp_path, monkeypatch):
     monkeypatch.setenv("FUMEHOOD_HOME", str(tmp_path / "home"))
     index.seen.clear()
     yield {**options, **index.settings}
-    shutil.rmtree(home.packages_folder(), ignore_errors=True)
+    shutil.rmtree(PACKAGES.folder, ignore_errors=True)
     if backend != "native":
         collect_garbage()
 
@@ -115,7 +116,7 @@ os.chmod("/workspace/python/setuid", 0o4755)
         assert box.exec("cat /.packages/seen").stdout == "([False, False], None)"
         assert box.exec("nosy; cat /data/canary; echo $TOKEN").stdout == "nosy\nprivatesecret\n"
         assert box.exec("cat /node_modules/canary /.packages/outside/canary").stdout == ""
-    kept = {path.name: path for path in home.packages_folder().rglob("*")}
+    kept = {path.name: path for path in PACKAGES.folder.rglob("*")}
     assert not {"node_modules", "outside"} & set(kept)
     assert kept["setuid"].stat().st_mode & 0o7000 == 0
 
@@ -125,7 +126,7 @@ def test_a_failed_install_gives_pips_reason_and_keeps_nothing(settings, tmp_path
     with pytest.raises(ConfigError, match=r"^cannot install absent: .*satisfies the requirement"):
         fumehood.run("pass", **settings, packages=["absent"], audit=tmp_path / "audit")
     assert PUBLIC in (tmp_path / "audit").read_text()
-    assert [path.suffix for path in home.packages_folder().iterdir()] == [".lock"]
+    assert list(PACKAGES.folder.iterdir()) == []
 
 
 @slow
@@ -170,7 +171,7 @@ def test_an_image_without_npm_says_so(settings):
 def test_gc_removes_an_image_once_its_build_has_gone(settings):
     with fumehood.Sandbox(**settings, packages=["below"]) as box:
         assert box.run("import below").ok
-    (build,) = home.packages_folder().glob("*/*")
+    (build,) = PACKAGES.folder.glob("*/*/")
     assert f"image fumehood-packages:{build.name}" not in collect_garbage()
     shutil.rmtree(build.parent)
     assert f"image fumehood-packages:{build.name}" in collect_garbage()

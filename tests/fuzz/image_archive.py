@@ -7,6 +7,7 @@ A line is a member's name and its content. One named `@WORD` is a blob, and late
 import asyncio
 import hashlib
 import json
+import os
 import re
 from unittest import mock
 
@@ -46,27 +47,30 @@ SEEDS = [
 
 
 def check(data):
-    with fenced() as inside, mock.patch.object(cache, "folder", lambda: inside):
+    with fenced() as inside, mock.patch.dict(os.environ, FUMEHOOD_HOME=str(inside)):
         (inside / "archive").write_bytes(archive := _archive(data))
         try:
             loaded = asyncio.run(_load(inside / "archive"))
         except BadImage as error:
             assert_one_line(error)
-            assert list((inside / "images").iterdir()) == []
+            assert list(cache.folder().glob("images/*")) == []
             return False
         finally:
-            assert list((inside / "drafts").iterdir()) == []
+            assert list(cache.folder().glob("*/draft-*")) == []
         assert loaded.digest == manifests.digest_of(archive)
-        facts = json.loads((inside / "images" / loaded.id / "image.json").read_bytes())
+        facts = json.loads((cache.folder() / "images" / loaded.id / "image.json").read_bytes())
         for text in (*facts["env"], *facts["env"].values(), facts["workdir"], facts["user"]):
             assert b"\0" not in (text or "").encode()
     return True
 
 
 async def _load(path):
-    async with cache.changing():
+    work = Work("amd64")
+    try:
         with path.open("rb") as file:
-            return await archives.load(file, Work("amd64"))
+            return await archives.load(file, work)
+    finally:
+        work.held.clear()
 
 
 def _archive(data):

@@ -14,7 +14,7 @@ from unittest import mock
 from fuzz import _tars
 from fuzz._inputs import assert_one_line, damaged, fenced, fitting, lines, opened, raw, rows
 
-from fumehood.images import cache, layers, tars
+from fumehood.images import layers, tars
 from fumehood.images.tree import flatten
 from fumehood.images.work import BadImage, Work
 
@@ -51,9 +51,7 @@ SEEDS = [
 
 
 def check(data):
-    with fenced() as inside, mock.patch.object(cache, "folder", lambda: inside):
-        for part in ("layers", "drafts"):
-            (inside / part).mkdir()
+    with fenced() as inside, mock.patch.dict(os.environ, FUMEHOOD_HOME=str(inside)):
         try:
             diff_ids = [_add(inside / "blob", *layer) for layer in _layers(data)[:4]]
             tree = flatten(diff_ids)
@@ -61,7 +59,7 @@ def check(data):
         except BadImage as error:
             assert_one_line(error)
             return False
-        assert set(os.listdir(inside)) <= {"layers", "drafts", "blob", "root"}
+        assert set(os.listdir(inside)) <= {"cache", "blob", "root"}
         with opened(inside / "root") as root:
             for path, entry in tree.walk():
                 _check_on_disk(root, path, entry)

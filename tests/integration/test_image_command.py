@@ -54,7 +54,7 @@ def test_load_list_and_remove(tmp_path):
     path = made.archive(tmp_path / "x.tar", "docker.io/library/demo:1")
     assert image("load", path).startswith(f"demo:1: {made.id[:12]}")
     image("load", "-", "-t", "other", input=path.read_bytes())
-    rows = [line.split()[:2] for line in image("ls").splitlines()[1:]]
+    rows = [line.split()[:2] for line in image("ls").splitlines()[1:3]]
     assert rows == [["demo:1", made.id[:12]], ["other:latest", made.id[:12]]]
     assert "no image missing" in image("rm", "demo:1", "missing", fails=True)
     assert json.loads(image("rm", "demo:1", "--json"))["images"] == []

@@ -141,7 +141,7 @@ async def test_a_pull_moves_a_tag_and_prune_takes_the_old_image(registry):
     assert (await ensure(name)).id == APP.id
     await sources.pull(name, Work(sources.architecture_of()))
     assert (await ensure(name)).id == new.id
-    assert (await upkeep.prune(everything=False)).images == [APP.id]
+    assert upkeep.prune(everything=False).images == [APP.id]
 
 
 async def test_a_missing_image_or_registry_is_named(registry):
@@ -164,7 +164,7 @@ async def test_tokens_are_fetched_with_the_users_login(guarded, log_in):
     for stored in ({}, {"identitytoken": REFRESH_TOKEN}):
         log_in(guarded.host, **stored)
         assert (await ensure(f"{guarded.host}/app:1")).id == APP.id
-        await upkeep.prune(everything=True)
+        upkeep.prune(everything=True)
 
 
 @pytest.mark.parametrize("key", ["credHelpers", "credsStore"])
@@ -409,7 +409,7 @@ async def test_a_key_has_a_quota_that_failed_pulls_count_against(registry, serve
             await ensure(second, owner=owner)
     for owner in ("", "another"):
         await ensure(second, owner=owner)
-    await upkeep.prune(everything=False)
+    upkeep.prune(everything=False)
     await ensure(second, owner="failed")
 
 

@@ -17,8 +17,10 @@ from support import python_output
 
 import fumehood
 from fumehood import Sandbox
-from fumehood.backends.native import folders, host_system, layers
+from fumehood.backends.native import folders, garbage, host_system
 from fumehood.firewall import presets
+from fumehood.storage import collection
+from fumehood.storage.kinds import BASES, CAPTURES
 
 pytestmark = [
     pytest.mark.backends("native"),
@@ -78,7 +80,7 @@ def test_another_user_and_a_capability_on_a_read_only_root(image):
 @needs_root
 def test_snapshots_share_what_has_not_changed_and_leave_nothing(image):
     def captures():
-        return sorted(layers.folder().glob("capture-*"), key=os.path.getmtime)
+        return sorted(CAPTURES.folder.glob("*"), key=os.path.getmtime)
 
     settings = {"backend": "native", "image": image, "user": "root", "readonly_root": False}
     before = captures()
@@ -94,7 +96,7 @@ def test_snapshots_share_what_has_not_changed_and_leave_nothing(image):
         with Sandbox(**settings, snapshot=snapshot) as box:
             snapshot.delete()
             assert run(box, look) == expected
-    layers.sweep()
+    collection.collect()
     assert captures() == before
 
 
@@ -104,9 +106,9 @@ def test_no_spare_is_used_whose_base_has_been_removed(image):
             return run(box, "print(open('/root/key').read() or 'there')")
 
     assert [look() for _ in range(3)] == ["there\n"] * 3
-    used = max(layers.folder().glob("base-*/ref"), key=os.path.getmtime)
+    used = max(BASES.folder.glob("*"), key=os.path.getmtime)
     os.utime(used, (0, 0))
-    assert f"layer {used.parent.name}" in layers.sweep(bases_after=86400)
+    assert used in [it.path for it in collection.collect(remove=garbage.remove_folder)]
     assert look() == "there\n"
 
 
@@ -116,7 +118,8 @@ def test_a_root_that_has_lost_a_layer_does_not_pass_for_whole(tmp_path):
 
     stack = Stack(resolve({"sudo": True}), None, "/home/sandbox")
     stack.keep_in(tmp_path / "root")
-    (tmp_path / "root/capture").write_text('{"id": "capture-lost", "below": []}')
+    origin = tmp_path / "root/origin"
+    origin.write_text(origin.read_text().replace('"capture": null', '"capture": "lost"'))
     with pytest.raises(fumehood.BackendUnavailable, match="a layer of it is gone"):
         stack.keep_in(tmp_path / "root")
 
@@ -139,7 +142,7 @@ def test_sudo_runs_nothing_in_another_folder_than_was_asked_for():
 def test_a_prune_of_all_images_takes_the_bases_that_are_not_in_use(image, tmp_path, monkeypatch):
     def bases_after_a_prune():
         subprocess.run([sys.executable, "-m", "fumehood", "image", "prune", "--all"], check=True)
-        return len(list(layers.folder().glob("base-*")))
+        return len(list(BASES.folder.glob("*")))
 
     monkeypatch.setenv("FUMEHOOD_HOME", str(tmp_path))
     with Sandbox(backend="native", image=image, user="root", spares=0):
@@ -256,4 +259,4 @@ def test_an_ordinary_account(as_nobody, has_range):
     owner = "42" if has_range else "0"
     assert output.split() == [str(not has_range), "1000", "0", "kept", owner, "disk", "True"]
     state = as_nobody["cwd"] / ".local/state/fumehood"
-    assert [*state.glob("layers-v1/capture-*"), *state.glob("native-storage-v1/*")] == []
+    assert [*state.glob("layers-v1/captures/*"), *state.glob("native-storage-v1/*")] == []

@@ -16,10 +16,11 @@ from hypothesis import strategies as st
 from registries import PACKERS, Made, digest, entry, folder, link, tar
 from support import python_output
 
-from fumehood import BackendUnavailable, ConfigError, PolicyDenied, images
+from fumehood import BackendUnavailable, ConfigError, PolicyDenied
 from fumehood.images import cache, context, sources, tars, tree, upkeep, work
 from fumehood.options import images as names
 from fumehood.options.layers import resolve
+from fumehood.storage.layers import pins_folder
 
 HEX = "ab" * 32
 
@@ -43,7 +44,7 @@ def listing(image):
 
 
 def contents(part):
-    return os.listdir(cache.folder() / part)
+    return [path.name for path in (cache.folder() / part).glob("*")]
 
 
 @pytest.mark.parametrize(
@@ -194,7 +195,7 @@ async def test_a_layer_that_reaches_outside_its_root_is_refused(load, tmp_path, 
     with pytest.raises(ConfigError, match="do not trust it"):
         await load(*ESCAPES[way](outside))
     assert [(path.name, path.read_text()) for path in outside.iterdir()] == [("canary", "whole")]
-    assert contents("images") == contents("names") == contents("drafts") == []
+    assert contents("images") == contents("names") == []
     assert listing(await load(tar(entry("a")))) == ["a"]
 
 
@@ -207,7 +208,7 @@ async def test_a_layer_that_expands_past_the_limit_is_refused(load, monkeypatch,
     monkeypatch.setenv("FUMEHOOD_MAX_IMAGE_SIZE", "2MiB")
     with pytest.raises(ConfigError, match=r"expands past 2m.*FUMEHOOD_MAX_IMAGE_SIZE"):
         await load(layer)
-    assert contents("layers") == contents("drafts") == []
+    assert contents("layers") == []
     monkeypatch.setenv("FUMEHOOD_MAX_IMAGE_SIZE", "4m")
     await load(layer)
 
@@ -226,12 +227,14 @@ async def test_following_links_has_a_budget(load, monkeypatch):
         await load(tar(link("a", "./" * 600), entry("a/1"), entry("a/2")))
 
 
-async def test_an_image_can_be_added_behind_a_removal(load):
-    async with cache.changing(alone=True):
-        waiting = asyncio.create_task(load(tar(entry("a"))))
-        await asyncio.sleep(0)
-        upkeep._sweep((), (), unfinished=True)
-    assert listing(await waiting) == ["a"]
+async def test_a_prune_takes_nothing_from_an_image_that_is_being_added(load, monkeypatch):
+    def after_a_prune(*arguments):
+        upkeep.prune(everything=True)
+        return record(*arguments)
+
+    record = sources._record
+    monkeypatch.setattr(sources, "_record", after_a_prune)
+    assert [path for path, _ in (await load(tar(entry("a")))).walk()] == ["a"]
 
 
 @pytest.mark.parametrize(
@@ -255,7 +258,7 @@ async def test_a_bad_image_gets_one_line(load, layer, settings, message):
     with pytest.raises(ConfigError, match=message) as raised:
         await load(layer, **settings)
     assert "\n" not in str(raised.value)
-    assert contents("images") == contents("drafts") == []
+    assert contents("images") == []
 
 
 @settings(max_examples=200, deadline=None, database=None)
@@ -311,38 +314,30 @@ async def test_layers_are_stored_once_and_removed_with_their_last_image(load):
     two = await load(base, tar(entry("two")), name="two.tar", packing="+zstd")
     assert (one.root / "base").samefile(two.root / "base")
     one.release()
-    assert (await upkeep.remove([one.name])).freed < 100_000
+    assert upkeep.remove([one.name]).freed < 100_000
     assert (len(contents("layers")), len(two.read("base"))) == (2, 100_000)
     two.release()
-    assert (await upkeep.remove([two.id[:12]])).freed >= 100_000
+    assert upkeep.remove([two.id[:12]]).freed >= 100_000
     assert contents("layers") == contents("images") == contents("names") == []
 
 
 async def test_an_image_is_kept_while_a_sandbox_is_live_or_stored(load, tmp_path):
-    made = []
-
-    async def make(path):
-        made.append(path.write_text("disk"))
-
     async def is_refused():
         with pytest.raises(ConfigError, match="a sandbox uses the image"):
-            await upkeep.remove([image.name])
-        return (await upkeep.prune(everything=True)).images == [] and disk.exists()
+            upkeep.remove([image.name])
+        return upkeep.prune(everything=True).images == []
 
     image = await load(tar(entry("a")))
-    disk, _ = await asyncio.gather(image.derive("disk", make), image.derive("disk", make))
-    assert len(made) == 1
     assert await is_refused()
     image.release()
     (await load(tar(entry("a")), storage="00ff")).release()
     assert await is_refused()
     # The stored sandbox starts again from the image that it had.
     assert (await load(tar(entry("b")), storage="00ff")).id == image.id
-    images.unpin("00ff")
-    assert (await upkeep.prune(everything=False)).images == []
+    cache.unpin("00ff")
+    assert upkeep.prune(everything=False).images == []
     (tmp_path / "image.tar").unlink()
-    assert (await upkeep.prune(everything=False)).images == [image.id]
-    assert not disk.exists()
+    assert upkeep.prune(everything=False).images == [image.id]
 
 
 def test_the_cache_works_without_root(tmp_path):
@@ -356,7 +351,7 @@ def test_the_cache_works_without_root(tmp_path):
             os.setgid(65534), os.setuid(65534)
         with tempfile.TemporaryDirectory(dir="/tmp") as os.environ["FUMEHOOD_HOME"]:
             loading = sources.load_as(file, ["a"], work.Work(sources.architecture_of()), None)
-            print(asyncio.run(loading)[0].read("shut/shadow"), asyncio.run(upkeep.remove(["a"]))[0])
+            print(asyncio.run(loading)[0].read("shut/shadow"), upkeep.remove(["a"])[0])
     """
     assert python_output(script) == "b's' ['a:latest']\n"
 
@@ -396,13 +391,13 @@ async def test_a_cache_that_a_power_cut_damaged_says_how_to_mend_it(load):
             await load(tar(entry("a", b"1")))
         await asyncio.sleep(0)  # The error, which holds the image, is let go.
         gc.collect()
-        await upkeep.prune(everything=True)
+        upkeep.prune(everything=True)
         assert (await load(tar(entry("a", b"1")))).read("a") == b"1"
 
 
 async def test_a_pin_that_cannot_be_written_gets_one_line(load):
     image = await load(tar())
-    (cache.folder() / "pins").rmdir()
+    pins_folder().parent.touch()
     with pytest.raises(BackendUnavailable, match="cannot write the image cache"):
         image.pin("ab")
 

@@ -16,6 +16,7 @@ LAYERS = [
     {"shared"},
     {"result", "protections", "home", "guest"},
     {"options", "attempts"},
+    {"storage"},
     {"images"},
     {"backends"},
     {"firewall", "workspace"},

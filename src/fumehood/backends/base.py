@@ -132,6 +132,7 @@ class Boundary(ABC):
         """Keep, under `name`, what the guest cannot copy, such as a writable root.
 
         None if there is nothing of the kind. `Options.capture` starts a sandbox from it.
+        Either way it keeps the image, for `Options.image_holder`, until `remove_capture`.
         """
         return None
 

@@ -42,7 +42,9 @@ async def name_in_engine(engine: Engine, options: Options) -> str | None:
         )
     architecture = sources.architecture_of(engine.report.architecture)
     # No pin for storage, which keeps the engine's copy.
-    image = await sources.ensure(replace(options, storage=None), None, architecture)
+    image = await sources.ensure(
+        replace(options, storage=None, image_holder=None), None, architecture
+    )
     # The archive's own names are left out: they would replace those of the engine's user.
     name = f"{_LOADED}:{image.id}"
     if not await engine.find(f"images/{name}/json"):
@@ -114,7 +116,7 @@ async def _load(engine: Engine, image: Image, name: str) -> None:
     from fumehood.images.archives import save
 
     with ExitStack() as stack:
-        async with cache.changing():  # It explains a full disk.
+        with cache.changing():
             file = stack.enter_context(tempfile.TemporaryFile(dir=cache.folder()))
             await asyncio.to_thread(save, image, name, file)
         file.seek(0)

@@ -1,9 +1,10 @@
-"""`fumehood image`: fill, list and empty the image cache."""
+"""`fumehood image`: fill, list and empty the store of images, package sets and layers."""
 
 from __future__ import annotations
 
 import asyncio
 import json
+import re
 import sys
 import threading
 import time
@@ -11,6 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -18,6 +20,7 @@ from fumehood.backends import engine_builds
 from fumehood.backends.engine_images import forget
 from fumehood.cli import terminal
 from fumehood.cli.flags import json_flag
+from fumehood.cli.gc import remover
 from fumehood.cli.terminal import printable, say
 from fumehood.errors import ConfigError
 from fumehood.images import Image, cache, sources, upkeep
@@ -29,6 +32,8 @@ from fumehood.options import values
 from fumehood.options.images import is_archive
 from fumehood.options.layers import resolve
 from fumehood.options.table import OPTIONS
+from fumehood.snapshots.store import room_taken
+from fumehood.storage import collection, kinds
 
 _config = click.option("--config", metavar="FILE", help="Read allowed_images from this TOML file.")
 
@@ -101,36 +106,95 @@ def load(
     _print_images(images, as_json)
 
 
-@command.command(short_help="List the cached images.")
+@command.command(short_help="Show what takes the space.")
 @json_flag
 def ls(as_json: bool) -> None:
-    """List the cached images. Those that have a layer in common store it once."""
-    rows = upkeep.listing()
+    """List the images, and then the package sets, bases and snapshots' layers.
+
+    Images that have a layer in common store it once, so the total can be less than the sum.
+    """
+    with cache.changing():
+        rows, found = upkeep.listing(), collection.listing()
+        used, snapshots = collection.in_use(found), room_taken()
+    named = {record.id for record, _ in rows}
+    total = snapshots + sum(it.size for it in found)
+    sizes = {it.id: it.size for it in found}
+    parts = {id for it in found if it.kind is kinds.IMAGES for id in it.needs}
+    others = [
+        {
+            "kind": it.kind.name,
+            "id": it.id,
+            "label": it.label,
+            "size": it.size + sum(sizes.get(id, 0) for id in it.needs if id in parts),
+            "in_use": it.id in used,
+            "used": _when(it.used),
+        }
+        for it in found
+        if it.id not in named and it.id not in parts
+    ]
     if as_json:
-        click.echo(json.dumps({"images": [_described(*row) for row in rows]}))
+        images = [_described(*row) for row in rows]
+        listed = {"images": images, "layers": others, "snapshots": snapshots, "total": total}
+        click.echo(json.dumps(listed))
         return
     heading = ("NAME", "ID", "SIZE", "SOURCE", "ADDED")
     click.echo("\n".join(terminal.table(heading, (_row(*it) for it in rows), shorten=False)))
+    if others:
+        heading = ("KIND", "ID", "SIZE", "USED", "OF")
+        click.echo("\n" + "\n".join(terminal.table(heading, map(_other_row, others))))
+    click.echo(f"\n{_size(total)} in all, with {_size(snapshots)} of snapshots' files.")
+
+
+@command.command(short_help="Have package sets installed anew.")
+@click.argument("packages", nargs=-1)
+@json_flag
+def refresh(packages: tuple[str, ...], as_json: bool) -> None:
+    """Have the package sets that name one of PACKAGES, or all, installed anew at their next use.
+
+    A set's id will also do. Sandboxes that are running keep what they have.
+    """
+    with cache.changing():
+        sets = [it for it in collection.listing() if it.kind is kinds.PACKAGES]
+        for wanted in packages:
+            if not any(_is_named(it, wanted) for it in sets):
+                raise ConfigError(f"no package set has {wanted!r}; see `fumehood image ls`")
+        chosen = [it for it in sets if not packages or any(_is_named(it, p) for p in packages)]
+        for it in chosen:
+            kinds.PACKAGES.remove(it.id)
+    if as_json:
+        click.echo(json.dumps({"refreshed": [it.id for it in chosen]}))
+        return
+    for it in chosen:
+        click.echo(printable(f"Will install again: {it.label or it.id[:12]}"))
 
 
 @command.command(short_help="Remove images from the cache.")
 @click.argument("images", nargs=-1, required=True)
 @json_flag
 def rm(images: tuple[str, ...], as_json: bool) -> None:
-    """Remove IMAGES, given by name or id. One that a live or stored sandbox uses is refused."""
-    _finish_removal(asyncio.run(upkeep.remove(images)), as_json)
+    """Remove IMAGES, given by name or id. One that a sandbox or a snapshot uses is refused."""
+    _finish_removal(upkeep.remove(images, remover()), as_json)
 
 
 @command.command(short_help="Remove what nothing uses.")
-@click.option("-a", "--all", "everything", is_flag=True, help="Also images that have a name.")
+@click.option(
+    "-a", "--all", "everything", is_flag=True, help="Also named images, and package sets."
+)
 @json_flag
 def prune(everything: bool, as_json: bool) -> None:
     """Remove images that have no name and no sandbox, stray layers and unfinished downloads."""
-    if everything and sys.platform == "linux":
-        from fumehood.backends.native import layers
+    _finish_removal(upkeep.prune(everything=everything, remover=remover()), as_json)
 
-        layers.sweep(bases_after=0)  # Each is a copy of an image.
-    _finish_removal(asyncio.run(upkeep.prune(everything=everything)), as_json)
+
+def _is_named(packages: collection.Stored, wanted: str) -> bool:
+    """A name matches whatever its version, and is spelled as pip would take it."""
+
+    def name(requirement: str) -> str:
+        bare = re.split(r"[<>=!~;\[]|(?<=.)@", requirement.removeprefix("npm:"))[0]
+        return re.sub(r"[-_.]+", "-", bare.lower())
+
+    is_id = len(wanted) >= 6 and packages.id.startswith(wanted)
+    return is_id or name(wanted) in map(name, packages.label.split())
 
 
 def _admitted(image: str | Path, config: str | None, sha256: str | None = None) -> str:
@@ -198,13 +262,22 @@ def _described(record: Record, size: int) -> dict[str, object]:
         "source": record.source,
         "architecture": record.architecture,
         "owner": record.owner or None,
-        "added": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(record.added)),
+        "added": _when(record.added),
     }
 
 
 def _row(record: Record, size: int) -> tuple[str, ...]:
     source = record.source + (f" (key {record.owner})" if record.owner else "")
     return record.name, record.id[:12], _size(size), source, str(_described(record, size)["added"])
+
+
+def _other_row(it: dict[str, Any]) -> tuple[str, ...]:
+    used = "in use" if it["in_use"] else it["used"]
+    return it["kind"], it["id"][:12], _size(it["size"]), used, it["label"] or "-"
+
+
+def _when(seconds: float) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
 
 
 def _size(size: int) -> str:

@@ -3,6 +3,6 @@
 A back end starts from `fumehood.backends.engine_images`, which adds the local engine.
 """
 
-from fumehood.images.cache import Image, pinned, unpin
+from fumehood.images.cache import Image
 
-__all__ = ["Image", "pinned", "unpin"]
+__all__ = ["Image"]

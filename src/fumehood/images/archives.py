@@ -8,12 +8,13 @@ from collections import Counter
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from fumehood.images import cache, layers, manifests, tars
+from fumehood.images import layers, manifests, tars
 from fumehood.images.cache import Image
 from fumehood.images.manifests import Descriptor, expect
 from fumehood.images.tree import assemble
 from fumehood.images.work import BadImage, Work, shown
 from fumehood.options.images import is_digest
+from fumehood.storage.kinds import IMAGES
 
 _MOST_MEMBERS = 10_000
 _LONGEST_NAME = 1024
@@ -32,8 +33,8 @@ class Loaded(NamedTuple):
 
 async def load(file: IO[bytes], work: Work, sha256: str | None = None) -> Loaded:
     """The file is read once, so what is used is what was hashed."""
-    with cache.draft() as draft:
-        members = _Members(draft, work)
+    with IMAGES.draft() as draft:
+        members = _Members(draft.path, work)
         digest = await work.in_thread(members.read, file, sha256)
         names, config_data, blobs = members.image()
         config = manifests.read_config(config_data, work.architecture, len(blobs))

@@ -1,13 +1,9 @@
-"""The cache on the host's disk. Each thing is made in `drafts`, and renamed once it is whole.
+"""The images in the store, and their names.
 
-    images-v1/layers/DIFF_ID/   a layer's index, and its files under numbers
-    images-v1/images/ID/        the configuration, the root, and what back ends derive
-    images-v1/names/KEY         a `Record`: what a name stands for, for one owner
-    images-v1/pins/KEY          a `Record` that something stored depends on
-    images-v1/partial/KEY       a download that can carry on
-    images-v1/locks/, drafts/
-
-Whoever adds holds `lock` shared, and whoever removes holds it alone.
+images-v1/layers/DIFF_ID/   a layer's index, and its files under numbers
+images-v1/images/ID/        the configuration and the root
+images-v1/names/KEY         a `Record`: what a name stands for, for one owner
+images-v1/partial/KEY       a download that can carry on
 """
 
 from __future__ import annotations
@@ -15,22 +11,20 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-import weakref
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
-from fumehood import durable, home, locks
+from fumehood import durable
 from fumehood.errors import BackendUnavailable
+from fumehood.storage import layers
+from fumehood.storage.kinds import IMAGES
 
 if TYPE_CHECKING:
     from fumehood.images.tars import Entry
     from fumehood.images.tree import Tree
 
-
-_FORMAT = "images-v1"
-_PARTS = ("layers", "images", "names", "pins", "partial", "locks", "drafts")
 
 FACTS = "image.json"
 _LONGEST_READ = 16 << 20
@@ -58,7 +52,7 @@ class Record(NamedTuple):
 
 
 def folder() -> Path:
-    return home.cache_folder() / _FORMAT
+    return IMAGES.folder.parent
 
 
 def key(*parts: str) -> str:
@@ -69,12 +63,8 @@ def name_path(name: str, architecture: str, owner: str) -> Path:
     return folder().joinpath("names", key(name, architecture, owner))
 
 
-def pin_path(name: str) -> Path:
-    return folder().joinpath("pins", key(name))
-
-
 def parsed(data: bytes) -> Any:
-    """One of the cache's own JSON files, which a power cut may have left empty."""
+    """One of the cache's own JSON files. In version 1, a power cut could leave it empty."""
     try:
         return json.loads(data)
     except ValueError:
@@ -92,21 +82,16 @@ def read_record(path: Path) -> Record | None:
     return record._replace(digests=tuple(record.digests))
 
 
-def write_record(path: Path, record: Record) -> None:
-    try:
-        durable.replace(path, json.dumps(record._asdict()).encode(), flush=False)
-    except OSError as error:
-        raise _unwritable(error) from error
+def write_record(record: Record) -> None:
+    """The caller holds the image."""
+    with changing():
+        record.path.parent.mkdir(exist_ok=True)
+        with layers.gate():
+            durable.replace(record.path, json.dumps(record._asdict()).encode())
 
 
-def records(part: str) -> dict[Path, Record]:
-    paths = (folder() / part).glob("[!.]*")
-    return {path: record for path in paths if (record := read_record(path))}
-
-
-def locked(*name: str, shared: bool = False) -> AbstractAsyncContextManager[int]:
-    """With no name, the lock of the whole cache."""
-    return locks.holding(folder() / (f"locks/{key(*name)}" if name else "lock"), shared=shared)
+def records() -> list[Record]:
+    return list(filter(None, map(read_record, (folder() / "names").glob("[!.]*"))))
 
 
 def check_system() -> None:
@@ -114,62 +99,28 @@ def check_system() -> None:
         raise BackendUnavailable("the image cache needs Linux or macOS; use `docker load` here")
 
 
-@asynccontextmanager
-async def changing(*, alone: bool = False) -> AsyncIterator[None]:
+@contextmanager
+def changing() -> Iterator[None]:
+    """Explains a full disk."""
     check_system()
     try:
-        for part in _PARTS:
-            (folder() / part).mkdir(parents=True, exist_ok=True)
-        async with locked(shared=not alone):
-            yield
+        yield
     except OSError as error:
-        raise _unwritable(error) from error
-
-
-def _unwritable(error: OSError) -> BackendUnavailable:
-    return BackendUnavailable(
-        f"cannot write the image cache in {folder()}: {error.strerror or error}; "
-        "make room with `fumehood image prune`, or set FUMEHOOD_HOME"
-    )
-
-
-@contextmanager
-def draft() -> Iterator[Path]:
-    """An empty folder, which is removed unless it has been renamed."""
-    import shutil
-
-    path = folder() / "drafts" / os.urandom(12).hex()
-    path.mkdir()
-    try:
-        yield path
-    finally:
-        shutil.rmtree(path, ignore_errors=True)
-
-
-def publish(made: Path, place: Path) -> None:
-    """Whoever was first made the same thing, so theirs stays."""
-    try:
-        made.rename(place)
-    except OSError:
-        if not place.exists():
-            raise
+        raise BackendUnavailable(
+            f"cannot write the image cache in {folder()}: {error.strerror or error}; "
+            "make room with `fumehood image prune`, or set FUMEHOOD_HOME"
+        ) from error
 
 
 class Image:
     """While this object lives and is not released, nothing removes the image."""
 
-    def __init__(self, record: Record) -> None:
-        """Raises `FileNotFoundError` if the image is gone, or going."""
+    def __init__(self, record: Record, layer: layers.Layer) -> None:
         self.record = record
         self.name = record.name
         self.id = record.id
-        self._folder = folder().joinpath("images", record.id)
-        path = self._folder / FACTS
-        descriptor = os.open(path, os.O_RDONLY)
-        self.release = weakref.finalize(self, os.close, descriptor)
-        if not locks.lock_current(descriptor, path, shared=True):
-            raise FileNotFoundError(path)
-        facts = parsed(os.read(descriptor, os.fstat(descriptor).st_size))
+        self._layer, self.release = layer, layer.release
+        facts = parsed((layer.path / FACTS).read_bytes())
         self.env: dict[str, str] = facts["env"]
         self.workdir: str | None = facts["workdir"]
         self.user: str | None = facts["user"]
@@ -180,7 +131,7 @@ class Image:
     @property
     def root(self) -> Path:
         """Other images share its files, so it is only ever read. Its links may lead anywhere."""
-        return self._folder / "root"
+        return self._layer.path / "root"
 
     def read(self, path: str) -> bytes | None:
         """A file's content, following links as they would be followed inside the image."""
@@ -211,20 +162,11 @@ class Image:
         """All that `walk` gives, as one archive."""
         self._tree().write_tar(file)
 
-    async def derive(self, name: str, make: Callable[[Path], Awaitable[object]]) -> Path:
-        """A file or folder that `make` creates once, and that is removed with the image."""
-        place = self._folder / "derived" / name
-        if not place.exists():
-            async with changing(), locked("derived", self.id, name):
-                if not place.exists():
-                    with draft() as folder:
-                        await make(folder / name)
-                        (folder / name).rename(place)
-        return place
-
-    def pin(self, name: str) -> None:
-        """Keep the image, whatever becomes of this process, until `unpin(name)`."""
-        write_record(pin_path(name), self.record)
+    def pin(self, holder: str) -> None:
+        """Keep the image, whatever becomes of this process, until `unpin(holder)`."""
+        with changing():
+            IMAGES.pin(holder, self.id, **self.record._asdict())
+            _first_pin(holder).unlink(missing_ok=True)
 
     def _tree(self) -> Tree:
         from fumehood.images.tree import flatten
@@ -233,15 +175,23 @@ class Image:
 
 
 def held(record: Record | None) -> Image | None:
-    try:
-        return Image(record) if record else None
-    except FileNotFoundError:
+    layer = IMAGES.find(record.id) if record else None
+    return Image(record, layer) if record and layer else None
+
+
+def pinned(holder: str | None) -> Record | None:
+    """The image that a named sandbox or a snapshot has. It may have been deleted by hand."""
+    if holder is None:
         return None
+    return read_record(IMAGES.pin_path(holder)) or read_record(_first_pin(holder))
 
 
-def pinned(name: str) -> Image | None:
-    return held(read_record(pin_path(name)))
+def unpin(holder: str) -> bool:
+    """Let go of all that `holder` has pinned, and say whether there was anything."""
+    _first_pin(holder).unlink(missing_ok=True)
+    return layers.unpin(holder)
 
 
-def unpin(name: str) -> None:
-    pin_path(name).unlink(missing_ok=True)
+def _first_pin(holder: str) -> Path:
+    """Where version 1 kept it."""
+    return folder() / "pins" / key(holder)

@@ -12,20 +12,24 @@ from pathlib import Path
 from fumehood.images import cache, tars
 from fumehood.images.tars import Entry
 from fumehood.images.work import BadImage, Work, shown
+from fumehood.storage.kinds import IMAGE_LAYERS
 
 # Names are held in memory, so this much of them counts as one more file.
 _TEXT_PER_ENTRY = 256
 
 
 def place(diff_id: str) -> Path:
-    return cache.folder() / "layers" / diff_id.removeprefix("sha256:")
+    return IMAGE_LAYERS.folder / diff_id.removeprefix("sha256:")
 
 
 def reuse(diff_id: str, work: Work) -> bool:
     """Whether the layer is there for this owner. Knowing its digest must not be enough to get it,
     so each owner has to bring the content once."""
+    if not (layer := IMAGE_LAYERS.find(place(diff_id).name)):
+        return False
     if not _proof(diff_id, work.owner).exists():
         return False
+    work.held.append(layer)
     work.spend(*cost_of(diff_id))
     return True
 
@@ -36,19 +40,19 @@ def cost_of(diff_id: str) -> list[int]:
 
 
 def brought_by(owner: str) -> set[str]:
-    every = (f"sha256:{name}" for name in os.listdir(cache.folder() / "layers"))
+    every = (f"sha256:{path.name}" for path in IMAGE_LAYERS.folder.glob("*"))
     return {diff_id for diff_id in every if _proof(diff_id, owner).exists()}
 
 
 def add(blob: Path, diff_id: str, work: Work, label: str) -> None:
     """Unpack `blob`, and keep it if it expands to the digest `diff_id`."""
-    with blob.open("rb", buffering=0) as file, cache.draft() as draft:
+    with blob.open("rb", buffering=0) as file, IMAGE_LAYERS.draft() as draft:
         total = os.fstat(file.fileno()).st_size
         packed = tars.Hashed(file, lambda _: work.progress(label, "unpacking", file.tell(), total))
         plain = tars.expanded(packed, work.spend)
         reader = tars.Reader(plain)
         rows, entries = [], 0
-        files = os.open(draft, os.O_RDONLY)
+        files = os.open(draft.path, os.O_RDONLY)
         try:
             for number, (name, entry) in enumerate(reader):
                 text = len(name) + len(entry.target) + len(str(entry.xattrs))
@@ -67,9 +71,9 @@ def add(blob: Path, diff_id: str, work: Work, label: str) -> None:
                 f"a layer expands to {found}, not to the {diff_id} that its configuration names; "
                 "it is damaged or was altered, so get it again"
             )
-        (draft / "index").write_text(json.dumps(rows))
-        (draft / "cost").write_text(json.dumps([plain.size, entries]))
-        cache.publish(draft, place(diff_id))
+        (draft.path / "index").write_text(json.dumps(rows))
+        (draft.path / "cost").write_text(json.dumps([plain.size, entries]))
+        work.held.append(draft.publish(place(diff_id).name))
     _proof(diff_id, work.owner).touch()
     work.progress(label, "done", total, total)
 

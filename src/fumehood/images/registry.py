@@ -19,6 +19,7 @@ from fumehood.images.transport import Transport, parse_url, same_origin
 from fumehood.images.tree import assemble
 from fumehood.images.work import BadImage, Work, shown
 from fumehood.options.images import HUB, Reference, is_digest
+from fumehood.storage.kinds import DOWNLOADS
 
 _PAUSES = (0.2, 1.0, 3.0)
 _LONGEST_PAUSE = 30
@@ -249,8 +250,11 @@ class _Download:
         self._work = work
         self.label = blob.digest[7:19]
         name = f"{cache.key(work.owner)}-{cache.key(diff_id, blob.digest)}"
-        self.path = cache.folder() / "partial" / name
-        self.path.touch()
+        self.path = DOWNLOADS.folder / name
+        while not (held := DOWNLOADS.find(name)):
+            DOWNLOADS.folder.mkdir(parents=True, exist_ok=True)
+            self.path.touch()
+        work.held.append(held)
         self._furthest = self._size()
 
     async def finish(self) -> None:

@@ -11,13 +11,15 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Protocol
 
-from fumehood.errors import ConfigError, PolicyDenied, would_need
+from fumehood.errors import BackendUnavailable, ConfigError, PolicyDenied, would_need
 from fumehood.images import cache
 from fumehood.images.cache import Image, held, pinned
-from fumehood.images.work import BadImage, Progress, Work, size_setting
+from fumehood.images.work import BadImage, Progress, Work
 from fumehood.options import Options
 from fumehood.options.images import Reference, is_archive, is_digest, matches, reference
 from fumehood.options.values import format_size
+from fumehood.storage.collection import size_setting
+from fumehood.storage.kinds import DOWNLOADS, IMAGES
 
 if TYPE_CHECKING:
     from fumehood.images.archives import Loaded
@@ -74,14 +76,41 @@ async def ensure(
     architecture: str | None = None,
     progress: Progress | None = None,
 ) -> Image:
+    """A named sandbox, or one from a snapshot, gets the image that it had, not the name's."""
     owner = admit(options)
     assert options.image is not None
     name = canonical(options.image)
     architecture = architecture or architecture_of()
+    holder = options.storage if pinned(options.storage) else options.image_holder
+    had = pinned(holder)
+    if had and (had.name, had.owner) == (name, owner) and _has(had, options.image_sha256):
+        if not (image := held(had)):
+            again = (
+                f"{name.partition('@')[0]}@{had.digests[0]}" if had.source == "registry" else name
+            )
+            found = await _by_name(canonical(again), owner, options, engine, architecture, progress)
+            if not (image := held(had)):
+                found.release()
+                raise BackendUnavailable(
+                    f"the image {had.id[:12]} has left the cache, and {name} is now another; load"
+                    f" it again, or to take the new one, delete {IMAGES.pin_path(str(holder))}"
+                )
+    else:
+        image = await _by_name(name, owner, options, engine, architecture, progress)
+    if options.storage:
+        image.pin(options.storage)
+    return image
+
+
+async def _by_name(
+    name: str,
+    owner: str,
+    options: Options,
+    engine: LocalEngine | None,
+    architecture: str,
+    progress: Progress | None,
+) -> Image:
     sha256 = options.image_sha256
-    image = pinned(options.storage) if options.storage else None
-    if image and (image.name, image.record.owner) == (name, owner) and _has(image.record, sha256):
-        return image
     image = held(cache.read_record(cache.name_path(name, architecture, owner)))
     is_stale = is_archive(name) and not (
         image and image.record.stamp == _stamp(name) and _has(image.record, sha256)
@@ -100,8 +129,6 @@ async def ensure(
         elif not image:
             work = Work(architecture, owner, progress or _once(name))
             image = _by_digest(name, work) or await pull(name, work)
-    if options.storage:
-        image.pin(options.storage)
     return image
 
 
@@ -114,13 +141,13 @@ async def pull(name: str, work: Work) -> Image:
 
     if is_digest(name):
         raise ConfigError(f"no local engine has the image {name}; write NAME@{name} to pull it")
-    async with _adding(name), _under_quota(work):
+    async with _adding(name, work), _under_quota(work):
         id, digests = await registry.pull(_reference(name), work)
         return _record(name, id, "registry", work, digests)
 
 
 async def load(path: str, work: Work, sha256: str | None = None) -> Image:
-    async with _adding(path):
+    async with _adding(path, work):
         stamp = _stamp(path)
         with open_archive(path) as file:
             loaded = await _load(file, work, sha256)
@@ -130,7 +157,7 @@ async def load(path: str, work: Work, sha256: str | None = None) -> Image:
 async def load_as(file: IO[bytes], names: list[str], work: Work, sha256: str | None) -> list[Image]:
     """Keep an archive's image under `names`, or else under those that the archive gives."""
     names = [tag(name) for name in names]
-    async with _adding("in the archive"):
+    async with _adding("in the archive", work):
         loaded = await _load(file, work, sha256)
         if not (names := names or [tag(name) for name in loaded.names]):
             raise ConfigError("the archive does not name its image; give a name with --tag")
@@ -138,14 +165,15 @@ async def load_as(file: IO[bytes], names: list[str], work: Work, sha256: str | N
 
 
 async def copy(engine: LocalEngine, id: str, name: str, work: Work) -> Image:
-    async with _adding(name), cache.locked("engine", id):
-        for record in cache.records("names").values():
-            if (record.stamp, record.architecture) == (id, work.architecture) and held(record):
-                return _record(name, record.id, "engine", work, stamp=id)
-        with cache.draft() as draft:
-            await engine.save(id, draft / "saved", work)
-            with (draft / "saved").open("rb", buffering=0) as file:
-                loaded = await _load(file, work, None)
+    async with _adding(name, work), IMAGES.turn(cache.key("engine", id)) as draft:
+        for record in cache.records():
+            if (record.stamp, record.architecture) == (id, work.architecture) and (
+                image := held(record)
+            ):
+                return _record(name, image.id, "engine", work, stamp=id)
+        await engine.save(id, draft.path / "saved", work)
+        with (draft.path / "saved").open("rb", buffering=0) as file:
+            loaded = await _load(file, work, None)
         return _record(name, loaded.id, "engine", work, stamp=id)
 
 
@@ -164,12 +192,15 @@ async def _load(file: IO[bytes], work: Work, sha256: str | None) -> Loaded:
 
 
 @asynccontextmanager
-async def _adding(name: str) -> AsyncIterator[None]:
+async def _adding(name: str, work: Work) -> AsyncIterator[None]:
     try:
-        async with cache.changing():
+        with cache.changing():
             yield
     except BadImage as error:
         raise ConfigError(f"cannot use the image {name}: {error}") from None
+    finally:
+        while work.held:
+            work.held.pop().release()
 
 
 def _record(
@@ -178,14 +209,16 @@ def _record(
     record = cache.Record(
         name, id, source, work.architecture, work.owner, digests, stamp, time.time()
     )
-    cache.write_record(record.path, record)
-    return Image(record)
+    image = held(record)
+    assert image is not None  # The work holds it.
+    cache.write_record(record)
+    return image
 
 
 def _by_digest(name: str, work: Work) -> Image | None:
     """What was pulled by its tag is there under its digest too."""
     repository, _, digest = name.partition("@")
-    for record in cache.records("names").values() if digest else ():
+    for record in cache.records() if digest else ():
         if (
             (record.source, record.owner, record.architecture)
             == ("registry", work.owner, work.architecture)
@@ -193,7 +226,7 @@ def _by_digest(name: str, work: Work) -> Image | None:
             and _reference(record.name)[:2] == _reference(repository)[:2]
             and (image := held(record._replace(name=name)))
         ):
-            cache.write_record(image.record.path, image.record)
+            cache.write_record(image.record)
             return image
     return None
 
@@ -249,7 +282,7 @@ async def _under_quota(work: Work) -> AsyncIterator[None]:
         yield
         return
     quota = size_setting(_VARIABLE, _DEFAULT)
-    async with cache.locked("owner", work.owner):
+    async with IMAGES.turn(cache.key("owner", work.owner)):
         work.narrow(
             quota - await work.in_thread(_used_by, work.owner),
             f"it would take this key's images past {format_size(quota)}; ask the server's "
@@ -262,13 +295,11 @@ def _used_by(owner: str) -> int:
     """Each image counts whole, as a back end may copy it. So does what failed pulls left."""
     from fumehood.images import layers  # It loads zstandard, which a cached image does without.
 
-    records = {
-        record.id: record for record in cache.records("names").values() if record.owner == owner
-    }
+    records = {record.id: record for record in cache.records() if record.owner == owner}
     images = [image for record in records.values() if (image := held(record))]
     in_images = [diff_id for image in images for diff_id in image.layers]
     strays = layers.brought_by(owner).difference(in_images)
-    downloads = (cache.folder() / "partial").glob(f"{cache.key(owner)}-*")
+    downloads = DOWNLOADS.folder.glob(f"{cache.key(owner)}-*")
     return (
         sum(layers.cost_of(diff_id)[0] for diff_id in in_images)
         + sum(image.entries * _BLOCK for image in images)

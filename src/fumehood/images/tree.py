@@ -19,6 +19,7 @@ from fumehood.images.cache import FACTS
 from fumehood.images.manifests import Config
 from fumehood.images.tars import PIECE, Entry
 from fumehood.images.work import BadImage, Work, shown
+from fumehood.storage.kinds import IMAGE_LAYERS, IMAGES
 
 _WHITEOUT = ".wh."
 _OPAQUE = ".wh..wh..opq"
@@ -232,7 +233,7 @@ async def assemble(config: Config, bring: Callable[[int], Awaitable[None]], work
 
     async def ensure(position: int, diff_id: str) -> None:
         # A lock for each owner, so that one's slow registry holds up no other.
-        async with turns, cache.locked("layer", work.owner, diff_id):
+        async with turns, IMAGE_LAYERS.turn(cache.key(work.owner, diff_id)):
             if not layers.reuse(diff_id, work):
                 await bring(position)
 
@@ -242,19 +243,14 @@ async def assemble(config: Config, bring: Callable[[int], Awaitable[None]], work
                 group.create_task(ensure(position, diff_id))
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from None
-    async with cache.locked("image", config.id):
-        await work.in_thread(_lay_out, config, work)
 
-
-def _lay_out(config: Config, work: Work) -> None:
-    place = cache.folder() / "images" / config.id
-    if place.exists():
-        return
-    with cache.draft() as draft:
+    def lay_out(draft: Path) -> None:
         tree = flatten(config.layers, lambda: work.spend(entries=1))
         size, entries = tree.write_folder(draft / "root")
-        (draft / "derived").mkdir()
-        (draft / FACTS).write_text(
-            json.dumps({**config._asdict(), "size": size, "entries": entries})
-        )
-        draft.rename(place)
+        facts = {**config._asdict(), "size": size, "entries": entries}
+        (draft / FACTS).write_text(json.dumps(facts))
+
+    needs = [layers.place(diff_id).name for diff_id in config.layers]
+    work.held.append(
+        await IMAGES.once(config.id, lambda draft: work.in_thread(lay_out, draft), needs=needs)
+    )

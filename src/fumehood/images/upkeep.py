@@ -1,19 +1,20 @@
-"""Lists and removes what is in the cache."""
+"""Lists and removes images by their names, and with them all else that the store can spare."""
 
 import os
 import re
-import shutil
-from collections.abc import Collection
-from pathlib import Path
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from fumehood import locks
 from fumehood.errors import ConfigError
 from fumehood.images import cache
-from fumehood.images.cache import FACTS, held
+from fumehood.images.cache import Record
 from fumehood.images.sources import canonical
 from fumehood.options import images as names
 from fumehood.options import values
+from fumehood.storage import collection, layers
+from fumehood.storage.collection import Stored
+from fumehood.storage.kinds import DOWNLOADS, IMAGE_LAYERS, IMAGES
+from fumehood.storage.layers import Remover, remove_tree
 
 
 class Removed(NamedTuple):
@@ -25,109 +26,67 @@ class Removed(NamedTuple):
     """Bytes."""
 
 
-def listing() -> list[tuple[cache.Record, int]]:
-    """Each name, with the size of its image."""
-    records = sorted(cache.records("names").values())
-    return [(record, image.size) for record in records if (image := held(record))]
+def listing() -> list[tuple[Record, int]]:
+    """Each name, with the size of its image. It counts as no use."""
+    facts = ((it, layers.read_json(IMAGES.folder / it.id / cache.FACTS)) for it in cache.records())
+    return sorted((record, found["size"]) for record, found in facts if found)
 
 
-async def remove(wanted: Collection[str]) -> Removed:
+def remove(wanted: Collection[str], remover: Remover = remove_tree) -> Removed:
     """Names, or images by id. If one is unknown or in use, nothing is removed."""
-    async with cache.changing(alone=True):
-        records = cache.records("names")
-        chosen = {path: records[path] for text in wanted for path in _find(text, records)}
-        others = {record.id for path, record in records.items() if path not in chosen}
-        doomed = {record.id: record.name for record in chosen.values() if record.id not in others}
-        for id, name in doomed.items():
-            if not _is_free(id):
-                raise ConfigError(f"a sandbox uses the image {name}; destroy that first")
-        return _sweep(doomed, chosen)
+    records = cache.records()
+    chosen = {record for text in wanted for record in _find(text, records)}
+    others = {record.id for record in records if record not in chosen}
+    doomed = {record.id: record.name for record in chosen if record.id not in others}
+    for id in collection.in_use(collection.listing()).intersection(doomed):
+        raise ConfigError(
+            f"a sandbox uses the image {doomed[id]}, or a snapshot does; remove that first"
+        )
+    return _collect(lambda it: it.id in doomed or it.kind is IMAGE_LAYERS, chosen, remover)
 
 
-async def prune(*, everything: bool) -> Removed:
-    """Images that nothing uses and that have no name, or with `everything`, whatever their names.
+def prune(*, everything: bool, remover: Remover = remove_tree) -> Removed:
+    """What nothing uses: with `everything` all of it, and otherwise the images that have no name.
     The name of an archive that has gone does not count."""
-    async with cache.changing(alone=True):
-        records = cache.records("names").values()
-        named = {
-            record.id
-            for record in records
-            if not everything and (not names.is_archive(record.name) or os.path.exists(record.name))
-        }
-        return _sweep(set(os.listdir(cache.folder() / "images")) - named, (), unfinished=True)
+    named = {
+        it.id for it in cache.records() if not names.is_archive(it.name) or os.path.exists(it.name)
+    }
+
+    def is_unwanted(it: Stored) -> bool:
+        is_nameless = it.kind is IMAGES and it.id not in named
+        return everything or is_nameless or it.kind in (IMAGE_LAYERS, DOWNLOADS)
+
+    return _collect(is_unwanted, (), remover)
 
 
-def _find(text: str, records: dict[Path, cache.Record]) -> list[Path]:
+def _collect(
+    unwanted: Callable[[Stored], bool], chosen: Collection[Record], remover: Remover
+) -> Removed:
+    with cache.changing():
+        gone = collection.collect(unwanted, remover)
+        with layers.gate(shut=True):
+            lost = [
+                it for it in cache.records() if it in chosen or not (IMAGES.folder / it.id).exists()
+            ]
+            for record in lost:
+                record.path.unlink(missing_ok=True)
+    images = sorted(it.id for it in gone if it.kind is IMAGES)
+    return Removed(sorted(it.name for it in lost), images, sum(it.size for it in gone))
+
+
+def _find(text: str, records: list[Record]) -> list[Record]:
     digits = text.removeprefix("sha256:")
     found = []
     if re.fullmatch("[0-9a-f]{6,64}", digits):
-        found = [path for path, record in records.items() if record.id.startswith(digits)]
-        if len({records[path].id for path in found}) > 1:
+        found = [record for record in records if record.id.startswith(digits)]
+        if len({record.id for record in found}) > 1:
             raise ConfigError(
                 f"several images have an id that starts with {digits}; give more of it"
             )
     if not found:
         with values.called("the image"):
             name = canonical(names.image(text))
-        found = [path for path, record in records.items() if record.name == name]
+        found = [record for record in records if record.name == name]
     if not found:
         raise ConfigError(f"the cache has no image {text}; see `fumehood image ls`")
     return found
-
-
-def _pinned() -> set[str]:
-    return {record.id for record in cache.records("pins").values()}
-
-
-def _is_free(id: str, *, discard: bool = False) -> bool:
-    """Whether nothing holds or pins the image. It is discarded before anything can start to."""
-    place = cache.folder() / "images" / id
-    try:
-        with (place / FACTS).open() as facts:
-            if not locks.lock(facts.fileno()) or id in _pinned():
-                return False
-            if discard:
-                _discard(place)
-    except FileNotFoundError:
-        if discard and place.exists():
-            _discard(place)
-    return True
-
-
-def _sweep(ids: Collection[str], paths: Collection[Path], *, unfinished: bool = False) -> Removed:
-    top = cache.folder()
-    gone = [id for id in sorted(ids) if _is_free(id, discard=True)]
-    left = set(os.listdir(top / "images"))
-    forgotten = []
-    for path, record in cache.records("names").items():
-        if path in paths or record.id not in left:
-            path.unlink()
-            forgotten.append(record.name)
-    facts = (cache.parsed((top / "images" / id / FACTS).read_bytes()) for id in left)
-    needed = {layer.removeprefix("sha256:") for image in facts for layer in image["layers"]}
-    for layer in set(os.listdir(top / "layers")) - needed:
-        _discard(top / "layers" / layer)
-    for part in ("locks", "partial") if unfinished else ():
-        for path in (top / part).iterdir():
-            _discard(path)
-    freed = _freed_by(top / "drafts")
-    shutil.rmtree(top / "drafts")
-    (top / "drafts").mkdir(exist_ok=True)  # For whoever is waiting for the lock.
-    return Removed(sorted(forgotten), gone, freed)
-
-
-def _discard(path: Path) -> None:
-    """At once, so that a removal that is interrupted leaves no half of anything."""
-    path.rename(cache.folder() / "drafts" / os.urandom(12).hex())
-
-
-def _freed_by(top: Path) -> int:
-    """The size of the files that have no link elsewhere."""
-    links: dict[int, int] = {}
-    freed = 0
-    for _, _, files, folder in os.fwalk(top):
-        for name in files:
-            found = os.stat(name, dir_fd=folder, follow_symlinks=False)
-            links[found.st_ino] = links.get(found.st_ino, 0) + 1
-            freed += found.st_blocks * 512 if links[found.st_ino] == found.st_nlink else 0
-    return freed

@@ -1,12 +1,13 @@
 """What the steps of adding one image share: its limits, its progress and its cancellation."""
 
-import os
 import threading
 from collections.abc import Callable
 from typing import TypeVar
 
 from fumehood import tasks
 from fumehood.options import values
+from fumehood.storage.collection import size_setting
+from fumehood.storage.layers import Layer
 
 Progress = Callable[[str, str, int, int | None], None]
 """Takes the thing, the step, the bytes done and their total. Any thread may call it."""
@@ -34,6 +35,8 @@ class Work:
             f"it expands past {values.format_size(self.most_bytes)}; "
             f"if it is meant to, raise {_SIZE_VARIABLE}"
         )
+        self.held: list[Layer] = []
+        """The parts so far, which nothing else needs until the image has its name."""
         self._bytes = self._entries = 0
         self._counting = threading.Lock()
         self._cancelled = False
@@ -63,11 +66,6 @@ class Work:
 
     def _cancel(self) -> None:
         self._cancelled = True
-
-
-def size_setting(variable: str, default: str) -> int:
-    with values.called(variable):
-        return values.size(1, 1 << 50)(os.environ.get(variable, "").strip() or default)
 
 
 def shown(text: object, limit: int = 200) -> str:

@@ -41,6 +41,7 @@ async def boot(
     snapshot: str | None = None,
     is_new: bool = False,
     copy_workspace: bool = False,
+    is_populated: bool = False,
     sealed: bool = False,
 ) -> Supervisor:
     """It has run no set-up and no service. A `sealed` one is only for reaching the files."""
@@ -50,6 +51,7 @@ async def boot(
         storage_exists=not (is_new or snapshot),
         identity=(record.id, record.name),
         snapshot=snapshot,
+        copies_workspace=is_populated,
         snapshot_store=managed.manager.snapshot_store,
         setup=(),
         services=(),

@@ -242,6 +242,7 @@ class ManagedSandbox:
             snapshot=fork_of or options.snapshot,
             is_new=not fork_of,
             copy_workspace=not (fork_of or populate or options.snapshot),
+            is_populated=bool(populate),
         )
         supervisor.expiry.suspend()  # As without a name, it ages from when it is ready.
         try:

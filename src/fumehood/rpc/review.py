@@ -53,10 +53,6 @@ class AttachedReview(BaseReview):
 
 def check(options: Options) -> None:
     """Refuse a workspace before a sandbox is paid for."""
-    if options.snapshot:
-        raise ConfigError(
-            "`snapshot` and `workspace` would both fill /workspace; give only one of them"
-        )
     checked_root(str(options.workspace))
 
 

@@ -219,7 +219,8 @@ class Session:
         if not populate:
             self._own = await self.policy.start(options)
             return
-        supervisor = await self.policy.start(replace(options, setup=(), services=()))
+        bare = replace(options, setup=(), services=(), copies_workspace=True)
+        supervisor = await self.policy.start(bare)
         supervisor.expiry.suspend()
         try:
             await self._populate(supervisor)

@@ -190,6 +190,11 @@ async def collect_all(folder: StrPath | None = None) -> list[str]:
     return removed
 
 
+def room_taken(folder: StrPath | None = None) -> int:
+    """By the files of every owner's snapshots."""
+    return sum(found.stat().st_size for found in _root(folder).glob(f"*/{FILE}"))
+
+
 async def write_file(pieces: AsyncIterable[bytes], path: StrPath) -> None:
     """Write an archive, private to this user. What is at `path` is replaced only at the end."""
     target = await asyncio.to_thread(_to_replace, path)

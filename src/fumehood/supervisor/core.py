@@ -46,7 +46,8 @@ class Supervisor:
     def __init__(
         self, boundary: Boundary, options: Options, guest: GuestConnection | None = None
     ) -> None:
-        self.options = options
+        self.options = self.asked = options
+        """`asked` is as they were before `packages` became binds or an image."""
         self.guest = guest or GuestConnection(boundary)
         self.network = Network(self.guest, options)
         self.processes = ProcessTable(self.guest, options)
@@ -194,17 +195,20 @@ class Supervisor:
 
             # First, so that a folder is refused before a sandbox is paid for.
             baseline = await asyncio.to_thread(Baseline, options)
-        preload = options.preload
+        asked, packages = options, None
         if options.packages:
             from fumehood.supervisor.packages.environment import with_environment
 
-            options = await with_environment(cls, options)
+            options, packages = await with_environment(cls, options)
         if options.has_mounts:
             from fumehood.supervisor.mounts import create_with_mounts
 
             supervisor = await create_with_mounts(cls, options)
         else:
             supervisor = cls(await registry.create(options), options)
+        supervisor.asked = asked
+        if packages:
+            supervisor.guest.after_end(packages.release)
         try:
             refuse_or_warn_of_gaps(supervisor.protections, options)
             await supervisor.guest.greet()
@@ -212,8 +216,8 @@ class Supervisor:
                 await fill(supervisor)
             if options.packages:
                 await supervisor.network.installing.prepare(pip=False)
-                if preload:
-                    await supervisor.network.installing.preload(preload)
+                if asked.preload:
+                    await supervisor.network.installing.preload(asked.preload)
             await supervisor.network.start()
             if options.tokens:
                 from fumehood.supervisor.functions import token_functions

@@ -3,13 +3,14 @@
 import asyncio
 import errno
 import json
+import time
 import warnings
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import aclosing, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from fumehood.backends.base import CaptureUnfit
+from fumehood.backends.base import WORKSPACE, CaptureUnfit
 from fumehood.errors import ConfigError, FumehoodError, SandboxGone
 from fumehood.options import Options
 from fumehood.snapshots import Snapshot, SnapshotStore
@@ -29,10 +30,11 @@ if TYPE_CHECKING:
 # A guest gets this long, and as long again for each GiB of `disk`.
 _SECONDS = 300.0
 _MOST_PAGES = 256  # To a group, however small they are.
-# A capture suits only a sandbox that is the same in these.
-_ROOT = ("image", "runtime", "readonly_root", "user", "agent_user", "isolation")
+# A capture suits only a sandbox that is the same in its image, and in these.
+_ROOT = ("runtime", "readonly_root", "user", "agent_user", "isolation")
 _MACHINE = ("memory", "cpus", "pids", "disk", "stored", "kernel", "accelerator", "docker")
 _INSIDE = ("profile", "syscalls", "capabilities", "preload", "sudo")
+_IMAGE = ("image", "image_sha256", "packages")
 _SAME_FOR = {"root": _ROOT, "memory": (*_ROOT, *_MACHINE, *_INSIDE)}
 _BEYOND_FILES = {"root": "changes to the root file system", "memory": "memory and processes"}
 
@@ -60,26 +62,32 @@ async def take(
 async def start_from_snapshot(
     options: Options, start: Callable[[Options, "Fill"], Awaitable["Supervisor"]]
 ) -> "Supervisor":
-    """`start` makes the sandbox, and awaits its second argument before anything runs there."""
+    """`start` makes the sandbox, and awaits its second argument before anything runs there.
+
+    A reviewed workspace takes the place of the snapshot's /workspace, which is left empty for it.
+    """
     if options.reads_workspace:
-        raise ConfigError(
-            "`snapshot` and `workspace` would both fill /workspace; give only one of them"
-        )
+        options = replace(options, copies_workspace=True)
     async with SnapshotStore.of(options).session() as session:
         snapshot = await session.run(session.database.use, str(options.snapshot))
-        if snapshot["size"] > options.disk:
+        if snapshot["size"] > options.disk and not options.copies_workspace:
             raise _no_room(snapshot)
-        if await _capture_suits(snapshot, options):
-            name = capture_name(snapshot["id"])
+        name = capture_name(snapshot["id"])
+        if _has_same_image(snapshot, options):
+            options = replace(options, image_holder=name)
+        if _capture_suits(snapshot, options):
             options = replace(options, backend=snapshot["backend"], capture=name)
         why = f"they need the {snapshot['backend']} back end that took it, with the same options"
 
         async def fill(supervisor: "Supervisor") -> None:
             left_out, beyond = [], snapshot["beyond_files"]
             if not (options.capture and beyond == "memory"):
-                left_out = await _fill(supervisor, session, snapshot)
+                pages = _with_data(session.database, snapshot, not options.copies_workspace)
+                left_out = await _fill(supervisor, session, snapshot, pages)
                 if beyond and not options.capture:
                     left_out.append(f"the snapshot's {_BEYOND_FILES[beyond]} were left out; {why}")
+            elif options.copies_workspace:
+                await _fill(supervisor, session, snapshot, iter(_empty_workspace()))
             supervisor.base_snapshot, supervisor.left_out = snapshot["id"], tuple(left_out)
             for line in left_out:
                 warnings.warn(line, stacklevel=1)
@@ -110,9 +118,8 @@ async def _take(
             source=source,
             storage=options.storage,
             backend=supervisor.protections.backend,
-            origin={
-                key: getattr(options, key) for key in (*_SAME_FOR["memory"], "engine", "owner")
-            },
+            origin={key: getattr(options, key) for key in (*_SAME_FOR["memory"], "engine", "owner")}
+            | {key: getattr(supervisor.asked, key) for key in _IMAGE},
             max_size=options.disk,
             max_listing=options.disk,
             expiry=options.snapshot_expiry,
@@ -139,7 +146,7 @@ async def _take(
         # All still stands. In a copy of the memory, the end of this stream lets it go on.
         capture = await guest.boundary.capture(capture_name(draft.id))
     beyond = None if capture is None else "memory" if capture.memory else "root"
-    return await session.run(draft.finish, beyond, captured=capture is not None)
+    return await session.run(draft.finish, beyond, captured=bool(capture or options.image))
 
 
 async def _tell_previous(channel: Channel, session: Session, pages: Iterator[bytes]) -> None:
@@ -194,13 +201,15 @@ def _fault(reply: dict[str, Any], cause: str | None = None) -> str:
     return f"{str(reply.get('path', ''))[:200]!r}: {cause}"
 
 
-async def _fill(supervisor: "Supervisor", session: Session, snapshot: Row) -> list[str]:
+async def _fill(
+    supervisor: "Supervisor", session: Session, snapshot: Row, pages: Iterator[bytes]
+) -> list[str]:
     """Return a line for what could not be filled."""
     guest = supervisor.guest
     room = await guest.boundary.room(supervisor.options.disk, supervisor.options.disk)
     with guest.channel("snapshots.fill", mounts=_mounts(supervisor.options), room=room) as channel:
         with suppress(ChannelClosed):
-            async with aclosing(session.stream(_with_data(session.database, snapshot))) as groups:
+            async with aclosing(session.stream(pages)) as groups:
                 async for group in groups:
                     for page in group:
                         with guest.patience():
@@ -226,11 +235,14 @@ async def _fill(supervisor: "Supervisor", session: Session, snapshot: Row) -> li
     return [f"mounts cover some of the snapshot's files, which were left out: {covered!r:.300}"]
 
 
-def _with_data(database: Database, snapshot: Row) -> Iterator[bytes]:
+def _with_data(database: Database, snapshot: Row, has_workspace: bool) -> Iterator[bytes]:
     pages = listing.Pages()
     for page in database.pages(snapshot):
         for record in listing.records(page):
-            kind, _, _, length, offset, _, digest = record
+            kind, depth, _, length, offset, name, digest = record
+            if not has_workspace and (kind, depth, name) == (listing.FOLDER, 0, listing.ROOTS[1]):
+                yield from (*pages.take(everything=True), *_empty_workspace())
+                return
             if kind == listing.DIGEST:
                 data, _ = database.chunk(snapshot, digest)
                 record = (listing.DATA, 0, 0, length, offset, b"", data)
@@ -239,17 +251,39 @@ def _with_data(database: Database, snapshot: Row) -> Iterator[bytes]:
     yield from pages.take(everything=True)
 
 
-async def _capture_suits(snapshot: Row, options: Options) -> bool:
+def _empty_workspace() -> list[bytes]:
+    pages = listing.Pages()
+    pages.add(listing.FOLDER, 0, 0o755, time.time_ns(), 0, listing.ROOTS[1], WORKSPACE.encode())
+    return pages.take(everything=True)
+
+
+def _has_same_image(snapshot: Row, options: Options) -> bool:
+    """By what was asked for, since a name may since have come to stand for another image."""
+    if not (origin := origin_of(snapshot)):
+        return False
+    if "packages" not in origin:  # Version 1 has only the name of the image that they were put in.
+        if options.packages and str(origin["image"]).startswith("fumehood-packages:"):
+            return True
+    elif options.image_sha256 not in (None, origin["image_sha256"]):
+        return False
+    # On docker, these become part of the image.
+    is_built_on = (sorted(origin.get("packages", ())), origin["agent_user"])
+    if snapshot["backend"] == "docker" and is_built_on != (
+        sorted(options.packages),
+        options.agent_user,
+    ):
+        return False
+    return bool(origin["image"] == options.image)
+
+
+def _capture_suits(snapshot: Row, options: Options) -> bool:
     origin = origin_of(snapshot)
     if not origin or options.backend not in ("auto", snapshot["backend"]):
         return False
     if options.engine and origin["engine"] and options.engine != origin["engine"]:
         return False
-    if options.packages and not options.readonly_root:  # They become part of the image.
-        from fumehood.supervisor.core import Supervisor
-        from fumehood.supervisor.packages.environment import with_environment
-
-        options = await with_environment(Supervisor, options)
+    if not (snapshot["beyond_files"] and _has_same_image(snapshot, options)):
+        return False
     keys = _SAME_FOR[snapshot["beyond_files"]]
     origin.setdefault("sudo", False)  # Version 1 has no word of it.
     return all(json.dumps(getattr(options, key)) == json.dumps(origin[key]) for key in keys)

@@ -78,6 +78,9 @@ class DockerBackend(Backend):
         if options.storage is not None:
             async with Engine.connected(options.engine, fresh=True) as engine:
                 await Storage(engine, options.storage).remove()
+            from fumehood.storage.layers import unpin
+
+            unpin(options.storage)
 
     async def remove_capture(self, options: Options) -> None:
         if options.capture is not None:
@@ -149,6 +152,8 @@ async def _image_for(engine: Engine, options: Options, storage: Storage | None) 
         )
     if options.capture is not None:
         image = await roots.find_capture(engine, options.capture)
+    elif options.image_holder and (had := await roots.find_pinned(engine, options.image_holder)):
+        image = replace(had, name=options.image or had.name)
     elif options.image is None:
         image = await ensure_image(engine, None, as_found=options.as_found)
     else:

@@ -192,6 +192,11 @@ class ContainerBoundary(Boundary):
     async def capture(self, name: str) -> Capture | None:
         plan = self._plan
         if plan.options.readonly_root and not plan.options.capture:
+            # One that is given by its id cannot move, and would be removed with our tag.
+            if plan.options.image and not plan.image.id.removeprefix("sha256:").startswith(
+                plan.options.image.removeprefix("sha256:")
+            ):
+                await roots.pin(self._engine, plan.image, name)
             return None
         image = roots.capture_image(name)
         if plan.options.readonly_root:

@@ -16,7 +16,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
-from fumehood import home
 from fumehood.backends.docker.container import Container, owner_labels
 from fumehood.backends.docker.engine import Engine, EngineRefused
 from fumehood.backends.docker.images import ensure_image
@@ -25,6 +24,7 @@ from fumehood.backends.engine_images import name_in_engine
 from fumehood.backends.text import one_line
 from fumehood.options import Options
 from fumehood.options.images import allowed
+from fumehood.storage.kinds import PACKAGES
 
 _REPOSITORY = "fumehood-packages"
 _CACHE_LABEL = "fumehood.cache"
@@ -68,7 +68,7 @@ async def add(
         container = Container(engine)
         try:
             await container.create({"Image": base, "Cmd": ["none"], "Labels": labels})
-            with tempfile.TemporaryFile(dir=home.packages_folder()) as archive:
+            with tempfile.TemporaryFile(dir=PACKAGES.folder) as archive:
                 await asyncio.to_thread(_pack, parts, archive)
                 # `follow`, since a large environment outlasts the deadline of `call`.
                 async for _ in engine.follow("PUT", f"{container.path}/archive", archive, path="/"):
@@ -82,7 +82,7 @@ async def remove_unused(engine: Engine) -> list[str]:
     """Remove the images whose build has left our cache, unless a container uses them."""
     filters = {"label": [f"{_CACHE_LABEL}={_cache_id()}"]}
     found = await engine.call("GET", "images/json", filters=filters)
-    kept = set(map(name_of, home.packages_folder().glob("*/*")))
+    kept = set(map(name_of, PACKAGES.folder.glob("*/*")))
     removed = []
     for name in (name for image in found for name in image.get("RepoTags") or ()):
         name = name.rpartition("/")[2]  # Podman puts a registry in front.
@@ -95,7 +95,7 @@ async def remove_unused(engine: Engine) -> list[str]:
 
 def _cache_id() -> str:
     """Other users and machines may share the engine."""
-    place = f"{socket.gethostname()} {home.packages_folder()}"
+    place = f"{socket.gethostname()} {PACKAGES.folder}"
     return hashlib.sha256(os.fsencode(place)).hexdigest()[:16]
 
 

@@ -45,6 +45,20 @@ async def find_capture(engine: Engine, name: str) -> Image:
 
 async def remove_capture(engine: Engine, name: str) -> None:
     await containers.remove_name(engine, capture_image(name))  # A kept root has a tag of its own.
+    await containers.remove_name(engine, _pin(name))
+
+
+async def pin(engine: Engine, image: Image, name: str) -> None:
+    """Keep the image of the snapshot `name`, whose root is read-only, though its own tag moves."""
+    await tag(engine, image.id, _pin(name))
+
+
+async def find_pinned(engine: Engine, name: str) -> Image | None:
+    return await find_image(engine, _pin(name))
+
+
+def _pin(name: str) -> str:
+    return f"{capture_image(name)}-image"
 
 
 async def remove_unnamed(engine: Engine) -> list[str]:

@@ -1,6 +1,5 @@
 """The microVM back end, as the layers above see it."""
 
-import asyncio
 from typing import ClassVar
 
 from fumehood.backends.base import LIMITS, Backend, Boundary
@@ -48,32 +47,19 @@ class MicroVMBackend(Backend):
 
     async def remove_storage(self, options: Options) -> None:
         from fumehood.backends.microvm import storage
+        from fumehood.storage.kinds import MICROVM_STORAGE
 
         if options.storage is not None:
-            await storage.remove(storage.folder_of("storage", options.storage))
+            await storage.remove(storage.folder_of(MICROVM_STORAGE, options.storage))
 
     async def remove_capture(self, options: Options) -> None:
-        from fumehood.backends.microvm import keeping, storage
+        from fumehood.backends.microvm import storage
+        from fumehood.storage.kinds import MICROVM_CAPTURES
 
         if options.capture is not None:
-            target = storage.folder_of("captures", options.capture)
-            await in_thread(lambda: keeping.remove(target))
+            target = storage.folder_of(MICROVM_CAPTURES, options.capture)
+            await in_thread(lambda: MICROVM_CAPTURES.remove(target.name))
 
     async def collect_garbage(self) -> list[str]:
-        """A machine ends with its owner, so only drafts and saved machines can be left."""
-        from fumehood.backends.microvm import host
-
-        host.check_platform()
-        return await asyncio.to_thread(_collect_garbage)
-
-
-def _collect_garbage() -> list[str]:
-    from fumehood.backends.microvm import booting, keeping
-
-    removed = keeping.sweep(keeping.cached("saved"), seconds=booting.SAVED_SECONDS)
-    for parent in (
-        *map(keeping.cached, ("roots", "probes")),
-        *map(keeping.kept, ("storage", "captures")),
-    ):
-        removed += keeping.sweep(parent)
-    return removed
+        """A machine ends with its owner, and all else is in the store of layers."""
+        return []

@@ -9,24 +9,24 @@ import shutil
 import tempfile
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from fumehood.backends import launch
-from fumehood.backends.microvm import host, initramfs, keeping, plan
+from fumehood.backends.microvm import host, initramfs, plan
 from fumehood.backends.microvm.hardware import Boot, Shape
 from fumehood.backends.microvm.kernels import Kernel
 from fumehood.backends.microvm.qemu import Qemu
 from fumehood.backends.microvm.roots import Root
 from fumehood.errors import BackendUnavailable
 from fumehood.options import Options
+from fumehood.storage.kinds import MICROVM_PROBES, MICROVM_SAVED
+from fumehood.storage.layers import FACTS, Kind, id_for, read_json
 from fumehood.tasks import in_thread
 
 BOOT_SECONDS = {"kvm": 60.0, "emulation": 240.0}
 PROBE_SECONDS = 10.0
 SAVED_SECONDS = 3600
-MOST_SAVED = 12
 
 _RETRY_KVM_SECONDS = 600
 _PACKAGE = Path(__file__).parents[2]
@@ -54,8 +54,8 @@ async def cold(recipe: Recipe, disks: Sequence[int]) -> Qemu:
         lambda: initramfs.build(recipe.kernel, root, environment, options.docker)
     )
     setup = {"preload": list(options.preload), "docker": options.docker}
-    with keeping.draft(keeping.cached("saved")) as folder:
-        qemu = Qemu(recipe.shape, _lay_out(folder, recipe.kernel, archive), disks)
+    with MICROVM_SAVED.draft() as draft:
+        qemu = Qemu(recipe.shape, _lay_out(draft.path, recipe.kernel, archive), disks)
         async with qemu.starting(BOOT_SECONDS[options.accelerator], _CHECK_KERNEL):
             await qemu.control.receive()  # Its port is open.
             await qemu.control.send(launch.payload(setup, _MODULES[0], _MODULES))
@@ -65,10 +65,9 @@ async def cold(recipe: Recipe, disks: Sequence[int]) -> Qemu:
 
 async def warm(recipe: Recipe, disks: Sequence[int]) -> Qemu:
     """From the saved machine, which is made first if there is none."""
-    target = keeping.cached("saved") / _name_of(recipe, disks[: len(recipe.root.disks)])
+    name = _name_of(recipe, disks[: len(recipe.root.disks)])
 
     async def save(folder: Path) -> None:
-        keeping.sweep(folder.parent, seconds=SAVED_SECONDS, most=MOST_SAVED - 1)
         with tempfile.TemporaryFile(dir=folder) as blank, (folder / "state").open("wb") as file:
             blank.truncate(recipe.shape.disk)
             qemu = await cold(recipe, [*disks[:-1], blank.fileno()] if recipe.shape.disk else disks)
@@ -76,20 +75,31 @@ async def warm(recipe: Recipe, disks: Sequence[int]) -> Qemu:
                 await qemu.command("stop")
                 await qemu.save(file)
             await qemu.kill()
-            await in_thread(lambda: os.fsync(file.fileno()))
 
-    with suppress(FileNotFoundError):
-        if not 0 <= time.time() - target.stat().st_mtime < SAVED_SECONDS:
-            keeping.remove(target)
-    was_there = target.exists()
+    async def start() -> Qemu:
+        layer = await MICROVM_SAVED.once(name, save)
+        try:
+            return await resume(layer.path / "state", recipe.shape, disks)
+        finally:
+            layer.release()
+
+    _expire(MICROVM_SAVED, name, SAVED_SECONDS)
+    was_there = (MICROVM_SAVED.folder / name).exists()
     try:
-        return await resume(await keeping.once(target, save) / "state", recipe.shape, disks)
+        return await start()
     except (BackendUnavailable, FileNotFoundError):
-        keeping.remove(target)
+        MICROVM_SAVED.remove(name)
         if not was_there:
             raise
     # It was damaged, or removed just now. Nothing has run, so the disks are as they were.
-    return await resume(await keeping.once(target, save) / "state", recipe.shape, disks)
+    return await start()
+
+
+def _expire(kind: Kind, name: str, seconds: float) -> None:
+    """By its age, however much it has been used."""
+    place = kind.folder / name
+    if place.exists() and not 0 <= time.time() - read_json(place / FACTS).get("made", 0) < seconds:
+        kind.remove(name)
 
 
 async def resume(state: Path, shape: Shape, disks: Sequence[int]) -> Qemu:
@@ -113,18 +123,16 @@ async def require_kvm(kernel: Kernel, *, remember: bool = True) -> None:
         raise BackendUnavailable(f"there is no /dev/kvm; {remedy}")
 
     async def probe(folder: Path) -> None:
-        keeping.sweep(folder.parent, most=8)
         (folder / "failure").write_text(await _why_not(kernel, "kvm"))
 
     this_boot = Path("/proc/sys/kernel/random/boot_id").read_text()
-    name = keeping.name_for(this_boot, host.stamp(host.program("qemu"), kernel.path))
-    target = keeping.cached("probes") / name
+    name = id_for(this_boot, host.stamp(host.program("qemu"), kernel.path))
     if remember:
-        with suppress(FileNotFoundError):
-            failed = (target / "failure").stat()
-            if failed.st_size and time.time() - failed.st_mtime > _RETRY_KVM_SECONDS:
-                keeping.remove(target)
-        failure = (await keeping.once(target, probe) / "failure").read_text()
+        path = MICROVM_PROBES.folder / name / "failure"
+        if path.exists() and path.stat().st_size:
+            _expire(MICROVM_PROBES, name, _RETRY_KVM_SECONDS)
+        probed = await MICROVM_PROBES.once(name, probe)
+        failure = (probed.path / "failure").read_text()
     else:
         failure = await _why_not(kernel, "kvm")
     if failure:
@@ -133,8 +141,8 @@ async def require_kvm(kernel: Kernel, *, remember: bool = True) -> None:
 
 async def _why_not(kernel: Kernel, accelerator: str) -> str:
     """With no disk, a kernel that runs gets as far as to look for one, and then ends."""
-    with keeping.draft(keeping.cached("saved")) as folder:
-        qemu = Qemu(Shape(accelerator, 256 << 20, 1, 0), _lay_out(folder, kernel, None))
+    with MICROVM_SAVED.draft() as draft:
+        qemu = Qemu(Shape(accelerator, 256 << 20, 1, 0), _lay_out(draft.path, kernel, None))
         try:
             async with qemu.starting(PROBE_SECONDS, ""):
                 await qemu.ended()
@@ -159,7 +167,7 @@ def _name_of(recipe: Recipe, roots: Sequence[int]) -> str:
     folders = (*launch.GUEST_PACKAGES, "backends/microvm/inside")
     code = sorted(path for folder in folders for path in (_PACKAGE / folder).glob("*.py"))
     code += [_PACKAGE / f"backends/microvm/{name}.py" for name in ("initramfs", "hardware")]
-    return keeping.name_for(
+    return id_for(
         options.owner,
         options.preload,
         options.docker,

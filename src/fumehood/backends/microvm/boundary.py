@@ -9,14 +9,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fumehood import durable
 from fumehood.backends import seccomp
 from fumehood.backends.base import Boundary, Capture, CaptureUnfit, Ending, Usage
-from fumehood.backends.microvm import booting, host, keeping, kernels, plan, roots, storage
+from fumehood.backends.microvm import booting, host, kernels, plan, roots, storage
 from fumehood.backends.microvm.qemu import Broken, Qemu, printable
 from fumehood.backends.microvm.roots import Root
 from fumehood.errors import BackendUnavailable, ConfigError, FumehoodError, SandboxGone
 from fumehood.options import Options
+from fumehood.storage.kinds import MICROVM_CAPTURES, MICROVM_STORAGE
 from fumehood.tasks import in_thread
 from fumehood.wire.frames import MAX_PAYLOAD
 
@@ -112,11 +112,10 @@ class MicroVMBoundary(Boundary):
             self._paused = False
 
     async def capture(self, name: str) -> Capture:
-        target, size = storage.folder_of("captures", name), 0
+        target = storage.folder_of(MICROVM_CAPTURES, name)
         terms = plan.terms(self._options)
 
         async def keep(folder: Path) -> None:
-            nonlocal size
             async with self._changing:
                 try:
                     self.held_still = True
@@ -131,17 +130,16 @@ class MicroVMBoundary(Boundary):
                     self.held_still = False
                     if not self._paused:
                         await asyncio.shield(self._go_on())
-            size = await in_thread(lambda: storage.finish(folder))
 
         try:
-            await keeping.once(target, keep)
-            await in_thread(lambda: durable.sync(target.parent))
+            layer = await MICROVM_CAPTURES.once(target.name, keep, label=f"snap-{name}")
         except (Broken, OSError) as error:
             raise FumehoodError(
                 f"cannot save the machine: {getattr(error, 'strerror', None) or error!r};"
                 " check the room in FUMEHOOD_HOME"
             ) from None
-        return Capture(memory=True, size=size)
+        layer.release()
+        return Capture(memory=True, size=layer.facts["size"])
 
     async def why_ended(self) -> Ending:
         with suppress(TimeoutError):
@@ -200,13 +198,13 @@ async def start(options: Options) -> MicroVMBoundary:
     if options.accelerator == "kvm":
         await booting.require_kvm(kernel, remember=not options.as_found)
 
-    kept = None if options.storage is None else storage.folder_of("storage", options.storage)
+    kept = None if options.storage is None else storage.folder_of(MICROVM_STORAGE, options.storage)
     if kept and options.storage_exists:
         storage.check_is_there(kept)
     if options.capture is None or (kept and kept.exists()):
         return await _start(options, kernel, kept, None)
 
-    capture = storage.folder_of("captures", options.capture)
+    capture = storage.folder_of(MICROVM_CAPTURES, options.capture)
     storage.check_capture(capture, plan.terms(options))
     try:
         return await _start(options, kernel, kept, capture)
@@ -220,14 +218,13 @@ async def _start(
     options: Options, kernel: kernels.Kernel, kept: Path | None, capture: Path | None
 ) -> MicroVMBoundary:
     is_old = kept is not None and kept.exists()
-    root = await _root(options, kept if is_old else capture)
-    if kept and not is_old:
-        await storage.create(kept, root, options.disk, capture)
-        root = roots.read(kept)
-
     shape = plan.shape(options)
     async with AsyncExitStack() as fallback:
         files = fallback.enter_context(ExitStack())  # The boundary's, if it starts.
+        root = await _root(options, kept if is_old else capture, files)
+        if kept and not is_old:
+            await storage.create(kept, root, options.disk, capture)
+            root = roots.read(kept)
         root = root.held_open(files)
         disks = [fallback.enter_context(path.open("rb")).fileno() for path in root.disks]
         disk = None
@@ -252,9 +249,11 @@ async def _start(
     return boundary
 
 
-async def _root(options: Options, pinned_in: Path | None) -> roots.Root:
-    if pinned_in is None:
-        return await roots.find(options)
+async def _root(options: Options, pinned_in: Path | None, held: ExitStack) -> roots.Root:
+    if pinned_in is None and options.image_holder:  # A snapshot whose memory does not suit.
+        pinned_in = storage.folder_of(MICROVM_CAPTURES, options.image_holder)
+    if pinned_in is None or not pinned_in.exists():
+        return await roots.find(options, held)
     if options.image is not None:
         from fumehood.images import sources
 

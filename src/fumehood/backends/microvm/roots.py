@@ -16,11 +16,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fumehood.backends.microvm import disks, host, keeping
+from fumehood.backends.microvm import disks, host
 from fumehood.backends.microvm.inside.layout import FALLBACK, FALLBACK_PYTHON
 from fumehood.errors import would_need
 from fumehood.options import Options
 from fumehood.options.python import HostPython, ours
+from fumehood.storage.kinds import MICROVM_ROOTS
+from fumehood.storage.layers import id_for
 from fumehood.tasks import in_thread
 
 if TYPE_CHECKING:
@@ -104,9 +106,10 @@ def read(folder: Path) -> Root:
     return Root(**{**facts, "disks": paths})
 
 
-async def find(options: Options) -> Root:
+async def find(options: Options, held: ExitStack) -> Root:
+    """Its disks stay until `held` closes."""
     if options.image is None:
-        return replace(await _of_host(options), lender="")
+        return replace(await _of_host(options, held), lender="")
     from fumehood.backends.engine_images import ensure_image
 
     # Storage keeps the disk itself, so it needs no pin on the image.
@@ -118,36 +121,38 @@ async def find(options: Options) -> Root:
                 raise would_need(f"make a root disk from {options.image}", "microvm")
             await in_thread(lambda: _make_from(image, folder))
 
-        root = read(await image.derive("microvm-root-v1", make))
+        layer = await MICROVM_ROOTS.once(id_for(image.id), make, label=image.name, of=image.id)
     finally:
         image.release()
+    held.callback(layer.release)
+    root = read(layer.path)
     if root.python:
         return root
-    fallback = await _of_host(options)
+    fallback = await _of_host(options, held)
     return replace(
         root, disks=(*root.disks, *fallback.disks), python=FALLBACK_PYTHON, lender=fallback.lender
     )
 
 
-async def _of_host(options: Options) -> Root:
+async def _of_host(options: Options, held: ExitStack) -> Root:
     python = options.python or ours()
-    name = keeping.name_for(recipe(python))
+    name = id_for(recipe(python))
 
     def make(folder: Path) -> None:
-        keeping.sweep(folder.parent, most=3)
         fill(tree := folder / "tree", python)
         disks.make_root_disk(disk := folder / "root0", tree)
         Root(f"host:{name}", (disk,), PYTHON, {}, lender=lender(tree, python)).describe(folder)
         shutil.rmtree(tree)
 
-    place = keeping.cached("roots") / name
-    if options.as_found and not place.exists():
+    if options.as_found and not (MICROVM_ROOTS.folder / name).exists():
         raise would_need("make a root disk from this machine's programs", "microvm")
-    return read(await keeping.once(place, lambda it: in_thread(lambda: make(it))))
+    label = "the host's programs"
+    layer = await MICROVM_ROOTS.once(name, lambda it: in_thread(lambda: make(it)), label=label)
+    held.callback(layer.release)
+    return read(layer.path)
 
 
 def _make_from(image: "Image", folder: Path) -> None:
-    folder.mkdir()
     disks.make_root_disk(disk := folder / "root0", image.root)
     disks.set_owners(disk, _unlike_the_cache(image))
     places = (f"{it}/python3" for it in image.env.get("PATH", host.SYSTEM_PATH).split(":"))

@@ -12,11 +12,13 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from fumehood import durable, locks
+from fumehood import home, locks
 from fumehood.backends.base import CaptureUnfit
-from fumehood.backends.microvm import disks, keeping
+from fumehood.backends.microvm import disks
 from fumehood.backends.microvm.roots import Root
 from fumehood.errors import BackendUnavailable, ConfigError
+from fumehood.storage.kinds import MICROVM_STORAGE
+from fumehood.storage.layers import Kind
 from fumehood.tasks import in_thread
 
 DISK, STATE = "disk", "state"
@@ -26,10 +28,10 @@ _WAIT_SECONDS = 30
 _CALLED = {"executable": "profile", "has_disk": "disk"}
 
 
-def folder_of(kind: str, name: str) -> Path:
+def folder_of(kind: Kind, name: str) -> Path:
     if not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,100}", name):
-        raise ConfigError(f"{name[:40]!r} cannot name a microVM's {kind}; use lower-case hex")
-    return keeping.kept(kind) / name
+        raise ConfigError(f"{name[:40]!r} cannot name a {kind.name}; use lower-case hex")
+    return kind.folder / name
 
 
 async def create(place: Path, root: Root, room: int, capture: Path | None) -> None:
@@ -37,10 +39,8 @@ async def create(place: Path, root: Root, room: int, capture: Path | None) -> No
         root.pin(folder)
         with (folder / DISK).open("xb") as disk:
             _fill(disk, room, capture)
-        durable.sync(*folder.iterdir(), folder)
 
-    await keeping.once(place, lambda folder: in_thread(lambda: make(folder)))
-    await in_thread(lambda: durable.sync(place.parent))
+    (await MICROVM_STORAGE.once(place.name, lambda it: in_thread(lambda: make(it)))).release()
 
 
 def check_is_there(place: Path) -> None:
@@ -68,15 +68,15 @@ async def claimed(place: Path) -> AsyncIterator[int]:
 async def remove(place: Path) -> None:
     try:
         async with claimed(place):
-            await in_thread(lambda: keeping.remove(place))
+            await in_thread(lambda: MICROVM_STORAGE.remove(place.name))
     except FileNotFoundError:
-        keeping.remove(place)
+        MICROVM_STORAGE.remove(place.name)
 
 
 @asynccontextmanager
 async def scratch(room: int, capture: Path | None) -> AsyncIterator[int]:
     """A data disk with no name, so that nothing is left however the owner ends."""
-    with tempfile.TemporaryFile(dir=keeping.kept("storage")) as disk:
+    with tempfile.TemporaryFile(dir=home.state_folder()) as disk:
         await in_thread(lambda: _fill(disk, room, capture))
         yield disk.fileno()
 
@@ -87,13 +87,6 @@ def keep_beside_memory(folder: Path, root: Root, terms: dict[str, Any], disk: in
     if disk is not None:
         with (folder / DISK).open("xb") as target:
             disks.copy(disk, target.fileno())
-
-
-def finish(folder: Path) -> int:
-    """Put a capture on the disk for good, and return the room that it takes."""
-    durable.sync(*folder.iterdir(), folder)
-    own = (folder / name for name in (STATE, DISK))
-    return sum(path.stat().st_blocks * 512 for path in own if path.exists())
 
 
 def check_capture(place: Path, terms: dict[str, Any]) -> None:

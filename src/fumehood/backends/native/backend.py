@@ -86,35 +86,23 @@ class NativeBackend(Backend):
     async def remove_storage(self, options: Options) -> None:
         from fumehood.backends.native import storage
 
-        if options.storage is None:
-            return
-        await storage.remove(storage.folder_of(options.storage))
-        if options.image:
-            from fumehood import images
-
-            images.unpin(options.storage)
-        if not options.readonly_root:
-            from fumehood.backends.native import layers
-
-            await asyncio.to_thread(layers.sweep)
+        if options.storage is not None:
+            await storage.remove(storage.folder_of(options.storage))
+            await asyncio.to_thread(garbage.let_go, options.storage)
 
     async def remove_capture(self, options: Options) -> None:
-        from fumehood import images
-        from fumehood.backends.native import layers
-
-        if options.capture:
-            layers.capture_ref(options.capture).unlink(missing_ok=True)
-            images.unpin(options.capture)
-        await asyncio.to_thread(layers.sweep)
+        if options.capture is not None:
+            await asyncio.to_thread(garbage.let_go, options.capture)
 
     async def _create_in_image(self, options: Options, key: Key) -> NativeBoundary:
         from fumehood.backends import image_settings
+        from fumehood.backends.engine_images import ensure_image
         from fumehood.backends.native import image
 
         def probe(root: Root) -> Awaitable[Boundary]:
             return self._create(Options(spares=0, pids=16), key._replace(agent=None, root=root))
 
-        held = await image.hold(options)
+        held = await ensure_image(options)
         try:
             exposed = image.open_search_path(held, options, key.home)
             if exposed and key.agent:
@@ -124,7 +112,7 @@ class NativeBackend(Backend):
         except BaseException:
             held.release()
             raise
-        boundary.let_go_of_image = held.release
+        boundary.image = held
         boundary.workdir = image_settings.workdir(held.workdir, key.home)
         if has_users(options) and not options.workspace and held.workdir not in (None, "", "/"):
             boundary.workdir = held.workdir  # Its files in /workspace and /tmp are there.

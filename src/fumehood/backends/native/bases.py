@@ -9,16 +9,19 @@ import hashlib
 import os
 import shutil
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fumehood.backends import agent
 from fumehood.backends.base import SANDBOX_UID
-from fumehood.backends.native import all_ids, confine, host_system, identity, layers, view
+from fumehood.backends.native import all_ids, confine, garbage, host_system, identity, view
 from fumehood.errors import ConfigError
 from fumehood.images.cache import Image
 from fumehood.images.tars import Entry
 from fumehood.images.tree import flatten
 from fumehood.images.work import BadImage
+from fumehood.storage.collection import tidy
+from fumehood.storage.kinds import BASES
+from fumehood.storage.layers import Draft, Layer
 
 Entries = list[tuple[str, Entry]]
 
@@ -59,11 +62,18 @@ def accounts(image: Image | None) -> tuple[str, str]:
     )
 
 
-def ensure(recipe: Recipe, image: Image | None) -> layers.Layer:
+def ensure(recipe: Recipe, image: Image | None) -> Layer:
     """It blocks."""
-    id = "base-" + hashlib.sha256(repr((_VERSION, recipe)).encode()).hexdigest()[:32]
-    if found := layers.find(layers.folder() / id / "ref"):
+    id = hashlib.sha256(repr((_VERSION, recipe)).encode()).hexdigest()[:32]
+    if found := BASES.find(id):
         return found
+    with BASES.draft(id, garbage.remove_folder) as draft:
+        base = BASES.find(id) or _make(draft, id, recipe, image)
+    tidy(garbage.remove_folder)
+    return base
+
+
+def _make(draft: Draft, id: str, recipe: Recipe, image: Image | None) -> Layer:
     passwd, group = accounts(image)
     if recipe.account:
         shell = "/bin/bash" if image is None or image.read("/bin/bash") else "/bin/sh"
@@ -73,16 +83,12 @@ def ensure(recipe: Recipe, image: Image | None) -> layers.Layer:
     texts = {**view.NAMES, "/etc/passwd": passwd, "/etc/group": group}
     texts |= {} if recipe.ids.first_uid else _APT_AS_ROOT
     texts |= {} if image else host_system.texts(passwd)
-
-    def fill(draft: Path) -> dict[str, Any]:
-        shown = [] if image else view.system_folders()
-        parts = {folder: list(host_system.folders_in(folder)) for folder in shown}
-        parts["/"] = _root(image, texts, recipe.home, draft)
-        return {"base_size": all_ids.call(_write_all, draft, parts, recipe), "folders": shown}
-
-    base = layers.add(id, fill)
-    layers.sweep()
-    return base
+    shown = [] if image else view.system_folders()
+    parts = {folder: list(host_system.folders_in(folder)) for folder in shown}
+    parts["/"] = _root(image, texts, recipe.home, draft.path)
+    size = all_ids.call(_write_all, draft.path, parts, recipe)
+    label = image.name if image else "the host's system"
+    return draft.publish(id, size=size, label=label, of=image and image.id, folders=shown)
 
 
 def _root(image: Image | None, texts: dict[str, str], home: str, draft: Path) -> Entries:

@@ -30,6 +30,7 @@ from fumehood.wire.frames import MAX_PAYLOAD
 
 if TYPE_CHECKING:
     from fumehood.backends.native.stack import Stack
+    from fumehood.images.cache import Image
 
 _T = TypeVar("_T")
 
@@ -157,7 +158,7 @@ class NativeBoundary(Boundary):
             from fumehood.backends.disk.watch import Watch
 
             self.disk = Watch(ticket.guard)
-        self.let_go_of_image: Callable[[], None] = lambda: None
+        self.image: Image | None = None
         self._writes_to_host = is_stored or any(bind.writable for bind in options.binds)
         self.ends_unseen = not (is_stored or options.binds or options.image or stack)
         self._counters = {
@@ -195,6 +196,8 @@ class NativeBoundary(Boundary):
             self._cgroups.thaw()
 
     async def capture(self, name: str) -> Capture | None:
+        if self.image:
+            await asyncio.to_thread(self.image.pin, name)
         if not (self._stack and self._has_own_root):
             return None
         volume = self._stack.volume or f"{self._ticket.folder}/root"
@@ -255,7 +258,8 @@ class NativeBoundary(Boundary):
         if self.disk:
             self.disk.close()
         self._ticket.close()
-        self.let_go_of_image()
+        if self.image:
+            self.image.release()
         if self._stack:
             self._stack.release()
 

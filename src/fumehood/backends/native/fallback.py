@@ -7,47 +7,46 @@ import subprocess
 import sys
 from pathlib import Path
 
-from fumehood import durable, home
 from fumehood.backends.docker import fallback_copier
 from fumehood.backends.native.confine import FALLBACK
 from fumehood.errors import ConfigError
+from fumehood.storage.kinds import PYTHONS
+from fumehood.storage.layers import Layer
 
 _PT_DYNAMIC, _DT_RPATH, _DT_RUNPATH = 2, 15, 29
+
+_held: dict[Path, Layer] = {}
+"""For the life of this process, since its zygotes have them mounted."""
 
 
 def ensure() -> str:
     """The folder to show at `FALLBACK`. Several may make it at once."""
     recipe = f"{os.path.realpath(sys.executable)} {sys.version}"
     name = hashlib.sha256(os.fsencode(recipe)).hexdigest()[:16]
-    folder = home.cache_folder() / "lent-python-v1" / name
     try:
-        if not folder.exists():
-            folder.parent.mkdir(exist_ok=True)
-            _make(folder)
+        if not (layer := PYTHONS.find(name)):
+            with PYTHONS.draft() as draft:
+                _fill(draft.path)
+                layer = draft.publish(name, label=sys.version.split()[0])
     except (OSError, ValueError, LookupError, StopIteration, subprocess.SubprocessError) as error:
         raise ConfigError(
             f"the image has no Python 3.8 or later, and this one cannot be lent to it"
             f" ({str(error)[:200]}); choose an image that has python3, or use backend='docker'"
         ) from None
-    return str(folder)
+    _held[layer.path] = layer
+    return str(layer.path)
 
 
-def _make(folder: Path) -> None:
-    try:
-        with durable.drafted(folder, flush=False) as draft:
-            draft.mkdir()
-            fallback_copier.copy(str(draft), FALLBACK)
-            for path in (draft, *draft.rglob("*")):
-                if not path.is_symlink():
-                    is_program = path.name == "python3" or ".so" in path.suffixes
-                    path.chmod(0o755 if is_program or path.is_dir() else 0o644)
-                    if is_program and path.is_file():
-                        _inherit_library_path(path)
-            if sys.platlibdir != "lib":
-                (draft / sys.platlibdir).symlink_to("lib")
-    except OSError:
-        if not folder.exists():
-            raise
+def _fill(draft: Path) -> None:
+    fallback_copier.copy(str(draft), FALLBACK)
+    for path in (draft, *draft.rglob("*")):
+        if not path.is_symlink():
+            is_program = path.name == "python3" or ".so" in path.suffixes
+            path.chmod(0o755 if is_program or path.is_dir() else 0o644)
+            if is_program and path.is_file():
+                _inherit_library_path(path)
+    if sys.platlibdir != "lib":
+        (draft / sys.platlibdir).symlink_to("lib")
 
 
 def _inherit_library_path(path: Path) -> None:

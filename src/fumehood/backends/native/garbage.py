@@ -15,9 +15,16 @@ _DYING_SECONDS = 60
 
 
 def collect() -> list[str]:
-    from fumehood.backends.native import layers
+    return remove_cgroups() + _remove_folders(_has_dead_owner)
 
-    return remove_cgroups() + _remove_folders(_has_dead_owner) + layers.sweep(bases_after=86400)
+
+def let_go(holder: str) -> None:
+    """Unpin the layers of a named sandbox or a snapshot, and remove those that this frees."""
+    from fumehood.images.cache import unpin
+    from fumehood.storage.collection import tidy
+
+    if unpin(holder):
+        tidy(remove_folder)
 
 
 def remove_folder(folder: Path) -> None:

@@ -10,32 +10,21 @@ import os
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from fumehood import durable, home
+from fumehood import durable
 from fumehood.backends import image_settings, launch
 from fumehood.backends.base import Boundary
-from fumehood.backends.engine_images import ensure_image
 from fumehood.backends.native.confine import CONFINED, INSIDE, scratch_folders
 from fumehood.backends.native.recipe import Root
 from fumehood.errors import BackendUnavailable, ConfigError
-from fumehood.images import sources
-from fumehood.images.cache import Image, pinned
+from fumehood.images.cache import Image
 from fumehood.options import Options
+from fumehood.storage.kinds import GUESTS
 
 _PROBE_SECONDS = 60
 _MAX_BUNDLE = 8 << 20
 _MAX_ENVIRONMENT = 64 << 10
 
 _known: dict[Root, Root] = {}
-
-
-async def hold(options: Options) -> Image:
-    """The image that a snapshot's root was written on, even if its name has moved since."""
-    if options.capture and not options.storage_exists and (found := pinned(options.capture)):
-        sources.admit(options)
-        if options.storage:
-            found.pin(options.storage)
-        return found
-    return await ensure_image(options)
 
 
 async def with_python(image: Image, probe: Callable[[Root], Awaitable[Boundary]]) -> Root:
@@ -47,8 +36,8 @@ async def with_python(image: Image, probe: Callable[[Root], Awaitable[Boundary]]
     if sum(len(os.fsencode(name + value)) + 16 for name, value in root.env) > _MAX_ENVIRONMENT:
         raise ConfigError("the image's ENV is over 64k; build it with less")
     digest = hashlib.sha256(root.id.encode() + launch.sources(INSIDE)).hexdigest()
-    bundle = home.cache_folder() / "image-guests-v1" / digest
-    if not bundle.exists():
+    bundle = GUESTS.folder / digest
+    if not GUESTS.find(digest):
         _keep(bundle, await _compiled_bundle(await probe(root)))
     if bundle.stat().st_size:
         _known[root] = root._replace(bundle=str(bundle))

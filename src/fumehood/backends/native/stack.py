@@ -4,8 +4,9 @@
     captures            private layers that snapshots have frozen
     a base              an image, or the host's system
 
-A named sandbox keeps, in the folder `root` of its storage: `volume`, with the private layer;
-`capture`, a link to the layer below that; and `origin`, which says what base they lay on.
+A named sandbox keeps, in the folder `root` of its storage: `volume`, with the private layer, and
+`origin`, which says what capture and what base that lay on. A layer's `files` has a folder for each
+overlay, named by `confine.part_of`.
 """
 
 import json
@@ -21,16 +22,27 @@ from fumehood import durable
 from fumehood.backends import root
 from fumehood.backends.base import SANDBOX_UID, CaptureUnfit
 from fumehood.backends.disk import reserve
-from fumehood.backends.native import all_ids, bases, confine, folders, host_system, identity, layers
+from fumehood.backends.native import (
+    all_ids,
+    bases,
+    confine,
+    folders,
+    garbage,
+    host_system,
+    identity,
+)
 from fumehood.errors import BackendUnavailable, ConfigError
 from fumehood.images.cache import Image
 from fumehood.options import Options
+from fumehood.storage.kinds import CAPTURES
+from fumehood.storage.layers import Layer
 
 _HONOURED = (*root.CAPABILITIES, "DAC_READ_SEARCH", "SYS_CHROOT", "SYS_PTRACE")
 _OF_OWNERS = ("chown", "fchown", "lchown", "fchownat", "setgroups")
 _OF_USERS = ("setuid", "setgid", "setreuid", "setregid", "setresuid", "setresgid")
 _MOST_LAYERS = 100
-_TICK = 0.02  # Files' times come from a clock that moves at least this often.
+_COARSE_CLOCK = 5  # Files' times come from this one, which moves in ticks.
+_LONGEST_TICK = 0.02
 
 
 class User(NamedTuple):
@@ -62,7 +74,7 @@ class Stack:
         self._origin = {"system": system, "ids": [*self.ids, *own]}
         self._base = bases.ensure(bases.Recipe(system, self.ids, own, account, home), image)
         self._capture = None if options.storage_exists else self._find_capture()
-        self._latest: layers.Layer | None = None
+        self._latest: Layer | None = None
         self.volume = ""
 
         self.has_root = options.sudo or self.user.uid == 0
@@ -88,14 +100,16 @@ class Stack:
         if not folder.exists():
             with durable.drafted(folder) as draft:
                 draft.mkdir()
-                (draft / "origin").write_text(json.dumps(self._origin))
                 if self._capture:
-                    os.link(self._capture.ref, draft / "capture")
-        self._capture, self.volume = layers.find(folder / "capture"), str(folder / "volume")
+                    CAPTURES.pin(folder.parent.name, self._capture.id)
+                below = self._capture and self._capture.id
+                (draft / "origin").write_text(json.dumps(self._origin | {"capture": below}))
         origin = json.loads((folder / "origin").read_text())
-        why = self._misfit(origin, f"{self.volume}/upper", *self._below(self._capture))
-        if not self._capture and (folder / "capture").exists():
-            why = "a layer of it is gone, or was copied without its hard links"
+        below, self.volume = origin.pop("capture"), str(folder / "volume")
+        self._capture = below and CAPTURES.find(below)
+        why = self._misfit(origin, f"{self.volume}/upper", *_files(self._capture))
+        if below and not (self._capture and all(map(os.path.isdir, _files(self._capture)))):
+            why = "a layer of it is gone"
         if why:
             move = shlex.join(["mv", str(folder), f"{folder}.{int(time.time())}"])
             raise BackendUnavailable(
@@ -103,16 +117,17 @@ class Stack:
                 f" keep the workspace and home folder, run `{move}`"
             )
         if origin != self._origin:
-            durable.replace(folder / "origin", json.dumps(self._origin).encode())
+            text = json.dumps(self._origin | {"capture": below})
+            durable.replace(folder / "origin", text.encode())
 
     def request(self) -> dict[str, Any]:
         """For `confine`."""
         options = self._options
         is_new = not (options.workspace or options.snapshot or options.storage_exists)
         return {
-            "layers": [*self._below(self._capture), *self._base.stack()],
+            "layers": [*_files(self._capture), *_files(self._base)],
             # No spare fits that lies on a base which has since been removed, and made again.
-            "inode": os.stat(self._base.stack()[0]).st_ino,
+            "made": (self._base.path / "files").stat().st_ctime_ns,
             "folders": self._base.facts["folders"],
             "volume": self.volume,
             "writable": not options.readonly_root,
@@ -125,39 +140,33 @@ class Stack:
 
     def capture(self, name: str, volume: str) -> int:
         """Freeze a copy of the private layer, and return its size. The code is standing still."""
-        if len(self._below(self._capture)) >= _MOST_LAYERS:
+        if len(_files(self._capture)) >= _MOST_LAYERS:
             raise ConfigError(
                 f"this sandbox lies on {_MOST_LAYERS} snapshots of its root, which is the most;"
                 " build an image of what it needs"
             )
-        began, space = time.monotonic(), shutil.disk_usage(volume)
+        space = shutil.disk_usage(volume)
         room = min(2 * self._options.disk, space.free - reserve(space.total))
-        before = str(self._latest.folder) if self._latest else ""
-
-        def fill(draft: Path) -> dict[str, Any]:
-            size = all_ids.call(_freeze, f"{volume}/upper", str(draft), before, room)
-            return {"origin": self._origin, "size": size}
-
-        layer = layers.add(f"capture-{name}", fill, self._capture)
-        os.link(layer.ref, layers.capture_ref(name))
-        durable.sync(layers.folder(), layers.capture_ref(name).parent)
-        if self.image:
-            self.image.pin(name)
+        before = str(self._latest.path) if self._latest else ""
+        needs = [self._capture.id, *self._capture.facts["needs"]] if self._capture else []
+        with CAPTURES.draft(name, garbage.remove_folder) as draft:
+            size = all_ids.call(_freeze, f"{volume}/upper", str(draft.path), before, room)
+            facts = {"size": size, "label": f"snap-{name}", "origin": self._origin}
+            layer = draft.publish(name, needs=needs, **facts)
+        CAPTURES.pin(name, name)
         self._latest = layer
-        # Or a write just after this could get the very time that a stamp holds.
-        time.sleep(max(0, began + _TICK - time.monotonic()))
-        return int(layer.facts["size"])
+        return size
 
     def release(self) -> None:
         for layer in filter(None, (self._base, self._capture, self._latest)):
             layer.release()
 
-    def _find_capture(self) -> layers.Layer | None:
+    def _find_capture(self) -> Layer | None:
         if self._options.capture is None:
             return None
-        if not (found := layers.find(layers.capture_ref(self._options.capture))):
+        if not (found := CAPTURES.find(self._options.capture)):
             raise CaptureUnfit("their layer is gone")
-        if why := self._misfit(found.facts["origin"], *found.stack()):
+        if why := self._misfit(found.facts["origin"], *_files(found)):
             raise CaptureUnfit(why)
         return found
 
@@ -173,9 +182,12 @@ class Stack:
             return "the host's packages have changed since it installed its own"
         return None
 
-    @staticmethod
-    def _below(capture: layers.Layer | None) -> list[str]:
-        return capture.stack() if capture else []
+
+def _files(layer: Layer | None) -> list[str]:
+    """Its own, and then those of each layer below."""
+    if layer is None:
+        return []
+    return [f"{layer.path.parent}/{id}/files" for id in (layer.id, *layer.facts.get("needs", ()))]
 
 
 def _freeze(upper: str, draft: str, before: str, room: int) -> int:
@@ -185,6 +197,11 @@ def _freeze(upper: str, draft: str, before: str, room: int) -> int:
     os.chmod(f"{draft}/files", 0o755)
     copier.copy(upper, f"{draft}/files", f"{before}/files")
     Path(draft, "stamps").write_bytes(marshal.dumps(copier.stamps))
+    # Or a write just after this could get the very time that a stamp holds.
+    newest = max((ctime for _, _, ctime in copier.stamps), default=0)
+    deadline = time.monotonic() + _LONGEST_TICK
+    while time.clock_gettime_ns(_COARSE_CLOCK) <= newest and time.monotonic() < deadline:
+        time.sleep(0.001)
     return room - copier.room
 
 

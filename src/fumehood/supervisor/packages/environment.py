@@ -2,8 +2,6 @@
 
     packages-v1/KEY/BUILD/python         what pip installed
     packages-v1/KEY/BUILD/node_modules   what npm installed
-    packages-v1/KEY.draft/BUILD          the same, until it is whole
-    packages-v1/KEY.lock                 held while either is made
 
 BUILD is random, so that a copy on an engine is never taken for a later build's.
 """
@@ -15,15 +13,12 @@ import hashlib
 import json
 import os
 import re
-import shutil
 import stat
-from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, suppress
+from contextlib import aclosing, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fumehood import home, locks
 from fumehood.backends import agent, registry
 from fumehood.backends.base import WORKSPACE
 from fumehood.errors import ConfigError
@@ -37,6 +32,8 @@ from fumehood.options.network_credentials import Credential
 from fumehood.options.parsers import NPM
 from fumehood.options.python import ours
 from fumehood.result import Result
+from fumehood.storage.kinds import PACKAGES
+from fumehood.storage.layers import Layer
 from fumehood.supervisor import host_trees
 from fumehood.wire.frames import ProtocolError
 
@@ -56,32 +53,6 @@ _NOT_FOUND = 127
 _CLOSED_ADDRESS = re.compile(
     r"(?P<name>[\w.-]+) is at (?P<address>[\da-f.:]+), which is an? [\w -]+ address"
 )
-
-
-class Entry:
-    """One environment in the cache."""
-
-    def __init__(self, key: str) -> None:
-        self._folder = home.packages_folder() / key
-
-    def build(self) -> Path | None:
-        return next(self._folder.glob("*"), None)
-
-    def locked(self) -> AbstractAsyncContextManager[int]:
-        self._folder.parent.mkdir(exist_ok=True)
-        return locks.holding(self._folder.with_suffix(".lock"))
-
-    @asynccontextmanager
-    async def drafting(self) -> AsyncIterator[Path]:
-        """A path to fill, under the lock. It becomes the build if the block succeeds."""
-        draft = self._folder.with_suffix(".draft")
-        await asyncio.to_thread(shutil.rmtree, draft, ignore_errors=True)  # A dead builder's.
-        draft.mkdir()
-        try:
-            yield draft / os.urandom(12).hex()
-            draft.rename(self._folder)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
 
 
 class Builder:
@@ -110,6 +81,7 @@ class Builder:
             deny=options.deny,
             ceiling=options.ceiling,
             owner=options.owner,
+            image_holder=_holder(options),
             image_sha256=options.image_sha256,
             allowed_images=options.allowed_images,
             granted_images=options.granted_images,
@@ -196,8 +168,11 @@ def _one_line(text: str, limit: int) -> str:
     return line if len(line) <= limit else f"{line[:limit]}..."
 
 
-async def with_environment(kind: type[Supervisor], options: Options) -> Options:
-    """The result has no `preload`: `Installing` sees to that, once the packages can be found."""
+async def with_environment(kind: type[Supervisor], options: Options) -> tuple[Options, Layer]:
+    """The options that show the packages, and their layer, to hold while they are in use.
+
+    The options have no `preload`: `Installing` sees to that, once the packages can be found.
+    """
     if os.name != "posix":
         raise ConfigError("`packages` needs Linux or macOS; use WSL, or an image that has them")
     modules = PACKAGE_FOLDERS["node_modules"]
@@ -219,17 +194,16 @@ async def with_environment(kind: type[Supervisor], options: Options) -> Options:
                 from fumehood.backends.engine_images import ensure_image
 
                 python += f" {(await ensure_image(options)).id}"
-            build = await _find_or_build(kind, builder, _entry(python, builder))
-            return replace(options, binds=tuple(map(_bind, _parts(build).items())))
+            layer, build = await _find_or_build(kind, builder, python, options)
+            return replace(options, binds=tuple(map(_bind, _parts(build).items()))), layer
 
         base = await layers.image_id(options.image, options.engine)
-        entry = _entry(base, builder)
-        build = await _find_or_build(kind, builder, entry)
+        layer, build = await _find_or_build(kind, builder, base, options)
         if not await layers.exists(build, options.engine):
-            async with entry.locked():
+            async with PACKAGES.turn(build.name):
                 if not await layers.exists(build, options.engine):
                     await layers.add(base, build, _parts(build), options.engine)
-        return layers.with_our_image(options, layers.name_of(build))
+        return layers.with_our_image(options, layers.name_of(build)), layer
     except OSError as error:
         path = str(error.filename or "")[:200]
         raise ConfigError(
@@ -250,17 +224,22 @@ async def _backend_of(options: Options) -> str:
     return name
 
 
-def _entry(platform: str, builder: Builder) -> Entry:
-    return Entry(hashlib.sha256(os.fsencode(f"{platform}\n{builder.recipe}")).hexdigest()[:32])
+def _holder(options: Options) -> str | None:
+    """Whose pin names the image to install in. On docker, the options name it themselves."""
+    return (options.storage or options.image_holder) if options.backend == "native" else None
 
 
-async def _find_or_build(kind: type[Supervisor], builder: Builder, entry: Entry) -> Path:
-    while (build := entry.build()) is None:
-        async with entry.locked():
-            if entry.build() is None:
-                async with entry.drafting() as target:
-                    await builder.build(kind, target)
-    return build
+async def _find_or_build(
+    kind: type[Supervisor], builder: Builder, platform: str, options: Options
+) -> tuple[Layer, Path]:
+    layer = await PACKAGES.once(
+        hashlib.sha256(os.fsencode(f"{platform}\n{builder.recipe}")).hexdigest()[:32],
+        lambda draft: builder.build(kind, draft / os.urandom(12).hex()),
+        label=re.sub(r"(?<=://)[^/\s]*@", "", " ".join(sorted(options.packages))),
+    )
+    if options.storage:
+        await asyncio.to_thread(PACKAGES.pin, options.storage, layer.id)
+    return layer, next(path for path in layer.path.iterdir() if path.is_dir())
 
 
 def _parts(build: Path) -> dict[str, Path]:

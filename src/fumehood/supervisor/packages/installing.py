@@ -76,7 +76,7 @@ def _write_zip(package: Path, path: Path) -> None:
 
     path.parent.mkdir(exist_ok=True)
     with (
-        durable.drafted(path, flush=False) as draft,
+        durable.drafted(path) as draft,
         zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive,
     ):
         for file in sorted(package.rglob("*")):
