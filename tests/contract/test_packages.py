@@ -121,6 +121,25 @@ os.chmod("/workspace/python/setuid", 0o4755)
     assert kept["setuid"].stat().st_mode & 0o7000 == 0
 
 
+@slow
+@pytest.mark.backends("native")
+def test_a_set_is_refreshed_and_a_running_sandbox_keeps_its_own(settings, index):
+    def command(*words):
+        argv = [sys.executable, "-m", "fumehood", "image", *words]
+        return subprocess.run(argv, capture_output=True, text=True)
+
+    with fumehood.Sandbox(**settings, packages=["below>=0"]) as box:
+        assert "below>=0" in command("ls").stdout
+        assert "no package set has 'other'" in command("refresh", "other").stderr
+        assert command("refresh", "Below").stdout == "Will install again: below>=0\n"
+        index.seen.clear()
+        assert fumehood.run("import below", **settings, packages=["below>=0"]).ok
+        assert index.seen
+        assert box.run("import below").ok
+    command("prune", "--all")
+    assert list(PACKAGES.folder.iterdir()) == []
+
+
 @pytest.mark.backends("native")
 def test_a_failed_install_gives_pips_reason_and_keeps_nothing(settings, tmp_path):
     with pytest.raises(ConfigError, match=r"^cannot install absent: .*satisfies the requirement"):

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 
-from fumehood import AsyncSandbox, ConfigError, FumehoodError
+from fumehood import AsyncSandbox, ConfigError, FumehoodError, Sandbox
 from fumehood.client.handle import Handle
 from fumehood.options import resolve
 from fumehood.snapshots import SnapshotStore
@@ -293,3 +293,29 @@ async def test_with_an_agent_user(options, start):
         before = json.loads(await python(box, DESCRIBE))
     async with start(options, agent_user="agent", snapshot=snapshot) as (_, copy):
         assert json.loads(await python(copy, DESCRIBE)) == before
+
+
+@pytest.mark.backends("native", "docker", "attached", "microvm", "remote")
+@pytest.mark.slow("docker")
+def test_a_reviewed_workspace_takes_the_place_of_a_snapshots(backend, options, tmp_path):
+    (tmp_path / "mine").write_text("host\n")
+    with Sandbox(**options) as box:
+        assert box.exec("echo installed >~/tool; mkdir old; echo old | tee old/a mine").ok
+        snapshot = box.snapshot()
+    names = [None, "on-a-snapshot"] if backend == "native" else [None]
+    for name in names:
+        given = {**options, "snapshot": snapshot, "workspace": tmp_path}
+        with Sandbox.open(name, **given) if name else Sandbox(**given) as box:
+            assert box.exec("cat ~/tool mine; ls").stdout == "installed\nhost\nmine\n"
+            assert box.changes() == []
+            box.files.write("mine", "edited\n")
+            if backend == "native":
+                with box.fork() as fork:
+                    assert "-host\n+edited\n" in fork.diff()
+            assert [change.path for change in box.changes()] == ["mine"]
+            if name:
+                box.destroy()
+    if backend == "native":
+        with Sandbox(**options, snapshot=snapshot) as box:
+            assert box.exec("cat old/a mine").stdout == "old\nold\n"
+    snapshot.delete()

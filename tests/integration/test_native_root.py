@@ -96,7 +96,6 @@ def test_snapshots_share_what_has_not_changed_and_leave_nothing(image):
         with Sandbox(**settings, snapshot=snapshot) as box:
             snapshot.delete()
             assert run(box, look) == expected
-    collection.collect()
     assert captures() == before
 
 

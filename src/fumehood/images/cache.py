@@ -186,10 +186,10 @@ def pinned(holder: str | None) -> Record | None:
     return read_record(IMAGES.pin_path(holder)) or read_record(_first_pin(holder))
 
 
-def unpin(holder: str) -> bool:
-    """Let go of all that `holder` has pinned, and say whether there was anything."""
+def unpin(holder: str) -> None:
+    """Let go of all that `holder` has pinned."""
     _first_pin(holder).unlink(missing_ok=True)
-    return layers.unpin(holder)
+    layers.unpin(holder)
 
 
 def _first_pin(holder: str) -> Path:

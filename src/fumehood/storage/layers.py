@@ -203,12 +203,9 @@ def pins_folder() -> Path:
     return home.state_folder() / "layers-v1" / "pins"
 
 
-def unpin(holder: str) -> bool:
-    """Whether `holder` had pinned anything."""
-    pins = list(pins_folder().glob(f"{holder}.*"))
-    for path in pins:
+def unpin(holder: str) -> None:
+    for path in list(pins_folder().glob(f"{holder}.*")):
         path.unlink(missing_ok=True)
-    return bool(pins)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -225,12 +222,10 @@ def set_aside(path: Path) -> Path:
     return path.rename(path.with_name(f"draft-{os.urandom(12).hex()}"))
 
 
-def remove_unheld(path: Path, remove: Remover) -> bool:
+def remove_unheld(path: Path, remove: Remover) -> None:
     with suppress(FileNotFoundError), locks.opened(path, os.O_RDONLY) as descriptor:
         if locks.lock_current(descriptor, path):
             remove(path) if path.is_dir() else path.unlink()
-            return True
-    return False
 
 
 def own_entries(top: Path) -> dict[str, int]:

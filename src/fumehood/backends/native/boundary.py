@@ -6,7 +6,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -19,7 +19,7 @@ from fumehood.backends.base import (
     Usage,
 )
 from fumehood.backends.disk.suspect import Freezer
-from fumehood.backends.native import messages, monitor_client, remedies
+from fumehood.backends.native import garbage, messages, monitor_client, remedies
 from fumehood.backends.native.confine import MOUNT_FAILED
 from fumehood.backends.native.monitor_client import Monitor, Ticket
 from fumehood.errors import BackendUnavailable, ConfigError
@@ -246,6 +246,9 @@ class NativeBoundary(Boundary):
             pass  # The monitor has gone, and took its sandboxes along; or it is still at work.
         finally:
             self._close()
+        if self._stack and self._stack.has_captures:  # Their snapshots may have been deleted.
+            with suppress(RuntimeError):  # Python is exiting, and starts no thread.
+                await asyncio.to_thread(garbage.let_go)
 
     async def release(self) -> None:
         if self._writes_to_host or "_cgroups" in vars(self):  # It may be frozen.

@@ -18,13 +18,14 @@ def collect() -> list[str]:
     return remove_cgroups() + _remove_folders(_has_dead_owner)
 
 
-def let_go(holder: str) -> None:
-    """Unpin the layers of a named sandbox or a snapshot, and remove those that this frees."""
+def let_go(holder: str | None = None) -> None:
+    """Unpin the layers of a named sandbox or a snapshot, and remove all that nothing needs."""
     from fumehood.images.cache import unpin
     from fumehood.storage.collection import tidy
 
-    if unpin(holder):
-        tidy(remove_folder)
+    if holder:
+        unpin(holder)
+    tidy(remove_folder)
 
 
 def remove_folder(folder: Path) -> None:

@@ -95,6 +95,10 @@ class Stack:
     def faked_calls(self) -> tuple[str, ...]:
         return (*_OF_OWNERS, *_OF_USERS) if self.has_one_id and self.has_root else ()
 
+    @property
+    def has_captures(self) -> bool:
+        return bool(self._capture or self._latest)
+
     def keep_in(self, folder: Path) -> None:
         """Use, or begin, the root of a named sandbox. The caller holds its storage's lock."""
         if not folder.exists():
