@@ -1,4 +1,7 @@
-"""A writable root on native: a fresh one beside `docker run`, and snapshots beside `cp -a`."""
+"""A writable root on native: a fresh one beside `docker run`, and snapshots beside `cp -a`.
+
+As an ordinary account, which has no engine: scripts/test-accounts -- benchmarks/native_root.py
+"""
 
 import os
 import shutil
@@ -38,9 +41,8 @@ def snapshots(folder, place, target):
     def copy():
         subprocess.run(["cp", "-a", folder / "data", folder / str(next(copies))], check=True)
 
-    def take():
+    def change():
         assert box.exec(f"sudo sh -c 'head -c 1M /dev/urandom >{place}/new'").ok
-        boxes.append(box.snapshot())
 
     def begin():
         boxes.append(fumehood.Sandbox(backend="native", sudo=True, snapshot=first))
@@ -52,8 +54,9 @@ def snapshots(folder, place, target):
         taking, starting = "a snapshot after 1 MiB more", "a sandbox from one"
         times = race({COPY: copy, starting: begin}, 2)
         os.sync()
-        times |= race({taking: take}, 5)
+        times[taking] = race({"": change, taking: lambda: boxes.append(box.snapshot())}, 5)[taking]
     report(f"1 GiB in `{place}`", times, COPY, {taking: 0.05, starting: target})
+    print(f"A sandbox from that snapshot takes {boxes[0].stats().disk >> 10} KiB of disk.")
     for it in (first, *boxes):
         it.delete() if isinstance(it, fumehood.Snapshot) else it.close()
     for made in folder.glob("[0-9]"):
