@@ -51,7 +51,7 @@ async def boot(
         storage_exists=not (is_new or snapshot),
         identity=(record.id, record.name),
         snapshot=snapshot,
-        copies_workspace=is_populated,
+        replaces_workspace=is_populated,
         snapshot_store=managed.manager.snapshot_store,
         setup=(),
         services=(),

@@ -133,7 +133,7 @@ class Internals:
     """For a back end: the name of its `Capture` that a new sandbox, or new storage, starts from."""
     image_holder: str | None = field(default=None, repr=False)
     """For a back end: the name under which `capture` kept the image that `image` then stood for."""
-    copies_workspace: bool = field(default=False, repr=False)
+    replaces_workspace: bool = field(default=False, repr=False)
     """Whether a client's folder is about to fill /workspace, so that `snapshot` must not."""
     engine: str | None = field(default=None, repr=False)
     """For a back end: where sandboxes go, as its `locate` found in the client's environment."""

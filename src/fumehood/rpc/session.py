@@ -219,7 +219,7 @@ class Session:
         if not populate:
             self._own = await self.policy.start(options)
             return
-        bare = replace(options, setup=(), services=(), copies_workspace=True)
+        bare = replace(options, setup=(), services=(), replaces_workspace=True)
         supervisor = await self.policy.start(bare)
         supervisor.expiry.suspend()
         try:

@@ -67,10 +67,10 @@ async def start_from_snapshot(
     A reviewed workspace takes the place of the snapshot's /workspace, which is left empty for it.
     """
     if options.reads_workspace:
-        options = replace(options, copies_workspace=True)
+        options = replace(options, replaces_workspace=True)
     async with SnapshotStore.of(options).session() as session:
         snapshot = await session.run(session.database.use, str(options.snapshot))
-        if snapshot["size"] > options.disk and not options.copies_workspace:
+        if snapshot["size"] > options.disk and not options.replaces_workspace:
             raise _no_room(snapshot)
         name = capture_name(snapshot["id"])
         if _has_same_image(snapshot, options):
@@ -82,11 +82,11 @@ async def start_from_snapshot(
         async def fill(supervisor: "Supervisor") -> None:
             left_out, beyond = [], snapshot["beyond_files"]
             if not (options.capture and beyond == "memory"):
-                pages = _with_data(session.database, snapshot, not options.copies_workspace)
+                pages = _with_data(session.database, snapshot, not options.replaces_workspace)
                 left_out = await _fill(supervisor, session, snapshot, pages)
                 if beyond and not options.capture:
                     left_out.append(f"the snapshot's {_BEYOND_FILES[beyond]} were left out; {why}")
-            elif options.copies_workspace:
+            elif options.replaces_workspace:
                 await _fill(supervisor, session, snapshot, iter(_empty_workspace()))
             supervisor.base_snapshot, supervisor.left_out = snapshot["id"], tuple(left_out)
             for line in left_out:
