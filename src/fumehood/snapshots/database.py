@@ -200,9 +200,11 @@ class Database:
 
     def chunk(self, snapshot: Row, digest: bytes) -> tuple[bytes, bytes]:
         """Its bytes, and the same compressed."""
-        found = self.sql.execute("SELECT data FROM chunks WHERE digest = ?", (digest,)).fetchone()
-        packed = found[0] if found else b""
-        return self._verified(snapshot, digest, packed), packed
+        # By the row's own digest too, since a damaged index could lead to another sound chunk.
+        number = "SELECT number FROM chunks WHERE digest = ?"
+        query = f"SELECT digest, data FROM chunks WHERE number = ({number})"
+        found, packed = self.sql.execute(query, (digest,)).fetchone() or (b"", b"")
+        return self._verified(snapshot, digest, packed if found == digest else b""), packed
 
     def delete(self, reference: str) -> bool:
         with self.transaction():
@@ -297,7 +299,10 @@ class Database:
 
     def _verified(self, snapshot: Row, digest: bytes, packed: bytes) -> bytes:
         data = expand(packed, self._decompressor)
-        if data is None or digest_of(data) != digest:
+        # zstd's own checksum is several times as quick. What was stored with none is hashed.
+        if data is None or not (
+            zstandard.get_frame_parameters(packed).has_checksum or digest_of(data) == digest
+        ):
             raise FumehoodError(
                 f"{snapshot['id']} is damaged on disk; delete it, and import or take it again"
             )

@@ -48,7 +48,7 @@ class Draft:
         self._max_listing = min(max_listing, MAX_LISTING)
         self._checker = listing.Checker()
         self._pages = listing.Pages()
-        self._compress = zstandard.ZstdCompressor(level=1).compress
+        self._compress = zstandard.ZstdCompressor(level=1, write_checksum=True).compress
         self._place = self._listed = self._received = 0
         self._check_name()
         database.check_room()

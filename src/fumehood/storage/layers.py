@@ -81,7 +81,7 @@ class Draft:
                 if not place.exists():
                     raise
             layer = Layer(place)
-        durable.sync(*place.parents[:3])
+        durable.sync(place.parent)
         return layer
 
 

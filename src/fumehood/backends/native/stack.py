@@ -200,6 +200,9 @@ def _freeze(upper: str, draft: str, before: str, room: int) -> int:
     os.mkdir(f"{draft}/files")
     os.chmod(f"{draft}/files", 0o755)
     copier.copy(upper, f"{draft}/files", f"{before}/files")
+    for part in Path(draft, "files").iterdir():
+        if not os.listdir(part):
+            part.rmdir()  # Most are empty, and each would have to be flushed and stacked.
     Path(draft, "stamps").write_bytes(marshal.dumps(copier.stamps))
     # Or a write just after this could get the very time that a stamp holds.
     newest = max((ctime for _, _, ctime in copier.stamps), default=0)
