@@ -297,8 +297,10 @@ async def test_with_an_agent_user(options, start):
 
 @pytest.mark.backends("native", "docker", "attached", "microvm", "remote")
 @pytest.mark.slow("docker")
+@pytest.mark.filterwarnings("error:the snapshot's")
 def test_a_reviewed_workspace_takes_the_place_of_a_snapshots(backend, options, tmp_path):
     (tmp_path / "mine").write_text("host\n")
+    options = {**options, "disk": "64m"}  # The same with a workspace, so a microVM keeps memory.
     with Sandbox(**options) as box:
         assert box.exec("echo installed >~/tool; mkdir old; echo old | tee old/a mine").ok
         snapshot = box.snapshot()

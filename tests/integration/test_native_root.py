@@ -99,6 +99,22 @@ def test_snapshots_share_what_has_not_changed_and_leave_nothing(image):
     assert captures() == before
 
 
+@needs_root
+def test_sandboxes_from_one_snapshot_copy_nothing_and_share_nothing_that_they_write(image):
+    settings = {"backend": "native", "image": image, "user": "root", "readonly_root": False}
+    with Sandbox(**settings) as box:
+        run(box, "open('/srv/large', 'w').write('1' * (8 << 20)); open('/srv/own', 'w').write('1')")
+        snapshot = box.snapshot()
+    for _ in range(4):  # The later ones are spares.
+        with Sandbox(**settings, snapshot=snapshot) as box:
+            assert run(box, "print(open('/srv/own').read(), open('/srv/own', 'a').write('2'))") == (
+                "1 1\n"
+            )
+            assert box.stats().disk < 1 << 20
+    snapshot.delete()
+    assert not (CAPTURES.folder / snapshot.id.removeprefix("snap-")).exists()
+
+
 def test_no_spare_is_used_whose_base_has_been_removed(image):
     def look():
         with Sandbox(backend="native", image=image, user="root", readonly_root=False) as box:

@@ -43,6 +43,10 @@ def test_forks_and_snapshots_keep_their_image_when_its_name_moves(backend, optio
         if backend == "native":
             with box.fork(tag[:-2]) as fork, fork.fork() as again:
                 assert again.exec(WHICH).stdout == "first"
+                snapshot.export(tmp_path / "exported")
+                fork.restore(imported := fumehood.import_snapshot(tmp_path / "exported"))
+                assert fork.exec(WHICH).stdout == "first"
+                imported.delete()
                 fork.destroy()
     try:
         with Sandbox(**settings) as box:

@@ -51,6 +51,7 @@ async def boot(
         storage_exists=not (is_new or snapshot),
         identity=(record.id, record.name),
         snapshot=snapshot,
+        image_holder=managed.record.storage,  # For a restore from a snapshot that kept no image.
         replaces_workspace=is_populated,
         snapshot_store=managed.manager.snapshot_store,
         setup=(),

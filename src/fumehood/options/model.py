@@ -132,7 +132,7 @@ class Internals:
     capture: str | None = field(default=None, repr=False)
     """For a back end: the name of its `Capture` that a new sandbox, or new storage, starts from."""
     image_holder: str | None = field(default=None, repr=False)
-    """For a back end: the name under which `capture` kept the image that `image` then stood for."""
+    """For a back end: the capture or storage that may have kept what `image` then stood for."""
     replaces_workspace: bool = field(default=False, repr=False)
     """Whether a client's folder is about to fill /workspace, so that `snapshot` must not."""
     engine: str | None = field(default=None, repr=False)

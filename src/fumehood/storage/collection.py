@@ -37,7 +37,7 @@ class Stored(NamedTuple):
 
 def size_setting(variable: str, default: str) -> int:
     with values.called(variable):
-        return values.size(1, 1 << 50)(os.environ.get(variable, "").strip() or default)
+        return values.size(0, 1 << 50)(os.environ.get(variable, "").strip() or default)
 
 
 def listing() -> list[Stored]:

@@ -46,10 +46,14 @@ class Layer:
     def __init__(self, path: Path) -> None:
         self.path, self.id = path, path.name
         descriptor = os.open(path, os.O_RDONLY)
-        self.release = weakref.finalize(self, os.close, descriptor)
+        self._close = weakref.finalize(self, os.close, descriptor)
         locks.lock(descriptor, shared=True, wait=True)
         with suppress(OSError):
             os.utime(descriptor)
+
+    def release(self) -> None:
+        """A method, so that whoever keeps it to call later also keeps the layer."""
+        self._close()
 
     @property
     def facts(self) -> dict[str, Any]:

@@ -250,9 +250,10 @@ async def _start(
 
 
 async def _root(options: Options, pinned_in: Path | None, held: ExitStack) -> roots.Root:
-    if pinned_in is None and options.image_holder:  # A snapshot whose memory does not suit.
-        pinned_in = storage.folder_of(MICROVM_CAPTURES, options.image_holder)
-    if pinned_in is None or not pinned_in.exists():
+    if pinned_in is None and options.image and (holder := options.image_holder):
+        places = (storage.folder_of(kind, holder) for kind in (MICROVM_CAPTURES, MICROVM_STORAGE))
+        pinned_in = next(filter(Path.exists, places), None)
+    if pinned_in is None:
         return await roots.find(options, held)
     if options.image is not None:
         from fumehood.images import sources

@@ -56,6 +56,7 @@ class NativeBackend(Backend):
         "readonly_root",
     }
     remedies: ClassVar = {"runtime": "use backend='docker'"}
+    _last_capture: str | None = None
 
     async def create(self, options: Options) -> Boundary:
         if options.agent_user:
@@ -152,8 +153,10 @@ class NativeBackend(Backend):
         more: dict[str, Any] | None = None,
         lock: int | None = None,
     ) -> NativeBoundary:
-        # The source of a bind may be replaced while a spare waits, and a snapshot deleted.
-        spares = 0 if options.binds or options.storage or options.capture else options.spares
+        # The source of a bind may be replaced while a spare waits. A fork's capture is used once.
+        is_new_capture = options.capture not in (None, self._last_capture)
+        self._last_capture = options.capture
+        spares = 0 if options.binds or options.storage or is_new_capture else options.spares
         failure = ""
         for _ in range(2):  # A monitor can die, or be retired, between our look and our request.
             monitor = monitor_client.ready_monitor(key) or await _start_monitor(key)

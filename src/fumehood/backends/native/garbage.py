@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from fumehood import home
@@ -25,7 +26,8 @@ def let_go(holder: str | None = None) -> None:
 
     if holder:
         unpin(holder)
-    tidy(remove_folder)
+    with suppress(ConfigError):  # A wrong size is reported when something is added.
+        tidy(remove_folder)
 
 
 def remove_folder(folder: Path) -> None:
