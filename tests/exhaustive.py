@@ -17,17 +17,22 @@ FILES = {
         "test_interpreter_languages",
         "test_network_clients",
         "test_packages",
+        "test_root_in_an_image",
         "test_sudo",
     },
     "kubernetes": _LANGUAGES | _ON_THE_HOST,
     "microvm": _LANGUAGES
     | _ON_THE_HOST
-    | {"test_interpreter", "test_manager", "test_expiry", "test_sudo"},
+    | {"test_interpreter", "test_manager", "test_expiry", "test_root_in_an_image", "test_sudo"},
     # A server's sandboxes are native ones, and `attached` crosses the same protocol.
     "remote": _LANGUAGES | {"test_interpreter", "test_syscalls"},
 }
 # Each repeats, at another size or step or on another engine, what a test in CI shows.
 TESTS = {
+    *(
+        f"test_a_tool_that_needs_no_privilege_works[{case}]"
+        for case in ("cargo-default", "chromium-dev", "go-default", "go-dev", "playwright-default")
+    ),
     "test_an_uploaded_repository_keeps_its_link_and_is_clean[microvm]",
     "test_containment_holds_with_a_delegated_cgroup[root]",
     "test_memory_and_pids_hold[microvm]",

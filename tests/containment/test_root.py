@@ -3,6 +3,8 @@
 import os
 import socket
 import stat
+import subprocess
+import sys
 
 import pytest
 from support import python_output, succeeded
@@ -52,18 +54,34 @@ def test_root_cannot_reach_the_hosts_files_or_listeners(box, tmp_path):
         assert as_root(box, code).stdout == ""
 
 
-def test_root_cannot_change_the_machine(box):
-    attempts = (
-        "open('/etc/canary', 'w')",
-        "os.mknod('/etc/device', 0o20666, os.makedev(1, 3))",
-        "open('/proc/sys/kernel/domainname', 'w')",
-        "open('/sys/fs/cgroup/canary', 'w')",
-        "os.setxattr('/etc/canary', 'security.capability', bytes([1, 0, 0, 2]) + bytes(16))",
-        "os.chroot('/tmp')",
-    )
-    assert as_root(box, succeeded(*attempts)).stdout.splitlines() == [attempts[0]]
-    assert not box.exec("sudo unshare --user true").ok
-    assert not box.exec("sudo mount -t tmpfs none /mnt").ok
+CHANGES = {
+    "device": "os.mknod('canary-device', 0o20600, os.makedev(1, 3))",
+    "setting": "open('/proc/sys/kernel/domainname', 'w')",
+    "cgroup": "open('/sys/fs/cgroup/canary', 'w')",
+    "capability": "open('canary', 'w');"
+    " os.setxattr('canary', 'security.capability', bytes([0, 0, 0, 2]) + bytes(16))",
+    "chroot": "os.chroot('.')",
+    "namespace": "os.system('unshare --user true') == 0 or open('')",
+    "mount": "os.mkdir('canary-folder');"
+    " os.system('mount -t tmpfs none canary-folder') == 0 or open('')",
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_root_cannot_change_the_machine(box, change):
+    code = succeeded(harmless := "open('canary', 'w')", CHANGES[change])
+    assert as_root(box, code, cwd="/etc").stdout == f"{harmless}\n"
+
+
+@pytest.mark.backends("native")
+@pytest.mark.skipif(os.geteuid() != 0, reason="only the real root can")
+@pytest.mark.parametrize("change", CHANGES)
+def test_the_real_root_can_make_each_change(change, tmp_path):
+    """The control, in namespaces of its own. A tmpfs stands in for the cgroups."""
+    script = 'mount -t tmpfs none /sys/fs/cgroup && exec "$0" -c "$1"'
+    argv = ["unshare", "--mount", "--uts", "sh", "-c", script, sys.executable]
+    said = subprocess.check_output([*argv, succeeded(CHANGES[change])], cwd=tmp_path, text=True)
+    assert said == f"{CHANGES[change]}\n"
 
 
 def test_what_root_writes_reaches_no_other_sandbox(box, options):
@@ -88,13 +106,14 @@ def test_mounts_and_withheld_files_hold(options, tmp_path):
     (tmp_path / "project/.env").write_text("canary")
     settings = {"workspace": tmp_path / "project", "workspace_mode": "direct"}
     attempts = (
-        "open('/data/file').read(); open('made', 'w').write('x'); os.chown('made', 42, 42)",
+        "open('/data/file').read(); open('made', 'w').write('x'); os.chown('made', 42, 42);"
+        " os.chmod('made', 0o6755)",
         "open('/data/file', 'w')",
         "os.chmod('/data/file', 0o777)",
+        "os.chmod('/data/file', 0o4777)",
         "os.rename('.env', 'moved')",
         "os.link('.env', 'linked')",
         "'canary' in open('.env').read() or open('')",
-        "os.chmod('made', 0o4755)",
         "os.open('created', os.O_CREAT, 0o2755)",
     )
     with Sandbox(**options, **settings, sudo=True, mounts={tmp_path / "readonly": "/data"}) as box:
@@ -102,6 +121,51 @@ def test_mounts_and_withheld_files_hold(options, tmp_path):
     made = (tmp_path / "project/made").stat()
     assert (made.st_uid, made.st_mode & (stat.S_ISUID | stat.S_ISGID)) == (os.geteuid(), 0)
     assert (tmp_path / "readonly/file").read_text() == "before"
+
+
+@pytest.mark.backends("native")
+def test_root_stores_no_setuid_file_in_a_mount(options, tmp_path):
+    changes = """if 1:
+        import os
+        os.chdir("/out")
+        for number, change in enumerate((
+            lambda name, mode: os.chmod(name, mode),
+            lambda name, mode: os.chmod(f"/out/{name}", mode),
+            lambda name, mode: os.chmod(os.open(name, os.O_RDONLY), mode),
+            lambda name, mode: os.chmod(f"out/{name}", mode, dir_fd=os.open("/", os.O_RDONLY)),
+            lambda name, mode: os.chmod(name, mode, follow_symlinks=False),
+        )):
+            os.close(os.open(str(number), os.O_CREAT, 0))
+            change(str(number), 0o6751)
+    """
+    with Sandbox(**options, profile="dev", mounts=[f"{tmp_path}:/out:rw"]) as box:
+        assert box.exec("sleep 99", timeout=0.1).status == "timeout"  # A kill changes nothing.
+        assert as_root(box, changes).stderr == ""
+        assert "No such file" in box.exec("sudo chmod 4755 /out/missing").stderr
+    assert [stat.S_IMODE(it.stat().st_mode) for it in tmp_path.iterdir()] == [0o751] * 5
+
+
+@pytest.mark.backends("native")
+def test_root_cannot_take_over_what_drops_setuid_bits(options, tmp_path):
+    """Whoever answers the filter can let a call through. Ours is the sandbox's second process."""
+    code = """if 1:
+        import ctypes, os, struct, subprocess, sys
+        libc, seccomp = ctypes.CDLL(None), {"x86_64": 317, "aarch64": 277}[os.uname().machine]
+        for pid in (subprocess.Popen(["sleep", "99"]).pid, 2) if os.path.exists("/out") else ():
+            print(libc.syscall(438, os.pidfd_open(pid), 0, 0) >= 0, end=" ")  # pidfd_getfd
+            print(libc.ptrace(0x4206, pid, 0, 0) == 0, end=" ")  # PTRACE_SEIZE
+            os.kill(pid, 9) if pid != 2 else None
+        allow = ctypes.create_string_buffer(struct.pack("HBBI", 6, 0, 0, 0x7FFF0000))
+        program = struct.pack("HP", 1, ctypes.addressof(allow))
+        libc = ctypes.CDLL(None, use_errno=True)
+        print(libc.syscall(seccomp, 1, 8, program) >= 0 or os.strerror(ctypes.get_errno()))
+    """
+    settings = {**options, "profile": "dev", "syscalls": ["pidfd_getfd"]}
+    with Sandbox(**settings) as box:
+        assert as_root(box, code).stdout == "True\n"
+    with Sandbox(**settings, mounts=[f"{tmp_path}:/out:rw"]) as box:
+        assert box.exec("grep ^PPid /proc/2/status").stdout == "PPid:\t1\n"
+        assert as_root(box, code).stdout == "True True False False Operation not permitted\n"
 
 
 @pytest.mark.backends("native", "docker", "microvm")  # Under gVisor `pids` rests on the guest.

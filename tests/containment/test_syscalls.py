@@ -33,7 +33,7 @@ REFUSED = {
     "pidfd_getfd": [NO_FILE],
     "kcmp": [NO_PROCESS, NO_PROCESS],
     "get_robust_list": [NO_PROCESS],
-    "prlimit64 of another process": [NO_PROCESS],
+    "prlimit64 of another process": [NO_PROCESS, 0, 1],
     "unshare": [0],
     "setns": [NO_FILE],
     **{f"clone {flag:#x}": [flag | CLONE_THREAD] for flag in allowlist.NAMESPACE_FLAGS},
@@ -73,6 +73,7 @@ REFUSED = {
 # The permitted side of each rule on arguments, and the kernel's own answer to it.
 PERMITTED = {
     "prlimit64 of itself": ([0], "ok"),
+    "prlimit64 that only reads": ([NO_PROCESS], "ESRCH"),
     "clone without namespaces": ([CLONE_THREAD], "EINVAL"),
     "socket unix": ([1, 1], "ok"),
     "socket inet": ([2, 1], "ok"),

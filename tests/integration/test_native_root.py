@@ -243,6 +243,28 @@ def test_apt_installs_and_a_change_of_the_hosts_packages_stops_the_sandbox(tmp_p
         start()
 
 
+@on_debian
+@pytest.mark.parametrize("mode", ["review", "direct"])
+def test_a_package_with_a_setuid_file_installs_beside_a_workspace(mode, tmp_path):
+    script = r"""
+        mkdir -p /tmp/p/DEBIAN /tmp/p/usr/bin; cd /tmp/p
+        printf '%s: %s\n' Package own Version 1 Architecture all Maintainer - Description - \
+            >DEBIAN/control
+        printf '#!/bin/sh -e\ninstall -d -m 2775 /var/lib/own\n' >DEBIAN/postinst
+        chmod 755 DEBIAN/postinst
+        tar czf ../control.tar.gz -C DEBIAN .
+        printf '#!/bin/sh\necho ran\n' >usr/bin/own
+        tar czf ../data.tar.gz --mode 4755 --owner 0 --group 0 ./usr/bin/own
+        cd ..; echo 2.0 >debian-binary; ar rc own.deb debian-binary control.tar.gz data.tar.gz
+        sudo apt-get install -y ./own.deb >&2
+        own; stat -c %a /usr/bin/own /var/lib/own
+    """
+    with Sandbox(backend="native", profile="dev", workspace=tmp_path, workspace_mode=mode) as box:
+        result = box.exec(["sh", "-ec", script], timeout=110)
+    modes = {"review": ["4755", "2775"], "direct": ["755", "775"]}
+    assert result.stdout.split() == ["ran", *modes[mode]], result
+
+
 @needs_root
 @pytest.mark.slow
 @pytest.mark.parametrize("has_range", [False, True], ids=["one id", "subordinate ids"])

@@ -19,6 +19,35 @@ JAVA = """class Sizes { public static void main(String[] none) {
     System.out.println(it.availableProcessors() + " " + (it.maxMemory() < 1 << 30));
 }}"""
 
+SOURCES = {
+    "a.c": '#include <stdio.h>\nint main() { printf("%d", 6 * 7); }',
+    "a.go": 'package main\nimport "runtime"\nfunc main() { println(6*7, runtime.GOMAXPROCS(0)) }',
+    "a.html": "<script>document.write(6 * 7)</script>",
+    "own/package.json": '{"name": "own", "version": "1.0.0", "bin": "own.js"}',
+    "own/own.js": "#!/usr/bin/env node\nconsole.log(6 * 7)",
+    "browse.py": """if 1:
+        from playwright.sync_api import sync_playwright
+        with sync_playwright() as it:
+            page = it.chromium.launch(executable_path="/usr/bin/chromium").new_page()
+            page.set_content("<button onclick='this.innerText = 6 * 7'>ask</button>")
+            page.click("button")
+            print(page.inner_text("button"), page.screenshot()[1:4].decode())
+    """,
+}
+# The program that each needs, a command, and a part of its output.
+TOOLS = {
+    "gcc": ("gcc", "gcc a.c && ./a.out", "42"),
+    "maven": ("mvn", "mvn -v", "Apache Maven"),
+    "cargo": ("cargo", "cargo new -q it && cd it && cargo run -q --offline", "Hello, world!"),
+    "go": ("go", "go run a.go 2>&1", "42 "),
+    "npm": ("npm", "npm install --offline ./own >&2 && npx --offline own", "42"),
+    "uv": ("uv", "uv init -q it && cd it && uv run --offline python -c 'print(6 * 7)'", "42"),
+    "ssh": ("ssh", "ssh -G example.com", "sendenv LANG"),
+    "tmux": ("tmux", "tmux new -d sleep 99 && tmux ls", "1 windows"),
+    "chromium": ("chromium", "chromium --headless --no-sandbox --dump-dom a.html", "<body>42"),
+    "playwright": ("chromium", "python3 browse.py", "42 PNG"),
+}
+
 
 def needing(*programs):
     missing = [it for it in programs if not shutil.which(it, path="/usr/local/bin:/usr/bin")]
@@ -31,10 +60,22 @@ def test_programs_see_the_sandboxs_cores_and_memory(cpus, memory):
     look = """
         nproc; getconf _NPROCESSORS_ONLN; grep -c ^processor /proc/cpuinfo
         python3 -c 'import os; print(os.cpu_count())'; lscpu | awk '/^CPU.s.:/ {print $2}'
+        awk '/^cpu cores/ {n = $4} END {print n ? n : ENVIRON["OMP_NUM_THREADS"]}' /proc/cpuinfo
         awk '/MemTotal/ {print $2 / 1024}' /proc/meminfo; echo 9 >/proc/meminfo || echo fixed
     """
     result = fumehood.run(look, language="bash", backend="native", cpus=cores, memory=f"{memory}m")
-    assert result.stdout.split() == [*[str(cores)] * 5, str(memory), "fixed"]
+    assert result.stdout.split() == [*[str(cores)] * 6, str(memory), "fixed"]
+
+
+@needing("node")
+@pytest.mark.parametrize("profile", ["default", "strict", "dev"])
+def test_node_sees_the_sandboxs_cores_and_may_run_on_any(profile):
+    look = "node -p 'os.availableParallelism() + ` ${os.cpus().length}`';"
+    look += " python3 -c 'import os; print(len(os.sched_getaffinity(0)))'"
+    with Sandbox(backend="native", profile=profile, cpus=1, timeout=100) as box:
+        is_pinned = "affinity" in box.protections["cpus"].by
+        allowed = 1 if is_pinned else len(os.sched_getaffinity(0))
+        assert box.exec(look).stdout == f"1 1\n{allowed}\n"
 
 
 def test_the_code_reads_its_cgroups_limit_and_cannot_raise_it():
@@ -56,23 +97,14 @@ def test_the_jvm_sizes_itself_by_the_cgroup():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("command", "expected"),
-    [
-        pytest.param("mvn -v", "Apache Maven", marks=needing("mvn")),
-        pytest.param("ssh -G example.com", "sendenv LANG", marks=needing("ssh")),
-        pytest.param("tmux new -d sleep 9 && tmux ls", "1 windows", marks=needing("tmux")),
-        pytest.param(
-            "echo '<script>document.write(6 * 7)</script>' >a.html;"
-            " chromium --headless --no-sandbox --dump-dom a.html",
-            "<body>42",
-            marks=needing("chromium"),
-        ),
-    ],
-    ids=["maven", "ssh", "tmux", "chromium"],
-)
-def test_a_tool_that_needs_no_privilege_works_by_default(command, expected):
-    result = fumehood.run(command, language="bash", backend="native", timeout=200)
+@pytest.mark.parametrize("profile", ["default", "dev"])
+@pytest.mark.parametrize("tool", TOOLS)
+def test_a_tool_that_needs_no_privilege_works(tool, profile):
+    program, command, expected = TOOLS[tool]
+    with Sandbox(backend="native", profile=profile, timeout=200) as box:
+        if not box.exec(f"command -v {program}").ok:
+            pytest.skip(f"the system has no {program}")
+        result = box.exec(command, files=SOURCES)
     assert expected in result.stdout, result
 
 

@@ -9,6 +9,7 @@ import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from fumehood import FumehoodError
 from projects import places, reports
 
 AGREEMENT, TESTS = 0.995, 20_000
@@ -49,8 +50,8 @@ def check(name, project, fresh):
     began = time.monotonic()
     try:
         found = reports.compare(project, *run(project, fresh))
-    except subprocess.SubprocessError as error:
-        found = reports.Comparison(0, {}, [f"{error}\n{error.stderr or ''}"])
+    except (subprocess.SubprocessError, FumehoodError) as error:
+        found = reports.Comparison(0, {}, [str(getattr(error, "stderr", "") or error).strip()])
     lines = [f"{name}: {found.tests:,} tests, {len(found.differences)} differ"]
     lines[0] += f" ({time.monotonic() - began:.0f} s)"
     lines += [f"  {test}: {cause}" for test, cause in found.differences.items() if cause]

@@ -48,7 +48,8 @@ _OUTSIDE = f"""
     echo tester:x:{ACCOUNT}: | cat /etc/group - >/run/group
     mount --bind /run/passwd /etc/passwd; mount --bind /run/group /etc/group
     install -d -o {ACCOUNT} -g {ACCOUNT} /home/tester
-    HOME=/home/tester USER=tester {AS_ACCOUNT} setsid --wait bash -c "$0"; exit
+    export HOME=/home/tester USER=tester
+    {AS_ACCOUNT} env --default-signal setsid --wait bash -c "$0"; exit
 """
 _apt_lock = threading.Lock()
 

@@ -51,7 +51,8 @@ def _junit(text):
         outcome = (
             FAILED if tags & {"failure", "error"} else SKIPPED if "skipped" in tags else PASSED
         )
-        yield ".".join(filter(None, (case.get("classname"), case.get("name")))), outcome
+        if case.get("name"):  # CPython gives none where a subtest fails. It counts as missing.
+            yield ".".join(filter(None, (case.get("classname"), case.get("name")))), outcome
 
 
 class Comparison(NamedTuple):

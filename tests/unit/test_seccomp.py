@@ -23,7 +23,12 @@ from fumehood.backends.seccomp.compiled import NUMBERS
 from fumehood.errors import BackendUnavailable, ConfigError
 
 # Add a line for each new version. Never change an old one.
-DIGESTS = {1: "8089b2e8abddf62b", 2: "fde24f4a74183127", 3: "fad7eda94de4f320"}
+DIGESTS = {
+    1: "8089b2e8abddf62b",
+    2: "fde24f4a74183127",
+    3: "fad7eda94de4f320",
+    4: "31d2c179cd5b2454",
+}
 
 AUDIT_ARCH = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7, "i386": 0x40000003, "arm": 0x40000028}
 ALLOW, EPERM, ENOSYS, KILL = "allow", "EPERM", "ENOSYS", "kill"
@@ -45,7 +50,7 @@ ACCEPTS = {
         or (family in (2, 10) and kind & 15 < 4 and protocol in (0, 1, 6, 17, 58))
     ),
     "socketpair": lambda family, *_: family == 1,
-    "prlimit64": lambda pid, *_: pid == 0,
+    "prlimit64": lambda pid, _, new, *__: pid == 0 or new == 0,
     "personality": lambda persona, *_: persona in (0, 0xFFFFFFFF),
     "ioctl": lambda _, request, __: request & 0xFFFFFFFF not in (0x5412, 0x541C),
 }

@@ -22,7 +22,8 @@ _ABSENT = ("openat2", "io_uring_setup")
 _SET_ID = 0o6000
 _CREATING = 0o100 | 0o20000000  # O_CREAT and O_TMPFILE's own bit, on both architectures.
 _LOAD, _IF_EQUAL, _IF_ANY, _RETURN = 0x20, 0x15, 0x45, 0x06
-_ALLOW, _EPERM, _ENOSYS = 0x7FFF0000, 0x50001, 0x50026
+_ALLOW, _HOLD, _EPERM, _ENOSYS = 0x7FFF0000, 0x7FC00000, 0x50001, 0x50026
+_NEW_LISTENER = 8
 
 
 def guest_setup(binds: Sequence[Bind], machine: str, *, verify: bool = False) -> dict[str, object]:
@@ -33,20 +34,32 @@ def guest_setup(binds: Sequence[Bind], machine: str, *, verify: bool = False) ->
     }
 
 
-def set_id_filter(machine: str) -> bytes:
-    """A BPF program to load beside the allowlist, which is what refuses other ABIs."""
+def held_calls(machine: str) -> dict[int, str]:
+    """Those that the filter can hold, by number."""
+    return {number: name for name, number in NUMBERS[machine].items() if "chmod" in name}
+
+
+def set_id_filter(machine: str, *, holds: bool = False) -> bytes:
+    """A BPF program to load beside the allowlist, which is what refuses other ABIs.
+
+    With `holds`, a `chmod` that it would refuse waits for its listener: see `native/set_ids.py`.
+    """
     numbers = NUMBERS[{"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)]
 
     # Each row: operation, rows to skip if so, rows to skip if not, operand.
     def load(argument: int) -> tuple[int, int, int, int]:
         return _LOAD, 0, 0, 16 + 8 * argument
 
-    verdict = [(_IF_ANY, 0, 1, _SET_ID), (_RETURN, 0, 0, _EPERM), (_RETURN, 0, 0, _ALLOW)]
+    def verdict(answer: int = _EPERM, bits: int = _SET_ID) -> list[tuple[int, int, int, int]]:
+        return [(_IF_ANY, 0, 1, bits), (_RETURN, 0, 0, answer), (_RETURN, 0, 0, _ALLOW)]
+
     checks = {name: [(_RETURN, 0, 0, _ENOSYS)] for name in _ABSENT}
     for name, mode in _MODE_ARGUMENT.items():
-        checks[name] = [load(mode), *verdict]
+        checks[name] = [load(mode), *verdict(_HOLD if holds and "chmod" in name else _EPERM)]
     for name, flags in _FLAGS_ARGUMENT.items():
-        checks[name] = [load(flags), (_IF_ANY, 0, 3, _CREATING), load(flags + 1), *verdict]
+        checks[name] = [load(flags), (_IF_ANY, 0, 3, _CREATING), load(flags + 1), *verdict()]
+    if holds:  # Or, with ours gone, the code could listen itself and let the call through.
+        checks["seccomp"] = [load(1), *verdict(bits=_NEW_LISTENER)]
     rows = [(_LOAD, 0, 0, 0)]
     for name, check in checks.items():
         if name in numbers:

@@ -14,11 +14,26 @@ _SEARCH_PATHS = (
 )
 
 
-def workdir(given: str | None, home: str) -> str | None:
+def seeded(options: Options) -> list[str]:
+    """The sandbox's own folders that start with the image's files, as under `docker run`."""
+    if options.image is None or options.readonly_root:
+        return []
+    is_new = not (options.workspace or options.snapshot or options.storage_exists)
+    return ["/tmp", *[WORKSPACE] * is_new]
+
+
+def workdir(given: str | None, home: str, options: Options) -> str | None:
     """None where the image says nothing, or names a folder that the sandbox's own ones hide."""
     path = _absolute(given or "", "/")
-    hidden = tuple(f"{folder}/" for folder in (WORKSPACE, "/tmp", "/dev", home))
+    own = () if seeded(options) else (WORKSPACE, "/tmp")
+    hidden = tuple(f"{folder}/" for folder in (*own, "/dev", home))
     return None if path == "/" or path.startswith(hidden) else path
+
+
+def variables(options: Options) -> dict[str, str]:
+    """What the code's differ in from the guest's: a root that can write its home folder uses it."""
+    is_root = (options.user or "").partition(":")[0] in ("root", "0")
+    return {"HOME": "/root"} if is_root and not options.readonly_root else {}
 
 
 def open_search_path(

@@ -12,6 +12,7 @@ A back end describes its sandbox in `setup`. Every key is optional:
     read_cgroup   whether to read limit hits from /sys/fs/cgroup
     stored        (bytes, folders) where those have no hard cap: the largest file, and what to count
     watch_memory  bytes: a cap to poll
+    bystander     the pid of a child that the back end started, which no kill is for
     home          HOME, where the guest's Python was started without it
     agent         (name, uid, gid) of the code, where the guest starts as root; see keeper.py
     sudo          the code's user, where the guest starts as root and lends that; see sudo.py

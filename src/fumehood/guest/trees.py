@@ -74,6 +74,8 @@ def _scan() -> dict[int, Process]:
             found[int(name)] = Process(int(name), stat.rpartition(b")")[2].split())
     guest = os.getpid()
     found.pop(guest, None)
+    if (ours := found.get(state.setup.get("bystander", 0))) and ours.tag > _FIRST_TAG:
+        del found[ours.pid]
     if guest != 1:
         return _with_descendants(found, {guest})
     # One with no parent here is the runtime's own `exec`, which may be carrying the stream.

@@ -101,11 +101,12 @@ def _touch() -> int:
 
 def _give_git_a_name() -> None:
     """Without one git refuses to commit. The repository's own settings come before this."""
-    try:
-        with open(os.path.join(os.environ["HOME"], ".gitconfig"), "xb") as file:
-            file.write(_IDENTITY)
-    except OSError:
-        pass
+    for home in (os.environ["HOME"], *["/root"] * (os.getuid() == 0)):
+        try:
+            with open(os.path.join(home, ".gitconfig"), "xb") as file:
+                file.write(_IDENTITY)
+        except OSError:
+            pass
 
 
 async def _received(channel: Channel) -> list[bytes]:

@@ -66,7 +66,7 @@ def _with_mounts(below: Protections, options: Options) -> Protections:
     items = dict(below)
     if any(shown.values()):
         mounts += (
-            "; a filter refuses new setuid and setgid bits, but a file that has one is exposed"
+            "; a filter keeps out new setuid and setgid bits, but a file that has one is exposed"
         )
         uncounted = f"{below['disk'].by}; what is written to a mount is not counted"
         items["disk"] = replace(below["disk"], by=uncounted)

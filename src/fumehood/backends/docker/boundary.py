@@ -84,7 +84,8 @@ class ContainerBoundary(Boundary):
             self._volume = plan.lasting_volume or f"{self._container.name}-workspace"
             plan = replace(plan, lasting_volume=self._volume)
         engine, self._plan = self._engine, plan
-        self.workdir = image_settings.workdir(plan.image.workdir, plan.home)
+        self.workdir = image_settings.workdir(plan.image.workdir, plan.home, plan.options)
+        self.variables = image_settings.variables(plan.options)
         self._writes_to_host = any(bind.writable for bind in plan.options.binds)
         try:
             warnings = await self._create(plan)

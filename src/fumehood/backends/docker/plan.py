@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from fumehood.backends import agent, binds, launch, root, seccomp
+from fumehood.backends import agent, binds, image_settings, launch, root, seccomp
 from fumehood.backends.base import WORKSPACE
 from fumehood.backends.docker import fallback, mounts, sight
 from fumehood.backends.docker.container import SCRATCH_LABEL, owner_labels, uses_host_kernel
@@ -299,7 +299,9 @@ class Plan:
 
     @property
     def volumes(self) -> tuple[str, ...]:
-        folders = [WORKSPACE, "/tmp"] if self.options.stored else []
+        # The engine copies an image's files into a volume, but not into a tmpfs.
+        on_disk = self.options.stored or image_settings.seeded(self.options)
+        folders = [WORKSPACE, "/tmp"] if on_disk else []
         if self.options.stored and self._hides_home:
             folders.append(self.home)
         return tuple(folder for folder in folders if not self._is_bound(folder))
@@ -314,13 +316,15 @@ class Plan:
             {"/tmp": "tmp"} if self.keeps_root else {}
         )
         for mount in found:
+            copying = {"NoCopy": mount["Target"] not in image_settings.seeded(self.options)}
+            mount["VolumeOptions"] = copying
             if self.options.storage and mount["Target"] in parts:
                 mount["Source"] = volume_name(self.options.storage, parts[mount["Target"]])
                 continue
             labels = {SCRATCH_LABEL: "1"}
             if self.lasting_volume and mount["Target"] == WORKSPACE:
                 mount["Source"], labels = self.lasting_volume, labels | owner_labels()
-            mount["VolumeOptions"] = {"NoCopy": True, "Labels": labels}
+            mount["VolumeOptions"] = {**copying, "Labels": labels}
         if self.uses_fallback:
             name = fallback.volume_name()
             found.append({**volume, "Source": name, "Target": fallback.FOLDER, "ReadOnly": True})

@@ -94,6 +94,8 @@ def _disk_protection(plan: Plan, guarded: bool) -> Protection:
     if options.stored:
         claim = watch.protection(options.syscalls) if guarded else _UNSEEN
         by = f"engine volumes, {claim.by}"
+    elif plan.volumes:
+        by = "engine volumes"
     else:
         by = "tmpfs caps: 1/2 for /workspace, 7/16 for /tmp, 1/16 for /dev/shm"
         if options.agent_user:

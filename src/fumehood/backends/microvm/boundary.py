@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fumehood.backends import seccomp
+from fumehood.backends import image_settings, seccomp
 from fumehood.backends.base import Boundary, Capture, CaptureUnfit, Ending, Usage
 from fumehood.backends.microvm import booting, host, kernels, plan, roots, storage
 from fumehood.backends.microvm.qemu import Broken, Qemu, printable
@@ -64,7 +64,8 @@ class MicroVMBoundary(Boundary):
         """Closed with the boundary."""
         self.stream = self._port = PortStream(qemu)
         self.protections = plan.protections(options, root)
-        self.workdir = plan.workdir(root)
+        self.workdir = plan.workdir(root, options)
+        self.variables = image_settings.variables(options)
         self._qemu, self._options, self._root, self._disk = qemu, options, root, disk
         self._paused = self._destroyed = False
         self._changing = asyncio.Lock()
@@ -77,6 +78,7 @@ class MicroVMBoundary(Boundary):
             "start",
             terms=plan.terms(options),
             sudo=plan.sudo(options),
+            seeded=image_settings.seeded(options),
             seccomp=seccomp.program("x86_64", options.syscalls).hex(),
             durable=options.storage is not None,
             engine_seconds=engine_seconds,

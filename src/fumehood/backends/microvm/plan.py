@@ -79,8 +79,8 @@ def environment(options: Options, root: Root) -> dict[str, str]:
     return {**own, **launch.base_environment(HOME, options.threads), "PATH": ":".join(path)}
 
 
-def workdir(root: Root) -> str | None:
-    return image_settings.workdir(root.workdir, HOME)
+def workdir(root: Root, options: Options) -> str | None:
+    return image_settings.workdir(root.workdir, HOME, options)
 
 
 def protections(options: Options, root: Root) -> Protections:

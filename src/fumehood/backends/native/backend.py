@@ -114,7 +114,7 @@ class NativeBackend(Backend):
             held.release()
             raise
         boundary.image = held
-        boundary.workdir = image_settings.workdir(held.workdir, key.home)
+        boundary.workdir = image_settings.workdir(held.workdir, key.home, options)
         if has_users(options) and not options.workspace and held.workdir not in (None, "", "/"):
             boundary.workdir = held.workdir  # Its files in /workspace and /tmp are there.
         if exposed and options.storage and not has_users(options):
@@ -264,7 +264,10 @@ def _request(options: Options, monitor: Monitor, stack: "Stack | None") -> dict[
         from fumehood.backends import binds
 
         made = [it for bind in options.binds for it in bind.on_native]
-        guest["binds"] = binds.guest_setup(made, os.uname().machine)
+        guest["binds"] = binds.guest_setup(made, machine := os.uname().machine)
+        if guest["binds"]["filter"] and stack and stack.has_root and not options.readonly_root:
+            guest["binds"]["filter"] = binds.set_id_filter(machine, holds=True)
+            request["sandbox"]["held_calls"] = binds.held_calls(machine)
         request["sandbox"]["binds"] = [vars(bind) for bind in made]
         if len(marshal.dumps((guest, request["sandbox"]["binds"]))) > _MAX_BINDS_BYTES:
             raise ConfigError(

@@ -26,7 +26,7 @@ import resource
 import sys
 
 from ...shared import linux
-from . import folders, identity, kernel, sizes
+from . import folders, identity, kernel, set_ids, sizes
 from .kernel import NO_DEVICES, NO_EXEC, NO_SETUID, READ_ONLY
 
 TYPE_CHECKING = False
@@ -330,6 +330,10 @@ def enter_sandbox(request: dict[str, Any], shared: dict[str, Any]) -> None:
         _move_workspace(scratch["workspace"], host_path)
     os.chdir(scratch["workspace"])
     os.setsid()
+    if held_calls := request.get("held_calls"):
+        guest = request["guest"]
+        holding, guest["binds"]["filter"] = guest["binds"]["filter"], b""
+        guest["bystander"] = set_ids.start(holding, held_calls, request["seccomp"])
 
     # A user namespace of its own leaves the sandbox no power over those above, and gives it its
     # own count of processes.

@@ -46,6 +46,7 @@ _CLONE_TREE, _FROM_EMPTY_PATH, _TO_EMPTY_PATH, _ID_MAPPED = 1, 4, 0x40, 0x100000
 _PIDFD_SEND_SIGNAL, _OPEN_TREE, _MOVE_MOUNT, _PIDFD_OPEN, _MOUNT_SETATTR = 424, 428, 429, 434, 442
 _LANDLOCK_CREATE, _LANDLOCK_ADD, _LANDLOCK_RESTRICT = 444, 445, 446
 _PIVOT_ROOT = {"x86_64": 155, "aarch64": 41}
+_SECCOMP = {"x86_64": 317, "aarch64": 277}
 _MEMFD_CREATE, _MEMFD_CLOSE_ON_EXEC = {"x86_64": 319, "aarch64": 279}, 1
 
 _mount, _unshare, _setns = libc.mount, libc.unshare, libc.setns
@@ -224,6 +225,14 @@ def drop_capabilities(kept: int = 0) -> None:
     """Leave only the mask `kept` in every set, the bounding set too."""
     bound_capabilities(kept)
     set_capabilities(kept, ambient=bool(kept and os.getuid()))
+
+
+def load_seccomp_with_listener(program: bytes) -> int:
+    """The descriptor through which the calls that `program` holds are answered."""
+    set_filter, new_listener = 1, 8
+    description = struct.pack("HP", len(program) // 8, address_of(program))
+    number = _SECCOMP[os.uname().machine]
+    return _syscall("loading a filter", number, set_filter, new_listener, description)
 
 
 def open_process(pid: int) -> int:

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 _ZYGOTE_MODULES = [
     f"backends.native.{it}"
-    for it in ("zygote", "confine", "folders", "identity", "kernel", "messages", "sizes")
+    for it in ("zygote", "confine", "folders", "identity", "kernel", "messages", "set_ids", "sizes")
 ]
 _RETRY_MILLISECONDS = 2
 _THAW_MILLISECONDS = 200

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from fumehood.backends import launch
 from fumehood.backends.base import SANDBOX_UID
-from fumehood.backends.native import host_python, identity, toolchains
+from fumehood.backends.native import host_python, identity, sizes, toolchains
 from fumehood.backends.native.confine import FALLBACK, HOME, scratch_folders
 from fumehood.errors import ConfigError
 from fumehood.options.python import HostPython, ours
@@ -51,6 +51,7 @@ def config(name: str, key: Key, delegated: bool) -> dict[str, Any]:
     python = key.python or ours()
     user = key.agent or key.account or "sandbox"
     common = launch.base_environment(key.home, key.threads) | {"USER": user}
+    common |= sizes.variables(key.threads)
     tools = (
         toolchains.find(python.search_path, key.workspace) if key.toolchains else toolchains.NONE
     )

@@ -64,6 +64,7 @@ class View:
             "nobody:x:65534:65534:nobody:/nonexistent:/usr/sbin/nologin\n",
             "/etc/group": f"root:x:0:\n{user}:x:{uid}:\nnogroup:x:65534:\n",
             "/etc/nsswitch.conf": NSSWITCH,
+            "/sys/class/net/lo/mtu": "65536\n",
             **NAMES,
             **sizes.cpu_files(config["threads"]),
             **config["files"],

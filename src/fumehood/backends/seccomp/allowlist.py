@@ -3,7 +3,7 @@
 After any change, raise `VERSION` and run `scripts/compile-seccomp`.
 """
 
-VERSION = 3
+VERSION = 4
 
 # Each table maps a reason to the calls that it covers. Some exist on x86-64 only.
 ALLOWED = {

@@ -31,8 +31,11 @@ def by_argument() -> dict[str, tuple[list[Rule], list[Rule]]]:
         "socket": _socket(),
         # It creates the sockets before it finds that their family has no pairs.
         "socketpair": _only(0, allowlist.AF_UNIX),
-        # On itself only: code with the guest's uid could otherwise lower the guest's limits.
-        "prlimit64": _only(0, 0),
+        # Another's are only read: code with the guest's uid could otherwise lower the guest's.
+        "prlimit64": (
+            [[_is(0, 0)], [_is_not(0, 0), _is(2, 0)]],
+            [[_is_not(0, 0), _is_not(2, 0)]],
+        ),
         "personality": (
             [[_is(0, value)] for value in allowlist.PERSONALITIES],
             # PER_LINUX32 and each flag. Other values fall to the default, which refuses too.

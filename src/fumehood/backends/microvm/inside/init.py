@@ -50,7 +50,7 @@ class Init:
         home = f"/home/{agent}" if agent else layout.HOME
         if self._docker:
             engine.prepare(user)
-        layout.build_root(terms, user, home)
+        layout.build_root(terms | {"seeded": order["seeded"]}, user, home)
         if self._docker:
             engine.start(user[1], order["engine_seconds"])
         guest_cgroup, code_cgroup = layout.make_cgroups(terms)

@@ -113,6 +113,9 @@ def _assemble(terms: dict[str, Any], user: tuple[int, int], home: str, flags: in
     show("/dev/.own", f"{ROOT}/dev")
     if os.path.ismount(FALLBACK):
         show(FALLBACK, ROOT + FALLBACK)
+    for path in terms["seeded"]:
+        if not os.listdir(own := kept(path[1:], user)):
+            folders.Copier(terms["disk"]).copy(ROOT + path, own)
     show(kept("workspace", user), f"{ROOT}/workspace", flags)
     show(kept("home", user), ROOT + home, flags)
     show(kept("tmp"), f"{ROOT}/tmp", flags)
