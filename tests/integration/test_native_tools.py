@@ -129,6 +129,14 @@ def test_a_tool_that_is_refused_names_the_profile_that_allows_it(command, expect
         assert expected in box.exec(command).stdout
 
 
+def test_folders_get_no_setgid_bit_from_the_state_folder(tmp_path, monkeypatch):
+    (state := tmp_path / "state").mkdir()
+    state.chmod(0o2700)
+    monkeypatch.setenv("FUMEHOOD_HOME", str(state))
+    with Sandbox(backend="native", disk="2g", spares=0) as box:
+        assert box.exec("mkdir new; stat -c %a . new ~").stdout.split() == ["755"] * 3
+
+
 def test_toolchains_come_with_a_workspace_and_without_what_lies_beside_them(tmp_path, monkeypatch):
     programs = (".nvm/versions/node/v99/bin/own-node", ".cargo/bin/own-cargo", "bin/own-other")
     secrets = (".nvm/versions/node/v99/etc/npmrc", ".cargo/credentials.toml")

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 PASSED, FAILED, SKIPPED, MISSING = "passed", "failed", "skipped", "missing"
 _LINES = {
-    "automake": r"^(?P<word>PASS|FAIL|SKIP|XFAIL|XPASS|ERROR): (?P<name>\S+)$",
+    "automake": r"^(?P<word>PASS|FAIL|SKIP|XFAIL|XPASS|ERROR): (?P<name>\S+\.\w+)$",
     "cargo": r"^test (?P<name>.+) \.\.\. (?P<word>ok|FAILED|ignored)",
     "go": r"^\s*--- (?P<word>PASS|FAIL|SKIP): (?P<name>\S+)",
     "redis": r"^\[(?P<word>ok|err|skip|ignore)\]: (?P<name>.+?)(?: \(\d+ ms\)| in tests/\S+)?$",

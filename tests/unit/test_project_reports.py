@@ -7,7 +7,7 @@ JUNIT = """<?xml version="1.0"?><testsuite><testcase name="a"/></testsuite>
 <?xml version="1.0"?><testsuite><testcase name="b"><error/></testcase>
 <testcase name="c"><skipped/></testcase></testsuite>"""
 TEXTS = {
-    "automake": "PASS: a\nFAIL: b\nSKIP: c\n",
+    "automake": "PASS: a.sh\nFAIL: b.sh\nSKIP: c.sh\n",
     "cargo": "test a ... ok\ntest b ... FAILED\ntest c ... ignored\ntest result: ok.\n",
     "go": "--- PASS: a (0.0s)\n    --- FAIL: a/b (0.0s)\n--- SKIP: c (0.0s)\n",
     "junit": JUNIT,

@@ -330,10 +330,8 @@ def enter_sandbox(request: dict[str, Any], shared: dict[str, Any]) -> None:
         _move_workspace(scratch["workspace"], host_path)
     os.chdir(scratch["workspace"])
     os.setsid()
-    if held_calls := request.get("held_calls"):
-        guest = request["guest"]
-        holding, guest["binds"]["filter"] = guest["binds"]["filter"], b""
-        guest["bystander"] = set_ids.start(holding, held_calls, request["seccomp"])
+    if "held_calls" in request:
+        _hold_set_ids(request, request["guest"])
 
     # A user namespace of its own leaves the sandbox no power over those above, and gives it its
     # own count of processes.
@@ -412,6 +410,22 @@ def _stack_root(request: dict[str, Any], shared: dict[str, Any]) -> None:
         kernel.make_read_only(folder)
 
 
+def _hold_set_ids(request: dict[str, Any], guest: dict[str, Any]) -> None:
+    """Load the filter against setuid files, and leave behind the process that answers it."""
+    listener = kernel.load_seccomp_with_listener(guest["binds"]["filter"])
+    if (pid := os.fork()) == 0:
+        try:
+            os.dup2(listener, 0)
+            os.closerange(1, 1 << 20)
+            linux.set_capabilities(0)
+            linux.load_seccomp(request["seccomp"])
+            set_ids.serve(request["held_calls"])
+        finally:
+            os._exit(1)
+    os.close(listener)
+    guest["bystander"], guest["binds"]["filter"] = pid, b""
+
+
 def _enter_with_users(root: dict[str, Any], guest: dict[str, Any]) -> None:
     """Become the code's user, or root if the guest is to serve `sudo`."""
     uid, gid, groups = (0, 0, []) if "sudo" in guest else root["user"]
@@ -483,7 +497,8 @@ def mount_scratch(request: dict[str, Any], shared: dict[str, Any]) -> None:
 
 def _bind_subfolder(name: str, path: str) -> None:
     try:
-        os.mkdir(f"/tmp/{name}", 0o755)
+        os.mkdir(f"/tmp/{name}")
+        os.chmod(f"/tmp/{name}", 0o755)  # Or it would inherit a setgid bit of the state folder's.
     except FileExistsError:  # Earlier code may have closed it, even to us.
         os.chmod(f"/tmp/{name}", os.stat(f"/tmp/{name}").st_mode & 0o7777 | 0o700)
     kernel.bind(f"/tmp/{name}", path)
@@ -530,7 +545,8 @@ def _move_workspace(old: str, new: str) -> None:
         _make_mount_point(new, True, copies)
         kernel.attach_tree(kernel.copy_tree(old), new)
         _make_writable("/", copies)
-        kernel.detach(old)
+        while os.path.ismount(old):  # A bound workspace lies over the sandbox's own.
+            kernel.detach(old)
         if os.listdir(old):  # The image's own files.
             kernel.bind(new, old)
         else:

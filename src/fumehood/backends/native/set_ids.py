@@ -15,9 +15,6 @@ import fcntl
 import os
 import struct
 
-from ...shared import linux
-from . import kernel
-
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn
@@ -28,26 +25,8 @@ _AT_CWD, _AT_NO_FOLLOW = -100, 0x100
 _PATH_MAX = 4096
 
 
-def start(holding: bytes, names: dict[int, str], allowlist: bytes) -> int:
-    """Put this process under the filter `holding`, and return the pid of the one that answers.
-
-    `names` has the calls that it holds.
-    """
-    listener = kernel.load_seccomp_with_listener(holding)
-    if (pid := os.fork()) == 0:
-        try:
-            os.dup2(listener, 0)
-            os.closerange(1, 1 << 20)
-            linux.set_capabilities(0)
-            linux.load_seccomp(allowlist)
-            _serve(names)
-        finally:
-            os._exit(1)
-    os.close(listener)
-    return pid
-
-
-def _serve(names: dict[int, str]) -> NoReturn:
+def serve(names: dict[int, str]) -> NoReturn:
+    """Answer the listener on descriptor 0. `names` has the calls that the filter holds."""
     while True:
         try:
             key, pid, number, *arguments = _CALL.unpack(fcntl.ioctl(0, _RECEIVE, bytes(_CALL.size)))

@@ -26,7 +26,8 @@ FROM_ETC = [
         fonts matplotlibrc papersize ghostscript groff manpath.config texmf xml sgml libreoffice
         chromium/master_preferences chromium.d/README chromium.d/default-flags gdb/gdbinit
         tmux.conf vim/vimrc nanorc R/Makeconf R/Renviron R/ldpaths R/repositories
-        maven/m2.conf maven/logging java-*-openjdk ImageMagick-*
+        maven/m2.conf maven/m2-debian.conf maven/settings-debian.xml maven/fake-poms.conf
+        maven/logging java-*-openjdk ImageMagick-*
     """.split()  # noqa: SIM905
 ]
 NAMES = {
