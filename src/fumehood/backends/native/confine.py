@@ -413,12 +413,13 @@ def _stack_root(request: dict[str, Any], shared: dict[str, Any]) -> None:
 def _hold_set_ids(request: dict[str, Any], guest: dict[str, Any]) -> None:
     """Load the filter against setuid files, and leave behind the process that answers it."""
     listener = kernel.load_seccomp_with_listener(guest["binds"]["filter"])
+    allowlist = request["seccomp"]
     if (pid := os.fork()) == 0:
         try:
             os.dup2(listener, 0)
             os.closerange(1, 1 << 20)
             linux.set_capabilities(0)
-            linux.load_seccomp(request["seccomp"])
+            linux.load_seccomp(allowlist)
             set_ids.serve(request["held_calls"])
         finally:
             os._exit(1)
