@@ -12,6 +12,7 @@ from other_user import needs_root
 
 import fumehood
 from fumehood import Sandbox
+from fumehood.storage.kinds import CAPTURES
 from fumehood.storage.layers import pins_folder
 
 pytestmark = pytest.mark.filterwarnings("ignore::fumehood.ProtectionWarning")
@@ -148,3 +149,26 @@ def test_a_full_disk_at_any_step_leaves_the_old_state_or_the_new(tmp_path):
     refused_loads, refused_snapshots, *sizes = map(int, said.split())
     assert refused_loads > 5 and refused_snapshots > 1
     assert sizes == [1, 70 << 20]
+
+
+@pytest.mark.backends("native")
+@pytest.mark.slow
+@pytest.mark.parametrize("step", ["Draft.publish", "Kind.pin", "Snapshot.finish"])
+def test_a_kill_during_a_snapshot_leaves_the_one_before(step, tmp_path, monkeypatch):
+    monkeypatch.setenv("FUMEHOOD_HOME", str(tmp_path))
+    code = f"""if 1:
+        import os, fumehood
+        from fumehood.snapshots.draft import Draft as Snapshot
+        from fumehood.storage.layers import Draft, Kind
+        with fumehood.Sandbox(backend="native", sudo=True) as box:
+            box.exec("echo first | sudo tee /which")
+            box.snapshot("first")
+            box.exec("echo second | sudo tee /which")
+            {step} = lambda *_, **__: os.kill(os.getpid(), 9)
+            box.snapshot("second")
+    """
+    assert subprocess.run([sys.executable, "-c", code]).returncode == -9
+    (first,) = fumehood.list_snapshots()
+    assert os.listdir(CAPTURES.folder) == [first.id.removeprefix("snap-")]
+    with Sandbox(backend="native", sudo=True, snapshot=first, spares=0) as box:
+        assert box.exec(WHICH).stdout == "first\n"
