@@ -279,6 +279,8 @@ def test_an_ordinary_account(as_nobody, has_range):
             print(box.exec(f"id -u; sudo id -u; sudo sh -ec '{change}'").stdout, end="")
             box.stop()
         with fumehood.Sandbox.open("mine") as box:
+            box.snapshot().delete()
+            box.exec("sudo chmod 0 /srv/d/f /srv/d")  # Now not even their owner can read them.
             snapshot = box.snapshot()
             box.destroy()
         with fumehood.Sandbox(sudo=True, snapshot=snapshot, pids=16, disk="64m") as box:

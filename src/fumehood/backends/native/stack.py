@@ -154,7 +154,7 @@ class Stack:
         before = str(self._latest.path) if self._latest else ""
         needs = [self._capture.id, *self._capture.facts["needs"]] if self._capture else []
         with CAPTURES.draft(name, garbage.remove_folder) as draft:
-            size = all_ids.call(_freeze, f"{volume}/upper", str(draft.path), before, room)
+            size = self._freeze(f"{volume}/upper", str(draft.path), before, room)
             facts = {"size": size, "label": f"snap-{name}", "origin": self._origin}
             layer = draft.publish(name, needs=needs, **facts)
         CAPTURES.pin(name, name)
@@ -164,6 +164,14 @@ class Stack:
     def release(self) -> None:
         for layer in filter(None, (self._base, self._capture, self._latest)):
             layer.release()
+
+    def _freeze(self, upper: str, draft: str, before: str, room: int) -> int:
+        if self.has_one_id:  # The files are then our own, which saves starting a process.
+            try:
+                return _freeze(upper, draft, before, room)
+            except PermissionError:
+                garbage.remove_folder(Path(draft, "files"))
+        return all_ids.call(_freeze, upper, draft, before, room)
 
     def _find_capture(self) -> Layer | None:
         if self._options.capture is None:
