@@ -299,3 +299,21 @@ def test_an_ordinary_account(as_nobody, has_range):
     assert output.split() == [str(not has_range), "1000", "0", "kept", owner, "disk", "True"]
     state = as_nobody["cwd"] / ".local/state/fumehood"
     assert [*state.glob("layers-v1/captures/*"), *state.glob("native-storage-v1/*")] == []
+
+
+@needs_root
+@pytest.mark.slow
+def test_an_ordinary_accounts_root_drops_setuid_bits_beside_a_mount(as_nobody):
+    output = python_output(
+        """
+        import os, tempfile, warnings, fumehood
+        warnings.simplefilter("ignore")
+        with tempfile.TemporaryDirectory() as out:
+            with fumehood.Sandbox(sudo=True, mounts=[f"{out}:/out:rw"]) as box:
+                box.exec("touch /out/it; sudo chmod 6751 /out/it")
+                print(box.exec("sleep 99", timeout=1).status, box.exec("true").ok)
+            print(oct(os.stat(f"{out}/it").st_mode))
+        """,
+        **as_nobody,
+    )
+    assert output == "timeout True\n0o100751\n"
