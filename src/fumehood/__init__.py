@@ -61,6 +61,7 @@ if TYPE_CHECKING:
     from fumehood.rpc.messages import SandboxInfo as SandboxInfo
     from fumehood.store.records import LogEntry as LogEntry
     from fumehood.workspace.changes import Change as Change
+    from fumehood.workspace.changes import Synced as Synced
     from fumehood.workspace.withheld import Withheld as Withheld
 
 _NAMES = {
@@ -86,7 +87,7 @@ _NAMES = {
     "result": "Attempt CellError Display Result",
     "rpc.messages": "SandboxInfo",
     "store.records": "LogEntry",
-    "workspace.changes": "Change",
+    "workspace.changes": "Change Synced",
     "workspace.withheld": "Withheld",
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}

@@ -72,7 +72,7 @@ def test_edits_and_commits_reach_the_folder_at_once(direct, project):
 @pytest.mark.parametrize(
     "change",
     [
-        "echo x >>.git/config",
+        "echo /elsewhere >.git/objects/info/alternates",
         "cp code.py .git/new && mv .git/new .git/config",
         "touch .git/hooks/pre-commit",
         "mv .git/hooks .git/aside",
@@ -95,6 +95,12 @@ def test_what_the_hosts_git_would_run_cannot_be_changed(direct, change):
     result = direct.exec(change)
     assert re.search("Read-only|busy|Permission denied", result.stderr)
     assert direct.exec("touch .git/other lib/sub/other && rm .git/other lib/sub/other").ok
+
+
+def test_the_hosts_config_stays_as_it_is(direct, project):
+    before = (project / ".git/config").read_bytes()
+    direct.exec("git config core.pager x; echo '# x' >>.git/config")
+    assert (project / ".git/config").read_bytes() == before
 
 
 def assert_withheld(box, project):

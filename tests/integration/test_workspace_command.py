@@ -196,9 +196,9 @@ LISTERS = {
 @pytest.mark.parametrize(
     ("script", "flags", "place"),
     [
-        *((name, ["--workspace=."], "/workspace/tools") for name in LISTERS),
-        ("s.py", ["--workspace=.", "--env=PYTHONHASHSEED=1"], "/workspace/tools"),
-        ("s.py", ["--workspace=tools", "--workspace-mode=readonly"], "/workspace"),
+        *((name, ["--workspace=."], "{}/tools") for name in LISTERS),
+        ("s.py", ["--workspace=.", "--env=PYTHONHASHSEED=1"], "{}/tools"),
+        ("s.py", ["--workspace=tools", "--workspace-mode=readonly"], "{}/tools"),
         ("s.py", ["--mount=.:/data"], "/data/tools"),
         ("s.py", ["--file=tools/d/a.txt", "--file=tools/mine.py"], "/workspace/tools"),
     ],
@@ -206,7 +206,7 @@ LISTERS = {
 def test_a_script_runs_from_its_own_place(root, script, flags, place):
     make(root / "tools", {script: LISTERS[script].encode(), "d/a.txt": b"", "mine.py": b""})
     done = fumehood("run", "--backend=native", f"tools/{script}", *flags)
-    assert done.stdout == f"{place}/d/a.txt\n"
+    assert done.stdout == f"{place.format(root)}/d/a.txt\n"
 
 
 def test_a_shell_ends_with_the_review(root):

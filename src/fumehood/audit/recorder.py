@@ -121,6 +121,10 @@ class Recorder:
         self._changed_on_host("undo", back)
         return back
 
+    def branched(self, ref: str, commit: str) -> None:
+        self.emit(events.FileChanged, action="fetch_commits", path=ref, change=commit)
+        self.settle_blocking()
+
     def _changed_on_host(self, action: str, changes: "ChangeSet") -> None:
         for edit in changes.edits:
             path = os.path.join(changes.root, edit.path)

@@ -17,7 +17,7 @@ _SHARED = {
     "exec": "run",
     **dict.fromkeys(("create", "pause", "resume", "stop", "start", "fork", "rm"), "steps"),
     **dict.fromkeys(("ls", "inspect", "stats"), "listing"),
-    **dict.fromkeys(("diff", "apply"), "changes"),
+    **dict.fromkeys(("diff", "apply", "sync"), "changes"),
 }
 # Each is in the module of its name, unless `_SHARED` gives another. That is imported only when it
 # is run, so that listing them costs nothing.
@@ -46,6 +46,7 @@ SECTIONS = {
     "Review": {
         "diff": "Show the changes kept from a workspace.",
         "apply": "Write kept changes to their folder.",
+        "sync": "Bring your later edits into a sandbox's workspace.",
         "audit": "Show, filter or verify an audit log.",
     },
     "Serve": {

@@ -1,4 +1,4 @@
-"""`fumehood diff` and `apply`: show changes that were kept, write them, or take that back."""
+"""`fumehood diff`, `apply` and `sync`: work that goes between a sandbox and the user's folder."""
 
 import dataclasses
 import json
@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from fumehood.cli import showing
+from fumehood.cli import naming, showing
 from fumehood.cli.flags import json_flag, keywords_from, sandbox_flags
 from fumehood.cli.terminal import printable, say, write_all
 from fumehood.errors import ConfigError
@@ -17,6 +17,7 @@ from fumehood.supervisor.admission import recorder_for
 from fumehood.workspace import apply, store
 from fumehood.workspace.baseline import baseline_of
 from fumehood.workspace.changes import paired, path_names
+from fumehood.workspace.commits import Commits
 from fumehood.workspace.patch import patch
 
 
@@ -77,17 +78,26 @@ def _list(as_json: bool) -> None:
 @click.argument("paths", nargs=-1)
 @click.option("--undo", is_flag=True, help="Take back the apply that printed this ID.")
 @click.option("--discard", is_flag=True, help="Delete the kept changes, and write nothing.")
+@click.option(
+    "--branch", metavar="NAME", help="Put the commits on this new branch, and write no file."
+)
 @json_flag
 def apply_(
-    id: str, paths: tuple[str, ...], undo: bool, discard: bool, as_json: bool, **flags: Any
+    id: str,
+    paths: tuple[str, ...],
+    undo: bool,
+    discard: bool,
+    branch: str | None,
+    as_json: bool,
+    **flags: Any,
 ) -> None:
     """Write the changes kept as ID, or those to PATHS, to the folder that they came from.
 
-    A risky change is left out unless it is named. If a file has also changed in the folder,
-    nothing is written. `fumehood diff` lists the ids.
+    A risky change is left out unless it is named. Your own edits to other parts of a text file
+    stay. After a conflict, nothing is written. `fumehood diff` lists the ids.
     """
-    if undo + discard + bool(paths) > 1:
-        raise click.UsageError("Give only one of PATHS, --undo and --discard.")
+    if undo + discard + bool(paths) + (branch is not None) > 1:
+        raise click.UsageError("Give only one of PATHS, --branch, --undo and --discard.")
     recorder = recorder_for(resolve(keywords_from(flags)))
     report: dict[str, object]
     if undo:
@@ -97,6 +107,16 @@ def apply_(
                 baseline.undone(back.edits, id)
         say(f"took back {showing.counted(back.having(paired(back.edits)))} in {back.root}")
         report = {"undone": [edit.path for edit in back.edits]}
+    elif branch is not None:
+        root = store.kept.load(id).root
+        if not (bundle := store.bundle_of(id)):
+            raise ConfigError(f"no commits are kept as {id}; leave out --branch to apply its files")
+        touched = (commits := Commits(root, bundle)).changes()
+        commits.put_on(branch, recorder)
+        showing.commits(commits, touched)
+        say(f"the commits are on the branch {branch}")
+        report = {"branch": branch, "commits": list(commits.subjects)}
+        report["changes"] = [dataclasses.asdict(it) for it in touched]
     elif discard:
         if not store.kept.path(id).exists():
             raise click.UsageError(f"Nothing is kept as {id}.")
@@ -119,3 +139,28 @@ def apply_(
         }
     if as_json:
         click.echo(json.dumps(report))
+
+
+@naming.starting_flags
+@click.command("sync")
+@naming.name_argument
+@click.option(
+    "--overwrite",
+    multiple=True,
+    metavar="PATH",
+    help="Settle this conflict: yours goes in, and the sandbox's becomes PATH.sandbox.",
+)
+@json_flag
+def sync(name: str, overwrite: tuple[str, ...], as_json: bool, **flags: Any) -> int:
+    """Bring your later edits and commits into the workspace of the sandbox NAME.
+
+    Edits to different parts of a text file are merged. In a conflict each side keeps what it has,
+    and the exit code is 1. A sandbox that is stopped is started.
+    """
+    with naming.Site(flags).attach(name) as box:
+        done = box.start().sync(overwrite)
+    if as_json:
+        naming.print_json(dataclasses.asdict(done))
+    else:
+        showing.synced(done, name)
+    return naming.SOME_FAILED if done.conflicts else 0

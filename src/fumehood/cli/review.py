@@ -77,11 +77,12 @@ class Ending:
             if self._patch is not None:
                 _write_patch(changes, self._patch)
             chosen = self._choose(changes, result, may_ask)
+            self._offer_commits(changes.root, may_ask)
             if chosen.edits:
                 report["undo_id"] = showing.apply_and_say(chosen, self._recorder)
                 report["applied"] = [edit.path for edit in chosen.edits]
-                if not (changes.without(chosen).has_work or self._has_commits):
-                    self._discard()
+            if not (changes.without(chosen).has_work or self._has_commits):
+                self._discard()
         finally:
             report["changes_id"], report["bundle"] = self._id, self._bundle_path()
             self._say_kept()
@@ -98,6 +99,33 @@ class Ending:
             if self._apply:
                 say("the command was cut short, so nothing was applied")
         return changes.having(())
+
+    def _offer_commits(self, root: str, may_ask: bool) -> None:
+        from fumehood.workspace.commits import Commits
+
+        if not (bundle := store.bundle_of(self._id)):
+            return
+        try:
+            commits = Commits(root, bundle)
+            showing.commits(commits, commits.changes())
+        except FumehoodError as error:
+            say(f"cannot list the commits made inside: {error}")
+            return
+        is_asked = may_ask and not (self._apply or self._patch) and _is_attended()
+        while commits.subjects and is_asked:
+            if not (
+                branch := _line("Put the commits on a new branch? Its name, or Enter for not now: ")
+            ):
+                return
+            try:
+                commits.put_on(branch, self._recorder)
+            except FumehoodError as error:
+                say(str(error))
+            else:
+                say(f"the commits are on the branch {branch}")
+                break
+        if is_asked or not (commits.subjects or commits.has_others):
+            self._has_commits = commits.has_others
 
     def _safe(self, changes: ChangeSet) -> ChangeSet:
         named = path_names(self._copy_out, changes.root) or ()
@@ -162,7 +190,7 @@ class Ending:
     def _say_kept(self) -> None:
         if self._changes and self._changes.has_work and (line := kept_as(self._id)):
             say(line)
-        if self._id:
+        if self._id and self._has_commits:
             showing.say_commits(self._id)
 
 
@@ -185,13 +213,16 @@ def _is_attended() -> bool:
 
 def _answer(question: str, choices: tuple[str, ...]) -> str | None:
     """The choice that was typed, or None for an empty line or the end of input."""
-    import termios
-
-    while True:
-        termios.tcflush(0, termios.TCIFLUSH)  # What was typed for the command is no answer.
-        write_all(2, question.encode())
-        if not (typed := os.read(0, 256).decode(errors="replace").strip().lower()):
-            return None
+    while typed := _line(question).lower():
         for choice in choices:
             if choice.startswith(typed):
                 return choice
+    return None
+
+
+def _line(question: str) -> str:
+    import termios
+
+    termios.tcflush(0, termios.TCIFLUSH)  # What was typed for the command is no answer.
+    write_all(2, question.encode())
+    return os.read(0, 256).decode(errors="replace").strip()

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING
 
 from fumehood.cli.terminal import escaped, say, write_all
 from fumehood.workspace import store
-from fumehood.workspace.changes import ChangeSet, Edit
+from fumehood.workspace.changes import Change, ChangeSet, Edit, Synced
 
 if TYPE_CHECKING:
     from fumehood.audit.recorder import Recorder
+    from fumehood.workspace.commits import Commits
 
 _COLOURS = {"+": "32", "-": "31", "@": "36"}
 _KINDS = {"added": "32", "modified": "33", "deleted": "31", "moved": "36"}
@@ -102,8 +103,35 @@ def apply_and_say(changes: ChangeSet, recorder: "Recorder | None") -> str | None
 
 def say_commits(id: str) -> None:
     if (bundle := store.kept.path(id) / store.BUNDLE).exists():
-        branches = f"'refs/heads/*:refs/remotes/sandbox-{id}/*'"
-        say(f"to get the commits made inside: git fetch {shlex.quote(str(bundle))} {branches}")
+        say(f"to put the commits made inside on a branch: fumehood apply --branch NAME {id}")
+        say(f"or fetch all their refs from {shlex.quote(str(bundle))}")
+
+
+def commits(found: "Commits", changes: list[Change]) -> None:
+    """Their subjects, and the risky files in them."""
+    lines = [f"  commit   {id[:10]} {escaped(text)}" for id, text in found.subjects.items()]
+    risky = [
+        f"  in them  {escaped(it.path)}" + _paint(f"  RISKY: {it.reason}", "1;31", 2)
+        for it in changes
+        if it.risky
+    ]
+    write_all(2, "".join(f"{line}\n" for line in (*_at_most(lines), *risky)).encode())
+
+
+def synced(done: Synced, name: str) -> None:
+    if done.changes or done.refs:
+        counts = ((len(done.changes), "file"), (len(done.refs), "ref"))
+        parts = (f"{count} {word}{'s' * (count != 1)}" for count, word in counts if count)
+        say(f"brought in your changes to {' and '.join(parts)}")
+    for it in done.conflicts[:_MOST_LISTED]:
+        if it == "HEAD" or it.startswith(("refs/heads/", "refs/tags/")):
+            own = it.split("/", 2)[-1]
+            say(f"conflict: both sides have moved {own}; yours is host/{own} in the sandbox")
+        else:
+            remedy = f"to put yours in: fumehood sync {name} --overwrite {shlex.quote(it)}"
+            say(f"conflict: both sides have changed {it}, and keep their own; {remedy}")
+    if (more := len(done.conflicts) - _MOST_LISTED) > 0:
+        say(f"and {more} more conflicts; `fumehood sync --json {name}` lists them")
 
 
 def _paint(text: str, colour: str | None, descriptor: int) -> str:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from fumehood.client.network import AsyncNetwork, AsyncPort
     from fumehood.client.stored import Snapshot
     from fumehood.store import LogEntry
-    from fumehood.workspace.changes import Change, Paths
+    from fumehood.workspace.changes import Change, Paths, Synced
 
 
 class AsyncSandbox(BaseSandbox):
@@ -229,7 +229,8 @@ class AsyncSandbox(BaseSandbox):
         """Write the changes, or those to `paths`, to the workspace's folder, and return them.
 
         They are written as `changes` or `diff` last showed them. A risky one is left out unless
-        it is named, and a move is taken whole. On `ApplyConflict`, nothing was written.
+        it is named, and a move is taken whole. Your own edits to other parts of a text file stay.
+        On `ApplyConflict`, nothing was written.
         """
         return await self._handle.review().apply(paths)
 
@@ -240,6 +241,20 @@ class AsyncSandbox(BaseSandbox):
     async def bundle(self) -> bytes | None:
         """The commits made inside, as a file that `git fetch` takes. None if there are none."""
         return await self._handle.review().bundle()
+
+    async def fetch_commits(self, branch: str) -> "list[Change]":
+        """Put the commits made inside on a new branch of yours, and list the files they touch.
+
+        No hook runs, and your working tree stays as it is. Read the `risky` ones before a checkout.
+        """
+        return await self._handle.review().fetch_commits(commands.as_word(branch, "branch"))
+
+    async def sync(self, overwrite: "Paths | None" = None) -> "Synced":
+        """Bring in your later edits and commits. In a conflict, each side keeps what it has.
+
+        For the paths in `overwrite` yours goes in, and the sandbox's becomes PATH.sandbox.
+        """
+        return await self._handle.review().sync(overwrite)
 
     async def __aenter__(self) -> Self:
         return self if self.name and self.alive else await self.start()

@@ -77,6 +77,8 @@ class Sandbox(BaseSandbox):
     apply = blocking(AsyncSandbox.apply)
     undo = blocking(AsyncSandbox.undo)
     bundle = blocking(AsyncSandbox.bundle)
+    fetch_commits = blocking(AsyncSandbox.fetch_commits)
+    sync = blocking(AsyncSandbox.sync)
     reset_context = blocking(AsyncSandbox.reset_context)
     spawn = wrapping(AsyncSandbox.spawn, Process)
     processes = wrapping(AsyncSandbox.processes, lambda found: [*map(Process, found)])

@@ -88,9 +88,11 @@ def start_afresh(argv: list[str]) -> ModuleType:
     sys.argv = argv
     sys.orig_argv = [sys.executable, *argv]
     sys.meta_path[:] = [finder for finder in sys.meta_path if finder.__module__ != "__main__"]
-    if state.search_path:
-        sys.path[:] = state.search_path
+    if state.search_path and state.search_path != sys.path:
+        own, sys.path[:] = set(state.search_path) - set(sys.path), state.search_path
         sys.path_importer_cache.clear()
+        for folder in sorted(it for it in own if it.endswith("-packages")):
+            site.addsitedir(folder)  # At the start, what its editable installs name was not there.
     sys.path.insert(0, os.getcwd())
     for name in _LOADED_BY_GUEST:  # The code's own file of that name would have come first.
         if os.access(f"{name}.py", os.F_OK):

@@ -11,7 +11,7 @@ import os
 import stat
 
 from ..shared import linux
-from ..shared.new_file import Closing
+from ..shared.new_file import Closing, replace
 from . import loop, state
 from .paths import WORKSPACE
 
@@ -22,12 +22,10 @@ if TYPE_CHECKING:
     from ..wire.channels import Channel
 
 _BATCH = 1024
-_IDENTITY = b"[user]\n\tname = fumehood sandbox\n\temail = sandbox@fumehood.invalid\n"
 
 
 async def mark(channel: Channel, request: dict[str, Any]) -> dict[str, Any]:
     """Answer each folder with its inode, and reply with a time later than all ctimes so far."""
-    _give_git_a_name()
     copied = _touch()
     words: list[bytes] = []
     for folder in await _received(channel):
@@ -60,6 +58,20 @@ async def look(channel: Channel, request: dict[str, Any]) -> None:
         if len(words) >= _BATCH:
             await _send(channel, words)
     await _send(channel, words)
+
+
+async def configure_git(channel: Channel, request: dict[str, Any]) -> None:
+    """~/.gitconfig comes before these, and is made so that `git config --global` writes there."""
+    data = await state.gathered(channel)
+    for home in (os.environ["HOME"], *["/root"] * (os.getuid() == 0)):
+        try:
+            os.makedirs(f"{home}/.config/git", exist_ok=True)
+            start = 0
+            for name, size in request["sizes"].items():
+                replace(f"{home}/.config/git/{name}", data[start : (start := start + size)])
+            open(f"{home}/.gitconfig", "xb").close()
+        except OSError:
+            pass  # It is there already, or the code has spoiled its own home.
 
 
 async def _list(channel: Channel, words: list[bytes], path: bytes, inode: int, since: int) -> None:
@@ -97,16 +109,6 @@ def _absolute(folder: bytes) -> bytes:
 def _touch() -> int:
     os.utime(WORKSPACE)
     return os.stat(WORKSPACE).st_ctime_ns
-
-
-def _give_git_a_name() -> None:
-    """Without one git refuses to commit. The repository's own settings come before this."""
-    for home in (os.environ["HOME"], *["/root"] * (os.getuid() == 0)):
-        try:
-            with open(os.path.join(home, ".gitconfig"), "xb") as file:
-                file.write(_IDENTITY)
-        except OSError:
-            pass
 
 
 async def _received(channel: Channel) -> list[bytes]:

@@ -16,6 +16,7 @@ Row = list[Any]
 ENTRY = (str, str, int, int, float, str)
 """The types in a row for one entry: path, kind, size, mode, time of change, link's target."""
 LARGEST = 1 << 62
+MOST_EXCHANGED = 10_000
 
 _LONGEST_PATH = 4096
 _MOST_ROWS = 1_000_000
@@ -96,6 +97,12 @@ def _names(joined: bytes | None, name: str) -> bytes | None:
 
 def _by_path(files: Mapping[str, bytes], name: str) -> Mapping[str, bytes]:
     return {absolute(path): data for path, data in files.items()}
+
+
+def _git_files(files: Mapping[str, bytes], name: str) -> Mapping[str, bytes]:
+    if not files.keys() <= {"config", "ignore", "attributes"}:
+        raise ConfigError("git's settings are its config, ignore and attributes")
+    return files
 
 
 Path = Annotated[str, absolute]
@@ -251,3 +258,19 @@ class Survey(Stream[bytes | dict[str, Any]]):
     words: bytes
     since: Annotated[int, Within(0, 1 << 64)]
     run: str
+
+
+class Exchange(Upload[list[int]]):
+    """For a review: make edits as `guest/exchange.py` takes them. Gives those that it refused."""
+
+    op, event = "files.exchange", "file.changed"
+
+    def subjects(self) -> list[Facts]:
+        return [{"action": "sync", "path": WORKSPACE}]
+
+
+class ConfigureGit(Operation[None]):
+    """Replace these files of ~/.config/git."""
+
+    op = "files.configure_git"
+    files: Annotated[Mapping[str, bytes], _git_files]

@@ -55,6 +55,8 @@ class Supervisor:
         """Frees the tenant's slot before the sandbox has quite gone."""
         self.review: Review | None = None
         self.withheld: tuple[Withheld, ...] = ()
+        self.git_settings: dict[str, bytes] = {}
+        """For a bound workspace."""
         self.base_snapshot: str | None = None
         """The snapshot that was last taken of it, or that it started from."""
         self.left_out: tuple[str, ...] = ()
@@ -226,6 +228,10 @@ class Supervisor:
                 await supervisor.functions.provide(built_in)
             if options.functions:
                 await supervisor.functions.offer(options.functions)
+            if supervisor.git_settings:
+                from fumehood.ops.files import ConfigureGit
+
+                await supervisor.perform(ConfigureGit(supervisor.git_settings))
             if baseline:
                 supervisor.withheld = baseline.withheld
                 supervisor.review = Review(supervisor, options, baseline)

@@ -200,6 +200,23 @@ class FileCalls:
             now = (await self._guest.reply(channel, WORKSPACE)).get("since")
         yield {"since": now if type(now) is int else None, "run": self._run}
 
+    async def exchange(self, op: files.Exchange) -> list[int]:
+        with self._channel("exchange.exchange", WORKSPACE, room=await self._room()) as channel:
+            async for piece in op.pieces:
+                await self._send(channel, piece)
+                if channel.closed:
+                    break
+            channel.end()
+            refused = (await self._reply(channel, WORKSPACE, _LONG_JOB_SECONDS)).get("refused")
+        return self._checked(refused, (int,) * len(refused) if isinstance(refused, list) else ())
+
+    async def configure_git(self, op: files.ConfigureGit) -> None:
+        sizes = {name: len(data) for name, data in op.files.items()}
+        with self._guest.channel("workspace.configure_git", sizes=sizes) as channel:
+            await self._send(channel, b"".join(op.files.values()))
+            channel.end()
+            await self._reply(channel, WORKSPACE)
+
     def broken(self, how: object) -> SandboxGone:
         """End a sandbox whose guest has sent nonsense, and return the error to raise."""
         self._guest.abort(Ending(f"its guest broke the protocol ({how})"))

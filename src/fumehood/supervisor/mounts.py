@@ -36,7 +36,7 @@ async def create_with_mounts(kind: type[Supervisor], options: Options) -> Superv
     boundary.protections = _with_mounts(boundary.protections, options)
     supervisor = kind(boundary, options)
     supervisor.guest.after_end(plan.close)
-    supervisor.withheld = plan.withheld
+    supervisor.withheld, supervisor.git_settings = plan.withheld, plan.git_settings
     return supervisor
 
 

@@ -7,7 +7,6 @@ import asyncio
 import contextvars
 import errno
 import logging
-import os
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable, Collection, Iterable
 from contextlib import AbstractContextManager, aclosing, nullcontext, suppress
@@ -17,20 +16,20 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar
 from fumehood.backends.base import WORKSPACE
 from fumehood.errors import ConfigError, FumehoodError
 from fumehood.ops import Way, files
-from fumehood.ops.processes import Execute, Launch
 from fumehood.ops.sandbox import Halt
 from fumehood.options import Options
 from fumehood.options.values import format_size
-from fumehood.result import Result
-from fumehood.supervisor import host_trees
+from fumehood.supervisor import host_trees, inner_git
 from fumehood.supervisor.guest_connection import kept_as
+from fumehood.supervisor.inner_git import joined
 from fumehood.tasks import uninterrupted
 from fumehood.wire.frames import ProtocolError
-from fumehood.workspace import store
+from fumehood.workspace import repository, store
 from fumehood.workspace.baseline import Baseline, Mark, too_large
-from fumehood.workspace.changes import Change, ChangeSet, Paths, paired, path_names
+from fumehood.workspace.changes import Change, ChangeSet, Paths, Synced, paired, path_names
 from fumehood.workspace.comparison import MAX_LISTING, Comparison
 from fumehood.workspace.contents import Version, same
+from fumehood.workspace.excerpt import Excerpt
 from fumehood.workspace.folder import parents
 
 if TYPE_CHECKING:
@@ -42,9 +41,7 @@ _R = TypeVar("_R")
 MAX_DIFF = 256 << 20
 
 _ANY_SIZE = 1 << 60  # The host applies the limits, so that one large file does not stop the rest.
-_GIT_SECONDS = 600.0
 _LOOK_SECONDS = 3600.0
-_BUNDLE = f"{WORKSPACE}/.git/fumehood.bundle"
 
 _log = logging.getLogger("fumehood")
 
@@ -119,6 +116,10 @@ class BaseReview(ABC):
         try:
             async with aclosing(_recorded(baseline)) as batches:
                 await self._way.perform(files.PutTree(batches, WORKSPACE))
+            stand_ins = baseline.record_stand_ins()
+            placed = {f"{WORKSPACE}/{path}": data for path, data in stand_ins.items()}
+            await self._way.perform(files.Write(placed))
+            await inner_git.set_up(self._way, baseline)
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EFBIG) and _is_inside(error.filename):
                 raise too_large(baseline.root, self._options) from None
@@ -127,11 +128,6 @@ class BaseReview(ABC):
                 " mend that, or leave it out with `withhold`"
             ) from None
         baseline.to_copy.clear()
-        stand_ins = baseline.record_stand_ins()
-        placed = {f"{WORKSPACE}/{path}": data for path, data in stand_ins.items()}
-        await self._way.perform(files.Write(placed))
-        await self._hide_withheld_from_git(baseline)
-
         folders = list(baseline.files)
         answer, reply = await self._ask("mark", folders, Mark(), lambda size: None)
         try:
@@ -232,42 +228,39 @@ class BaseReview(ABC):
         return Kept(changes, id, bool(id and bundle), trouble)
 
     async def bundle(self) -> bytes | None:
-        known = "".join(f"^{commit}\n" for commit in (await self.baseline()).commits).encode()
-        refs = ("--ignore-missing", "--branches", "--tags", "HEAD", "--stdin")
+        baseline = await self.baseline()
         async with self._turn:
-            result = await self._git(["bundle", "create", _BUNDLE, *refs], known)
-            if not result.ok:
-                if result.exit_code == 127 or any(
-                    words in result.stderr for words in ("empty bundle", "Need a repository")
-                ):
-                    return None
-                cause = result.limit or result.stderr.strip()[-200:]
-                raise FumehoodError(f"git could not bundle the commits ({cause!r}); mend that")
-            try:
-                data = await self._way.perform(files.Read(_BUNDLE))
-            finally:
-                with suppress(OSError, FumehoodError):
-                    await self._way.perform(files.Remove(_BUNDLE))
-        if not data.startswith((b"# v2 git bundle\n", b"# v3 git bundle\n")):
-            raise FumehoodError("what the sandbox's git wrote is not a bundle; use the diff")
-        return data
+            data = await inner_git.bundle(self._way, baseline.commits)
+        return await _in_thread(_put_back, baseline, data) if data and baseline.bases else data
 
-    async def _hide_withheld_from_git(self, baseline: Baseline) -> None:
-        """Or git would show a tracked secret as deleted, and `commit -a` would delete it."""
-        if baseline.hidden and ".git" in baseline.files:
-            tracked = await _in_thread(baseline.ignored.tracked_under, baseline.hidden)
-            if tracked:
-                await self._git(
-                    ["update-index", "--skip-worktree", "-z", "--stdin"], _joined(tracked)
-                )
+    async def fetch_commits(self, branch: str) -> list[Change]:
+        from fumehood.workspace.commits import Commits
 
-    async def _git(self, arguments: list[str], stdin: bytes) -> Result:
-        launch = Launch(program={"argv": ["git", *arguments]}, env={"LC_ALL": "C"}, stdin=stdin)
-        try:  # Timed here, since a key's `timeout` may be lower, and would refuse ours.
-            async with asyncio.timeout(_GIT_SECONDS):
-                return await self._way.perform(Execute(launch))
-        except TimeoutError:
-            raise FumehoodError("git took too long in the sandbox; use the diff") from None
+        kept = await self.rescued()
+        bundle = store.bundle_of(kept.id) if kept else await self.bundle()
+        if bundle is None:
+            raise ConfigError("the sandbox has made no commits; commit there first, or use apply()")
+        commits = await _in_thread(Commits, (await self.baseline()).root, bundle)
+        changes = await _in_thread(commits.changes)
+        await _to_the_end(lambda: commits.put_on(branch, self.recorder()))
+        return changes
+
+    async def sync(self, overwrite: Paths | None) -> Synced:
+        from fumehood.supervisor.sync import Sync
+
+        async with self._turn:
+            baseline = await self.baseline()
+            sync = await _in_thread(Sync, self._way, baseline)
+            synced = await sync.bring(path_names(overwrite, baseline.root) or [])
+
+            def record() -> Baseline:
+                with self._changing() as latest:
+                    sync.record(latest)
+                return latest
+
+            if not sync.is_quiet:
+                await inner_git.hide_withheld(self._way, await _to_the_end(record))
+            return synced
 
     async def _compare(self, named: Collection[str]) -> ChangeSet:
         baseline = await self.baseline()
@@ -283,7 +276,7 @@ class BaseReview(ABC):
                     answer, _ = await self._ask("look", words, mark, count)
                     await _in_thread(comparison.listed, answer)
                 if comparison.wanted:
-                    wanted = files.GetTree(WORKSPACE, _joined(comparison.wanted), _ANY_SIZE)
+                    wanted = files.GetTree(WORKSPACE, joined(comparison.wanted), _ANY_SIZE)
                     async with aclosing(self._way.stream(wanted)) as batches:
                         async for batch in batches:
                             await _in_thread(comparison.fetched, batch)
@@ -299,7 +292,7 @@ class BaseReview(ABC):
         count: Callable[[int], None],
     ) -> tuple[bytes, dict[str, Any]]:
         answer, reply = bytearray(), {}
-        survey = files.Survey(question, _joined(words), min(max(mark.since, 0), 1 << 64), mark.run)
+        survey = files.Survey(question, joined(words), min(max(mark.since, 0), 1 << 64), mark.run)
         async with aclosing(self._way.stream(survey)) as pieces:
             async for piece in pieces:
                 if isinstance(piece, dict):
@@ -412,8 +405,11 @@ def _is_inside(path: object) -> bool:
     return isinstance(path, str) and WORKSPACE in (path, *parents(path))
 
 
-def _joined(words: Iterable[str]) -> bytes:
-    return os.fsencode("".join(f"{word}\0" for word in words))
+def _put_back(baseline: Baseline, bundle: bytes) -> bytes | None:
+    """A subfolder's commits, as commits of the whole repository."""
+    return Excerpt(repository.required(baseline.root), baseline.root, baseline.bases).put_back(
+        bundle
+    )
 
 
 def _whole_patch(changes: ChangeSet) -> str:

@@ -1,9 +1,9 @@
 """Writes edits to the user's folder, and takes them back.
 
-First every edit is checked against the folder, and one conflict stops them all. Then the journal,
-with both versions of each file, is flushed to disk, and room is reserved for writing them and for
-putting them back. Then each file is replaced in one step. An edit that is already there is passed
-over, so after a crash either `apply` or `undo` can finish.
+First every edit is checked against the folder, and merged with the user's own. One conflict stops
+them all. Then the journal, with both versions of each file, is flushed to disk, and room is
+reserved for writing them and for putting them back. Then each file is replaced in one step. An edit
+that is already there is passed over, so after a crash either `apply` or `undo` can finish.
 """
 
 import os
@@ -16,6 +16,7 @@ from fumehood.workspace import names
 from fumehood.workspace.changes import ChangeSet, Edit
 from fumehood.workspace.contents import Spool, Version, same
 from fumehood.workspace.folder import parents
+from fumehood.workspace.merge import merged
 from fumehood.workspace.store import journals
 from fumehood.workspace.target import Room, Target
 
@@ -30,11 +31,11 @@ def apply(changes: ChangeSet) -> str | None:
     """Write all of `changes` or none. Returns the journal's id, unless nothing had to be done."""
     _check_paths(changes)
     with Target(changes.root) as target:
-        steps, conflicts = _plan(target, changes)
+        steps, conflicts = _plan(target, changes, merging=True)
         if conflicts:
             raise conflict(
                 conflicts,
-                "also changed on the host, or something there is in the way",
+                "also changed on the host in the same place, or something there is in the way",
                 "apply the other paths by name, and merge the rest from the diff",
             )
         if not steps:
@@ -50,7 +51,7 @@ def undo(id: str) -> ChangeSet:
     back = _reversed(journals.load(id))
     _check_paths(back)
     with Target(back.root) as target:
-        steps, conflicts = _plan(target, back)
+        steps, conflicts = _plan(target, back, merging=False)
         if conflicts:
             raise conflict(conflicts, "changed after the apply", "take that change back first")
         _all_or_nothing(target, back, steps, id, is_undo=True)
@@ -79,14 +80,14 @@ def _check_paths(changes: ChangeSet) -> None:
 
 
 def _reversed(journal: ChangeSet) -> ChangeSet:
-    return journal.having(Edit(edit.path, edit.new, edit.old) for edit in journal.edits)
+    return journal.having(Edit(it.path, it.new, it.old, base=it.base) for it in journal.edits)
 
 
 def _is_folder(status: os.stat_result | None) -> bool:
     return status is not None and stat.S_ISDIR(status.st_mode)
 
 
-def _plan(target: Target, changes: ChangeSet) -> tuple[list[_Step], list[str]]:
+def _plan(target: Target, changes: ChangeSet, *, merging: bool) -> tuple[list[_Step], list[str]]:
     """The steps that are still to do, deletions first, and the paths that are in conflict."""
     spool = Spool.temporary()
     going = {edit.path for edit in changes.edits if edit.new is None}
@@ -113,8 +114,10 @@ def _plan(target: Target, changes: ChangeSet) -> tuple[list[_Step], list[str]]:
             continue
         if clear and same(current, edit.old):
             steps.append(_Step(Edit(edit.path, current, edit.new), found))
-        else:
+        elif not (merging and (both := merged(edit.old, current, edit.new, spool))):
             conflicts.append(edit.path)
+        elif not same(current, both):
+            steps.append(_Step(Edit(edit.path, current, both, base=edit.old), found))
     return sorted(steps, key=lambda step: step.edit.new is not None), conflicts
 
 

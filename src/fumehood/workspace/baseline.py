@@ -10,6 +10,7 @@ import json
 import os
 import shutil
 import stat
+import time
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple, Self
@@ -20,10 +21,11 @@ from fumehood.home import state_folder
 from fumehood.options import Options
 from fumehood.options.values import format_size
 from fumehood.wire import tree
-from fumehood.workspace import gitfiles, names
+from fumehood.workspace import names
 from fumehood.workspace.changes import ChangeSet, Edit
 from fumehood.workspace.contents import Spool, Version
-from fumehood.workspace.folder import checked_root, is_within, join, read_start, walk
+from fumehood.workspace.folder import checked_root, is_within, join, walk
+from fumehood.workspace.git_copy import GitCopy
 from fumehood.workspace.ignored import Ignored
 from fumehood.workspace.withheld import Sieve, Withheld
 
@@ -40,6 +42,11 @@ class Mark(NamedTuple):
     inodes: dict[str, int] = {}  # noqa: RUF012
     run: str = ""
     """The start of the sandbox for which it holds."""
+
+
+def host_time() -> int:
+    """Before the ctime of any later change. Stamps move in ticks, of up to two seconds."""
+    return time.time_ns() - 2 * 10**9
 
 
 class Baseline:
@@ -59,8 +66,10 @@ class Baseline:
         self.rewritten: set[str] = set()
         """Paths that an apply has moved on, so that an untouched copy may differ."""
         self.to_copy: list[str] = []
-        self.commits: set[str] = set()
-        """What the repository's refs pointed to."""
+        self.seen = Mark(host_time(), {"": os.stat(self.root).st_ino})
+        """The same as `mark`, for the user's folder at the last `sync`."""
+        self.unsynced: set[str] = set()
+        """Paths that a `sync` must look at, touched or not."""
         self.repositories: list[str] = []
         """The working trees and bare repositories."""
         self.all_links: list[str] = []
@@ -77,9 +86,15 @@ class Baseline:
 
         sieve = Sieve(options.workspace, options.withhold)
         self._survey(sieve)
-        self.withheld = tuple(sieve.found())
-        self.hidden = {item.path for item in self.withheld if item._stand_in is None}
-        if absent := {item.path for item in self.withheld}:
+        self.git = git = GitCopy(self.root, self.repositories, sieve)
+        """Only until the copy has gone in."""
+        self.refs, self.branch, self.bases = git.refs, git.branch, git.bases
+        self.commits = set(git.refs.values())
+        """All that the repository's refs have pointed to."""
+        self.private = git.private
+        self.withheld = (*sieve.found(), *git.withheld)
+        self.hidden = {item.path for item in sieve.found() if item._stand_in is None}
+        if absent := {item.path for item in sieve.found()} | git.private:
             self.to_copy = [path for path in self.to_copy if path not in absent]
 
     def as_json(self) -> dict[str, Any]:
@@ -93,6 +108,12 @@ class Baseline:
             "lacks_ignored": self.lacks_ignored,
             "rewritten": sorted(self.rewritten),
             "commits": sorted(self.commits),
+            "refs": self.refs,
+            "branch": self.branch,
+            "bases": self.bases,
+            "private": sorted(self.private),
+            "seen": self.seen._asdict(),
+            "unsynced": sorted(self.unsynced),
             "repositories": self.repositories,
             "links": self.all_links,
             "withhold": self.withhold,
@@ -120,6 +141,9 @@ class Baseline:
         self.withhold, self.hidden = tuple(stored["withhold"]), set(stored["hidden"])
         self.withheld = tuple(Withheld(*it) for it in stored["withheld"])
         self.mark, self.journals = Mark(**stored["mark"]), list(stored["journals"])
+        self.refs, self.branch = dict(stored.get("refs", {})), stored.get("branch")
+        self.bases, self.private = list(stored.get("bases", ())), set(stored.get("private", ()))
+        self.seen, self.unsynced = Mark(**stored.get("seen", {})), set(stored.get("unsynced", ()))
         self.ignored = Ignored.from_json(stored["ignored"])
         return self
 
@@ -135,9 +159,13 @@ class Baseline:
         spool.add(0, self.contents())
         return self.from_json({**stored, "mark": {}, "journals": []}, spool)
 
+    @property
+    def has_repository(self) -> bool:
+        return ".git" in self.files or ".git" in self.private
+
     def counts_folder(self, path: str) -> bool:
         """Whether a change in this folder could count, given that one in its parent could."""
-        return names.inside_git(path) in (None, "hooks")
+        return names.inside_git(path) in (None, "hooks") and path not in self.private
 
     def counts_file(self, path: str) -> bool:
         return names.inside_git(path) is None or names.is_git_setting(path)
@@ -212,14 +240,16 @@ class Baseline:
 
     def applied(self, edits: list[Edit], journal: str | None) -> None:
         self.journals += [journal] if journal else []
-        self._advance(edits)
+        self.advance(edits)
+        self.unsynced.update(edit.path for edit in edits)  # The folder may have more, by a merge.
 
     def undone(self, back: list[Edit], journal: str) -> None:
         self.journals = [it for it in self.journals if it != journal]
-        self._advance(back)
+        # The sandbox has not seen the user's part of a merge, and must not seem to take it back.
+        self.advance([edit._replace(new=edit.base or edit.new) for edit in back])
 
-    def _advance(self, edits: list[Edit]) -> None:
-        """These edits are now in the user's folder, so changes are counted from them."""
+    def advance(self, edits: list[Edit]) -> None:
+        """Both sides now have these edits, so changes are counted from them."""
         for edit in edits:
             folder, _, name = edit.path.rpartition("/")
             self.rewritten.add(edit.path)
@@ -227,6 +257,12 @@ class Baseline:
                 self.files.get(folder, {}).pop(name, None)
             else:
                 self.files.setdefault(folder, {})[name] = self._spool.add(new.mode, new.chunks())
+
+    def read_ignored_again(self) -> None:
+        self.ignored = Ignored(self.root)
+        for folder in sorted(self.files):
+            held = {*self.files[folder], *[".git"] * (folder in self.repositories)}
+            self.ignored.learn(folder, held)
 
     def _enter(self, name: str) -> tuple[str, dict[str, Version] | None]:
         if not self._open_folders:
@@ -252,10 +288,9 @@ class Baseline:
                 for entry in entries or ()
                 if entry.is_symlink() or entry.is_file() or entry.is_dir()
             ]
-            if prefix == ".git/" or prefix.startswith(".git/refs/"):
-                for entry in entries or ():
-                    if prefix != ".git/" or entry.name in ("HEAD", "packed-refs"):
-                        self.commits.update(gitfiles.object_ids(read_start(entry.path, 1 << 28)))
+            for entry in entries or () if names.inside_git(prefix) is None else ():
+                if entry.is_dir(follow_symlinks=False):
+                    self.seen.inodes[prefix + entry.name] = entry.inode()
 
     def _check_size(self) -> None:
         size = 0
@@ -300,12 +335,12 @@ class StoredBaseline:
     def create(self, baseline: Baseline) -> None:
         """Store a copy of `baseline`, whole or not at all."""
         self._folder.parent.mkdir(exist_ok=True)
-        about = {
+        about: dict[str, Any] = {
             **self._whose,
             "root": baseline.root,
             "withhold": baseline.withhold,
-            "withheld": [(it.path, it.reason) for it in baseline.withheld],
         }
+        about["withheld"] = [(it.path, it.reason) for it in baseline.withheld]
         try:
             with durable.drafted(self._folder) as draft:
                 draft.mkdir()

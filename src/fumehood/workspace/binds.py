@@ -5,25 +5,22 @@ a folder that must keep its name is bound over itself, since a mount point canno
 """
 
 import os
-import shutil
 import stat
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cached_property
 
-from fumehood import home
-from fumehood.backends import owner as owners
 from fumehood.backends.base import WORKSPACE
 from fumehood.errors import ConfigError
 from fumehood.options import Options
 from fumehood.options.mounts import Bind, Mount
 from fumehood.workspace import exact
-from fumehood.workspace.folder import checked_root, is_within, parents, walk
-from fumehood.workspace.git_guard import GitGuard
+from fumehood.workspace.folder import checked_root, is_within, parents
 from fumehood.workspace.mount_policy import MountPolicy
-from fumehood.workspace.withheld import ENVIRONMENT, PRIVATE_KEY, Sieve, Withheld
+from fumehood.workspace.passing import PassingFolder
+from fumehood.workspace.withheld import Withheld
 
 MAX_BINDS = 500
-
-_COVERS = "covers-v1"
 
 
 class BindPlan:
@@ -31,10 +28,10 @@ class BindPlan:
 
     def __init__(self, options: Options) -> None:
         self.withheld: tuple[Withheld, ...] = ()
+        self.git_settings: dict[str, bytes] = {}
         self._by_target: dict[str, Bind] = {}
-        self._covers: str | None = None
-        self._policy = MountPolicy(options.unsafe_mounts)
-        with ExitStack() as self._undo:
+        self.policy = MountPolicy(options.unsafe_mounts)
+        with ExitStack() as self.undo:
             try:
                 self._plan(options)
             except OSError as error:
@@ -42,7 +39,7 @@ class BindPlan:
                     f"cannot mount {error.filename!r}: {error.strerror}; "
                     "check that path, and that nothing is changing it"
                 ) from None
-            self._undo = self._undo.pop_all()
+            self.undo = self.undo.pop_all()
 
     @property
     def binds(self) -> tuple[Bind, ...]:
@@ -50,7 +47,7 @@ class BindPlan:
         return tuple(bind for _, bind in sorted(self._by_target.items()))
 
     def close(self) -> None:
-        self._undo.close()
+        self.undo.close()
 
     def _plan(self, options: Options) -> None:
         # Every refusal that can come before anything is made in the user's folders does.
@@ -77,7 +74,7 @@ class BindPlan:
             raise ConfigError(
                 f"cannot mount at {target!r}, where the workspace is; use a target such as /data"
             )
-        source, info = self._policy.checked(str(mount.source))
+        source, info = self.policy.checked(str(mount.source))
         if target == WORKSPACE and not stat.S_ISDIR(info.st_mode):
             raise ConfigError(f"cannot mount a file at {WORKSPACE}; give its name in the target")
         # Root's rights are lent only where they are needed.
@@ -86,68 +83,60 @@ class BindPlan:
         return _bind(source, target, mount.writable, None if public else _owner(info), info)
 
     def _add_workspace(self, path: str, options: Options) -> None:
-        root, info = self._policy.checked(checked_root(path), "bind the workspace")
-        direct, owner = options.workspace_mode == "direct", _owner(info)
-        self._add(_bind(root, WORKSPACE, direct, owner, info))
+        from fumehood.workspace.bound import BoundWorkspace
 
-        sieve, guard = Sieve(path, options.withhold), GitGuard(root, owner, self._undo)
-        for folder, entries in walk(root):
-            sieve.sift(folder, entries)
-            if direct:
-                for entry in entries or ():
-                    if entry.name == ".git":
-                        guard.add(entry.path)
-        if direct:
-            guard.add_outer()
-        self.withheld = tuple(sieve.found())
+        root, info = self.policy.checked(checked_root(path), "bind the workspace")
+        bound = BoundWorkspace(self, options, root, _owner(info))
+        self.withheld, self.git_settings = tuple(bound.withheld), bound.git_settings
+        if self._by_target[WORKSPACE].identity != (info.st_dev, info.st_ino):
+            raise ConfigError(f"{root!r} was replaced since it was checked; try again")
 
-        read_only = {os.path.relpath(path, root) for path in guard.read_only}
-        if "." in read_only:
-            raise ConfigError(
-                f"git takes hooks or settings from all of {root!r}; use workspace_mode='review'"
+    def at(self, target: str) -> Bind | None:
+        return self._by_target.get(target)
+
+    def put(self, bind: Bind) -> None:
+        """What is mounted below it stays."""
+        self._by_target[bind.target] = bind
+
+    def is_writable(self, target: str) -> bool:
+        return bool((holder := self._holder(target)) and holder.writable)
+
+    def show(
+        self,
+        source: str,
+        target: str,
+        writable: bool,
+        owner: exact.Owner,
+        instead: tuple[Bind, ...] | None = None,
+    ) -> None:
+        self.put(replace(_bind(source, target, writable, owner), instead=instead))
+
+    def cover(self, source: str, target: str) -> None:
+        """With an empty file or folder that cannot be read."""
+        if not self._is_covered(target):
+            is_folder = stat.S_ISDIR(exact.look(source).st_mode)
+            self._add(
+                _bind(f"{self._covers}/{'folder' if is_folder else 'file'}", target, False, None)
             )
-        # What is withheld for its own name or content would be found again after a move.
-        held_in_place = [
-            item.path for item in self.withheld if item.reason not in (ENVIRONMENT, PRIVATE_KEY)
-        ]
-        pinned = {up for path in (*read_only, *held_in_place) for up in parents(path) if up}
-        for name in sorted(read_only | pinned if direct else ()):
-            target = f"{WORKSPACE}/{name}"
-            if (holder := self._holder(target)) and holder.writable:
-                self._add(_bind(f"{root}/{name}", target, name not in read_only, owner))
-        for item in self.withheld:
-            self._cover(item, root, writable=direct and item.path not in read_only)
 
-    def _cover(self, item: Withheld, root: str, writable: bool) -> None:
-        target = f"{WORKSPACE}/{item.path}"
-        holder = self._holder(target)
-        if self._covers is None:
-            self._covers = self._make_covers()
-        if holder is None or is_within(holder.source, self._covers):
-            return
-        if item._stand_in is None:
-            is_folder = stat.S_ISDIR(exact.look(f"{root}/{item.path}").st_mode)
-            source, writable = f"{self._covers}/{'folder' if is_folder else 'file'}", False
-        else:
-            # Git stops if it cannot add to a log. What it adds to this copy is dropped.
-            source, writable = (
-                f"{self._covers}/{os.urandom(8).hex()}",
-                writable and holder.writable,
-            )
-            with open(source, "xb") as file:
-                file.write(item._stand_in)
+    def stand_in(self, target: str, data: bytes, writable: bool) -> None:
+        if not self._is_covered(target):
+            writable = writable and self.is_writable(target)
+            with open(source := self.private_path(), "xb") as file:
+                file.write(data)
             os.chmod(source, 0o666 if writable else 0o444)
-        self._add(_bind(source, target, writable, None))
+            self._add(_bind(source, target, writable, None))
 
-    def _make_covers(self) -> str:
-        everyones = home.state_folder() / _COVERS
-        everyones.mkdir(exist_ok=True)
-        for left in everyones.iterdir():
-            if owners.is_dead(left.name.partition("-")[0]):
-                _remove_covers(str(left))
-        folder = os.path.realpath(everyones / f"{owners.owner_id()}-{os.urandom(4).hex()}")
-        os.mkdir(folder, 0o700)
-        self._undo.callback(_remove_covers, folder)
+    def private_path(self) -> str:
+        return f"{self._covers}/{os.urandom(8).hex()}"
+
+    def _is_covered(self, target: str) -> bool:
+        holder = self._holder(target)
+        return holder is None or is_within(holder.source, self._covers)
+
+    @cached_property
+    def _covers(self) -> str:
+        folder = self.undo.enter_context(PassingFolder()).path
         os.mkdir(f"{folder}/folder", 0)
         os.close(os.open(f"{folder}/file", os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0))
         return folder
@@ -172,7 +161,7 @@ class BindPlan:
     def _add_inner_mounts(self) -> None:
         """Name each file system inside a source: older engines would leave it writable."""
         for bind in self.binds:
-            for point in self._policy.mount_points:
+            for point in self.policy.mount_points:
                 target = bind.target + point.removeprefix(bind.source)
                 if not is_within(point, bind.source) or target in self._by_target:
                     continue
@@ -220,9 +209,3 @@ def _bind(
 def _owner(info: os.stat_result) -> tuple[int, int]:
     """Only root can act as another user, and an engine must not let anyone else do so."""
     return (info.st_uid, info.st_gid) if os.geteuid() == 0 else (os.geteuid(), os.getegid())
-
-
-def _remove_covers(folder: str) -> None:
-    with suppress(OSError):
-        os.rmdir(f"{folder}/folder")  # `rmtree` could not look into it.
-    shutil.rmtree(folder, ignore_errors=True)

@@ -39,6 +39,17 @@ class Change:
     """For a deleted file, where its contents now are. Both halves are applied, or neither."""
 
 
+@dataclass(frozen=True)
+class Synced:
+    """What `sync` brought into the sandbox, and what it could not."""
+
+    changes: list[Change]
+    refs: list[str]
+    """The branches and tags that moved, by their whole names."""
+    conflicts: list[str]
+    """The files, and then the refs, that both sides have changed. Each side keeps its own."""
+
+
 class Edit(NamedTuple):
     """One path's change. A side is None where there is no file."""
 
@@ -55,6 +66,8 @@ class Edit(NamedTuple):
     """The path of the other half, if it is half of a move."""
     waits: str | None = None
     """Why it is left out for the other half's sake."""
+    base: Version | None = None
+    """In a journal, if both sides' edits were merged: the version that both began from."""
 
     @property
     def change(self) -> Change:

@@ -10,7 +10,7 @@ from pathlib import Path
 from fumehood import locks
 from fumehood.backends.watchdog import Watchdog
 from fumehood.errors import ConfigError
-from fumehood.workspace import exact, gitfiles
+from fumehood.workspace import exact, git_traces, gitfiles
 from fumehood.workspace.folder import is_within, read_start
 
 # Git takes its settings and hooks from the folder that this file names. Only a name that exists
@@ -27,6 +27,8 @@ class GitGuard:
 
     def __init__(self, root: str, owner: exact.Owner, undo: ExitStack) -> None:
         self.read_only: set[str] = set()
+        self.writable: set[str] = set()
+        """Folders that stay so, in one that does not."""
         self._root = root
         self._owner = owner
         self._undo = undo
@@ -44,9 +46,22 @@ class GitGuard:
         if (folder := self._inside(work_tree, named)) and os.path.isdir(folder):
             self._add_git_folder(folder, work_tree)
 
-    def add_outer(self) -> None:
+    def add_repository(self, common: str, git_dir: str) -> None:
+        """Guard a repository that is shown for the sake of a working tree elsewhere."""
+        self._add_git_folder(common, None)
+        if git_dir != common:
+            self.writable.add(git_dir)
+            self.read_only.update(
+                self._not_a_link(f"{git_dir}/{it}") for it in (_COMMONDIR, "gitdir")
+            )
+            if b"worktreeconfig" in read_start(f"{common}/config", _CONFIG_BYTES).lower():
+                self._add_config(f"{git_dir}/config.worktree", None)
+            for module in self._submodules(f"{git_dir}/modules"):
+                self._add_git_folder(module, None)
+
+    def add_outer(self, folder: str) -> None:
         """A subfolder or a linked working tree can hold hooks of a repository that is elsewhere."""
-        top = gitfiles.top_above(self._root)
+        top = gitfiles.top_above(folder)
         if (git := gitfiles.git_folder(top)) is None:
             return
         common = os.path.realpath(gitfiles.common_folder(git))
@@ -65,6 +80,9 @@ class GitGuard:
         self._seen.add(folder)
         self._add_hooks(f"{folder}/hooks")
         self._hold_commondir(folder)
+        if os.path.isdir(f"{folder}/objects"):  # Or code could name a store to borrow from.
+            self._not_a_link(f"{folder}/objects")
+            self._ensure(f"{folder}/objects/info", None)
         if os.path.lexists(f"{folder}/worktrees"):
             self.read_only.add(self._not_a_link(f"{folder}/worktrees"))
         for module in self._submodules(f"{folder}/modules"):
@@ -192,6 +210,7 @@ def _remove_if_unused(path: str, fd: int) -> None:
             if locks.lock(fd) and os.path.samestat(
                 os.fstat(fd), os.stat(name, dir_fd=parent, follow_symlinks=False)
             ):
+                git_traces.tidy(os.path.dirname(path))
                 os.unlink(name, dir_fd=parent)
     finally:
         os.close(fd)

@@ -13,6 +13,13 @@ from fumehood.workspace.folder import is_within, read_start
 
 HOOKS, INCLUDE, PROGRAM = "hooks", "include", "program"
 
+CONFIGS = ("config", "config.worktree")
+# What a git folder holds for all of its working trees, and for one of them.
+SHARED = """objects refs packed-refs reftable shallow config hooks info logs/refs lfs rr-cache
+    remotes git-crypt"""
+OWN = """HEAD index sharedindex.* config.worktree info/sparse-checkout logs/HEAD *_HEAD
+    MERGE_* BISECT_* rebase-merge rebase-apply sequencer"""
+
 _MOST_BYTES = 1 << 30
 _LONGEST_PATH = 4096  # Or names that each add to the last could fill the memory.
 _STAT_BYTES = 40
@@ -87,16 +94,31 @@ def named_paths(config: bytes) -> Iterator[tuple[str, bytes]]:
             yield setting, value
 
 
+def without_work_tree(config: bytes) -> bytes:
+    """For a git folder that is shown at another place."""
+    return re.sub(rb"(?im)^[ \t]*(?:worktree|bare)[ \t]*=.*\n?", b"", config)
+
+
+def is_stamp_of(stamp: bytes, info: os.stat_result) -> bool:
+    """Whether an index's entry was made from this very file, which no call can forge."""
+    seconds, _, _, _, _, inode = struct.unpack_from("!6I", stamp)
+    return (seconds, inode) == (info.st_ctime_ns // 10**9 & 0xFFFFFFFF, info.st_ino & 0xFFFFFFFF)
+
+
 def tracked_paths(index: bytes, object_format: str) -> list[str]:
-    """The paths in an index of version 2, 3 or 4. Raises `ValueError` for anything else."""
+    return [path for path, _ in index_entries(index, object_format)]
+
+
+def index_entries(index: bytes, object_format: str) -> Iterator[tuple[str, bytes]]:
+    """Each path and its stamp, in version 2, 3 or 4. Raises `ValueError` for anything else."""
     id_bytes = 32 if object_format == "sha256" else 20
-    paths, position, name = [], 12, b""
+    position, name = 12, b""
     try:
         signature, version, count = struct.unpack_from("!4sII", index)
         if signature != b"DIRC" or version not in (2, 3, 4):
             raise ValueError("not an index that is known")
         for _ in range(count):
-            flags = position + _STAT_BYTES + id_bytes
+            stamp, flags = index[position : position + 24], position + _STAT_BYTES + id_bytes
             start = flags + (4 if index[flags] & 0x40 else 2)
             if version == 4:
                 # Each name is the one before, less some bytes at its end, plus some.
@@ -115,10 +137,9 @@ def tracked_paths(index: bytes, object_format: str) -> list[str]:
                 position += (end - position + 8) & ~7
             if len(name) > _LONGEST_PATH:
                 raise ValueError("the index has an impossible name")
-            paths.append(os.fsdecode(name))
+            yield os.fsdecode(name), stamp
     except (struct.error, IndexError):
         raise ValueError("the index is cut short") from None
-    return paths
 
 
 def reached(root: str, path: str) -> Iterator[str]:

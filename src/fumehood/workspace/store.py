@@ -25,6 +25,7 @@ KEEP_DAYS = 30
 BUNDLE = "commits.bundle"
 
 _ID = re.compile("[0-9a-f]{8}")
+_SIDES = ("old", "new", "base")
 
 
 class Store:
@@ -97,9 +98,15 @@ kept = Store("changes", "set of kept changes")
 journals = Store("undo", "undo journal")
 
 
+def bundle_of(id: str | None) -> bytes | None:
+    """The commits that were kept with these changes."""
+    path = kept.path(id) / BUNDLE if id else None
+    return path.read_bytes() if path and path.exists() else None
+
+
 def _contents(changes: ChangeSet) -> Iterable[bytes]:
     for edit in changes.edits:
-        for version in filter(None, (edit.old, edit.new)):
+        for version in filter(None, (edit.old, edit.new, edit.base)):
             yield from version.chunks()
 
 
@@ -114,7 +121,7 @@ def _manifest(changes: ChangeSet) -> dict[str, Any]:
         "origin": changes.origin,
         "folders": sorted(changes.folders),
         "edits": [
-            edit._asdict() | {"old": side(edit.old), "new": side(edit.new)}
+            edit._asdict() | {name: side(getattr(edit, name)) for name in _SIDES}
             for edit in changes.edits
         ],
     }
@@ -131,9 +138,7 @@ def _changes(manifest: dict[str, Any], spool: Spool) -> ChangeSet:
         return Version(int(found["mode"]), spool, offset - found["size"], found["size"])
 
     edits = [
-        Edit(
-            **item | {"path": str(item["path"]), "old": side(item["old"]), "new": side(item["new"])}
-        )
+        Edit(**item | {"path": str(item["path"])} | {it: side(item.get(it)) for it in _SIDES})
         for item in manifest["edits"]
     ]
     if offset != spool.size:

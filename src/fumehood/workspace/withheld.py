@@ -80,6 +80,7 @@ _TOKEN = re.compile(
 )
 
 _GIT_SETTINGS = ("config", "FETCH_HEAD", "credentials", ".git-credentials")
+_GITS_OWN = ("objects", "refs", "logs", "hooks", "info", "modules", "worktrees", "lfs", "rr-cache")
 _GIT_BYTES = 16 << 20
 # Over HTTP the user's name alone is often the token. Over SSH it is needed, and harmless.
 _URL_LOGIN = re.compile(
@@ -105,7 +106,9 @@ class Withheld:
 class Sieve:
     """Picks out what is withheld, a folder at a time. A folder stands for all that it holds."""
 
-    def __init__(self, root: str, withhold: Sequence[str]) -> None:
+    def __init__(self, root: str, withhold: Sequence[str], *, is_git: bool = False) -> None:
+        """With `is_git`, the root is a git folder, in which anything else may lie too."""
+        self._gits_own = _GITS_OWN if is_git else ()
         self._root = os.path.realpath(root)
         self._patterns = Patterns(_spellings(withhold, root)) if withhold else None
         self._private = _private_places(self._root)
@@ -116,12 +119,16 @@ class Sieve:
     def found(self) -> list[Withheld]:
         return [self._found[path] for path in sorted(self._found)]
 
+    def withholds(self, path: str) -> bool:
+        """Whether a pattern keeps a folder out, even one that is not there."""
+        return bool(self._patterns and self._patterns.verdict(path, folder=True))
+
     def sift(self, folder: str, entries: list[os.DirEntry[str]] | None) -> None:
         """Note what is withheld among `entries`, and take it out unless it has a stand-in."""
         if entries is None:
             self._found[folder] = Withheld(folder, UNREADABLE)
             return
-        in_git = "/.git/" in f"/{folder}/"
+        in_git = "/.git/" in f"/{folder}/" or folder.partition("/")[0] in self._gits_own
         place = dict.fromkeys(_BY_PLACE.get(folder.rpartition("/")[2], ()), TOKENS)
         place |= self._private.get(folder, {})
         entries[:] = [entry for entry in entries if self._passes(folder, entry, place, in_git)]
@@ -151,7 +158,9 @@ class Sieve:
         if reason is None and self._unreadable(entry):
             reason = UNREADABLE
         if reason is None:
-            if entry.name == "config" and os.path.isfile(os.path.join(self._root, folder, "HEAD")):
+            if entry.name.startswith(_GIT_SETTINGS) and os.path.isfile(
+                f"{self._root}/{folder}/HEAD"
+            ):
                 self._scrub(folder, entry)  # Git's folder, under another name.
             return True
         path = join(folder, entry.name)
@@ -175,12 +184,16 @@ class Sieve:
         # The log of a clone or a pull can quote the URL as it was typed.
         if entry.name.startswith(_GIT_SETTINGS) or "/logs/" in f"{folder}/":
             data = read_start(entry.path, _GIT_BYTES)
-            clean = _URL_LOGIN.sub(b"", data)
+            clean = without_logins(data)
             if entry.name.startswith("config"):
                 clean = _SECRET_SETTING.sub(rb"\1", clean)
             if clean != data:
                 path = join(folder, entry.name)
                 self._found[path] = Withheld(path, GIT_CREDENTIALS, clean)
+
+
+def without_logins(text: bytes) -> bytes:
+    return _URL_LOGIN.sub(b"", text)
 
 
 def _spellings(patterns: Sequence[str], root: str) -> Iterator[str]:

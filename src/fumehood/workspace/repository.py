@@ -1,0 +1,150 @@
+"""Finds a working tree's repository, where that may lie outside the workspace.
+
+An earlier sandbox may have written a `.git` file, and all that it points to. So a pointer counts
+only if the repository at its end names this working tree, and no link in a git folder is followed.
+What such a sandbox can forge then leads only to what it wrote itself.
+"""
+
+import os
+import re
+from contextlib import suppress
+from typing import NamedTuple
+
+from fumehood.errors import ConfigError
+from fumehood.workspace import gitfiles
+from fumehood.workspace.folder import join, read_start, walk
+from fumehood.workspace.host_git import GitFailed, Scratch, git, lines
+
+_FOLLOWED = ("HEAD", "index", "objects", "refs", "packed-refs", "reftable", "logs", "shallow")
+_REF = re.compile(rb"(?m)^([0-9a-f]{40,64}) (refs/\S+)")
+_WORK_TREE = re.compile(rb'(?im)^[ \t]*worktree[ \t]*=[ \t]*"?([^"\r\n]+)')
+
+
+class Unproven(Exception):
+    """Says why a repository is not taken for a working tree's own."""
+
+
+class Repository(NamedTuple):
+    """All three are real paths."""
+
+    top: str
+    git_dir: str
+    """Where this working tree's HEAD and index are."""
+    common: str
+    """Where the objects, the refs and the config are."""
+
+    @property
+    def object_format(self) -> str:
+        return gitfiles.object_format(self.read("config"))
+
+    @property
+    def has_reftable(self) -> bool:
+        return os.path.isdir(f"{self.common}/reftable")
+
+    def read(self, name: str) -> bytes:
+        return read_start(f"{self.common}/{name}", 1 << 28)
+
+    def branch(self) -> str | None:
+        """The whole name of the one that is checked out."""
+        head = read_start(f"{self.git_dir}/HEAD", 4096)
+        if self.has_reftable:
+            head = b""
+            with suppress(GitFailed):
+                head = b"ref: " + git(self.git_dir, "symbolic-ref", "--quiet", "HEAD")
+        return os.fsdecode(head[4:].strip()) if head.startswith(b"ref:") else None
+
+    def refs(self) -> dict[str, str]:
+        """The id of each, and of HEAD."""
+        packed, head = self.read("packed-refs"), read_start(f"{self.git_dir}/HEAD", 4096)
+        if self.has_reftable:
+            with suppress(GitFailed):
+                head = packed = git(self.git_dir, "show-ref", "--head")
+        found = {os.fsdecode(name): id.decode() for id, name in _REF.findall(packed)}
+        for folder, entries in walk(f"{self.common}/refs"):
+            for entry in entries or ():
+                for id in gitfiles.object_ids(read_start(entry.path, 80)):
+                    found[f"refs/{join(folder, entry.name)}"] = id
+        branch = self.branch()
+        tip = found.get(branch) if branch else next(iter(gitfiles.object_ids(head)), None)
+        return found | {"HEAD": tip} if tip else found
+
+    def scratch(self) -> Scratch:
+        return Scratch([f"{self.common}/objects"], self.object_format, self.read("shallow"))
+
+    def borrowed_objects(self) -> tuple[Scratch, list[str]] | None:
+        """A pack of what its own refs reach in the stores that it borrows from, if any."""
+        named = os.fsdecode(self.read("objects/info/alternates")).splitlines()
+        stores = [os.path.join(self.common, "objects", it) for it in named if it[:1] not in "#"]
+        if not stores:
+            return None
+        everything = ("--single-worktree", "--all", "--reflog", "--indexed-objects")
+        listing = ("--objects", "--no-object-names", "--missing=allow-any")
+        reached = git(self.git_dir, "rev-list", *everything, *listing).decode().split()
+        # None of its own: a `git gc` drops the objects that it finds in a borrowed store.
+        scratch = Scratch(stores, self.object_format)
+        return scratch, scratch.pack(lines(scratch.present(reached)))
+
+
+def at(top: str) -> Repository | None:
+    """The repository whose working tree is the real path `top`. It may raise `Unproven`."""
+    named = gitfiles.git_folder(top)
+    if not named or "\0" in named or not os.path.lexists(f"{named}/HEAD"):
+        return None
+    git_dir = os.path.realpath(named)
+    common = os.path.realpath(gitfiles.common_folder(git_dir).replace("\0", ""))
+    if common != git_dir and f"{common}/worktrees" != os.path.dirname(git_dir):
+        raise Unproven(f"it leads on to {common!r}, which has no such working tree")
+    if git_dir != f"{top}/.git" and not _names(git_dir, top):
+        raise Unproven(f"it leads to {git_dir!r}, which does not know this folder")
+    if link := next(filter(None, map(_link_in, {git_dir, common})), None):
+        raise Unproven(f"git would follow the link {link!r}")
+    return Repository(top, git_dir, common)
+
+
+def of(root: str) -> Repository | None:
+    """The one that the workspace is, or is a subfolder of."""
+    top = gitfiles.top_above(root)
+    found = at(top)
+    # Anyone can make a repository in a folder such as /tmp. Git has the same rule.
+    is_own = top == root or (found and os.stat(found.git_dir).st_uid == os.stat(root).st_uid)
+    return found if is_own else None
+
+
+def required(root: str) -> Repository:
+    try:
+        if found := of(root):
+            return found
+    except Unproven as why:
+        raise ConfigError(f"cannot use the .git of {root!r}: {why}; use the diff") from None
+    raise ConfigError(f"{root!r} is in no git repository; use the diff")
+
+
+def _names(git_dir: str, top: str) -> bool:
+    """A linked working tree and a submodule are named. Otherwise, the index knows their files."""
+    config = b"\n".join(read_start(f"{git_dir}/{it}", 1 << 20) for it in gitfiles.CONFIGS)
+    back = read_start(f"{git_dir}/gitdir", 4096).strip()
+    for path in (*_WORK_TREE.findall(config), *[os.path.dirname(back)] * bool(back)):
+        if os.path.normpath(os.path.join(git_dir, os.fsdecode(path))) == top:
+            return True
+    object_format = gitfiles.object_format(config)
+    for index in gitfiles.read_indexes(git_dir):
+        with suppress(ValueError):
+            for path, stamp in gitfiles.index_entries(index, object_format):
+                with suppress(OSError):
+                    whole = f"{top}/{path}"
+                    is_here = os.path.realpath(whole) == whole
+                    if is_here and gitfiles.is_stamp_of(stamp, os.lstat(whole)):
+                        return True
+    return False
+
+
+def _link_in(folder: str) -> str | None:
+    for name in (*_FOLLOWED, "objects/info"):
+        if os.path.islink(path := f"{folder}/{name}"):
+            return path
+    for name in ("refs", "logs", "reftable"):
+        for _, entries in walk(f"{folder}/{name}"):
+            for entry in entries or ():
+                if entry.is_symlink():
+                    return entry.path
+    return None

@@ -1,0 +1,348 @@
+"""Git inside, in each way that users keep a repository, and the way back for its commits."""
+
+import os
+import shutil
+import zlib
+
+import pytest
+from workspaces import Link, Program, found, git, make, repository
+
+from fumehood import ConfigError, FumehoodError, Sandbox
+from fumehood.workspace.commits import Commits
+
+native = pytest.mark.backends("native")
+local = pytest.mark.backends("native", "docker")
+TREE = {"a": b"1\n", "d/b": b"2\n"}
+ASKED = ("status --short --branch", "log --format=%H", "diff", "diff --cached", "tag")
+FILES = ("-c", "protocol.file.allow=always")
+
+
+@pytest.fixture(autouse=True)
+def users_config(tmp_path, monkeypatch):
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(tmp_path / "gitconfig"))
+    monkeypatch.setenv("GIT_CONFIG_NOSYSTEM", "1")
+    return tmp_path / "gitconfig"
+
+
+def sh(box, command):
+    result = box.exec(["sh", "-ec", command])
+    assert result.ok, result.stderr
+    return result.stdout
+
+
+def plain(top):
+    return repository(top / "project", TREE)
+
+
+def sha256(top):
+    return repository(top / "project", TREE, "--object-format=sha256")
+
+
+def linked(top):
+    git(repository(top / "main", TREE), "worktree", "add", "-qb", "topic", top / "project")
+    return top / "project"
+
+
+def in_a_bare_one(top):
+    git(top, "clone", "-q", "--bare", repository(top / "origin", TREE), "bare")
+    git(top / "bare", "worktree", "add", "-q", "one", "main")
+    git(top / "bare", "worktree", "add", "-q", "two")
+    make(top / "bare/two", {"notes": b"canary"})
+    return top / "bare/one"
+
+
+def submodule(top):
+    outer = repository(top / "outer", {"beside": b"canary"})
+    git(outer, *FILES, "submodule", "add", "-q", repository(top / "origin", TREE), "lib/sub")
+    return outer / "lib/sub"
+
+
+def separate(top):
+    return repository(top / "project", TREE, f"--separate-git-dir={top}/apart")
+
+
+def borrowing(top):
+    origin = repository(top / "origin", TREE)
+    git(top, "clone", "-q", "--shared", origin, "project")
+    git(make(origin, {"later": b"canary"}), "add", "later")
+    return top / "project"
+
+
+def shallow(top):
+    origin = repository(top / "origin", TREE)
+    git(origin, "commit", "-qm", "Second", "--allow-empty")
+    git(top, "clone", "-q", "--depth=1", f"file://{origin}", "project")
+    return top / "project"
+
+
+def sparse_and_split(top):
+    root = repository(top / "project", TREE | {"far/c": b""})
+    git(root, "sparse-checkout", "set", "d")
+    git(root, "update-index", "--split-index")
+    return root
+
+
+def with_work(root):
+    git(root, "tag", "-am", "First", "v1")
+    git(make(root, {"staged": b"3\n"}), "add", "staged")
+    return make(root, {"a": b"edited\n", "untracked": b""})
+
+
+def answers(ask):
+    return [ask(words) for words in ASKED]
+
+
+def assert_no_canary(box):
+    everything = "git cat-file --batch-all-objects --batch; grep -rs '' /run/git .git || :"
+    assert "canary" not in sh(box, everything)
+
+
+ELSEWHERE = [linked, in_a_bare_one, submodule, separate, borrowing]
+
+
+@native
+@pytest.mark.parametrize("layout", [plain, sha256, *ELSEWHERE, shallow, sparse_and_split])
+def test_a_copy_answers_as_the_host_does_and_its_commits_come_back(rich_options, tmp_path, layout):
+    root = with_work(layout(tmp_path))
+    outside, before = answers(lambda words: git(root, *words.split())), found(root)
+    with Sandbox(workspace=root, **rich_options) as box:
+        assert answers(lambda words: sh(box, f"git {words}")) == outside
+        assert box.changes() == []
+        assert_no_canary(box)
+        made = sh(box, "git config a.b c; git commit -qam Inside; git rev-parse HEAD")
+        assert [it.path for it in box.changes()] in ([], [".git/config"])
+        assert [it.path for it in box.fetch_commits("theirs")] == ["a", "staged"]
+    assert git(root, "rev-parse", "theirs") == made
+    assert answers(lambda words: git(root, *words.split())) == outside and found(root) == before
+    git(root, "fsck", "--connectivity-only")
+
+
+def test_a_linked_working_tree_works_on_every_back_end(rich_options, tmp_path):
+    root = linked(tmp_path)
+    git(root, "remote", "add", "origin", "https://me:canary@example.com/a.git")
+    with Sandbox(workspace=root, **rich_options) as box:
+        assert_no_canary(box)
+        made = sh(box, "echo 2 >a; git commit -qam Inside; git rev-parse HEAD")
+        box.fetch_commits("theirs")
+        git(root, "merge", "-q", "--ff-only", "theirs")
+        git(make(root, {"new": b""}), "add", "new")
+        git(root, "commit", "-qm", "Outside")
+        assert box.sync().conflicts == []
+        assert sh(box, "git status --short; git rev-parse HEAD~") == made
+
+
+@local
+@pytest.mark.parametrize("layout", ELSEWHERE)
+def test_a_direct_workspace_commits_to_a_repository_elsewhere(rich_options, tmp_path, layout):
+    root = with_work(layout(tmp_path))
+    outside = answers(lambda words: git(root, *words.split()))
+    common = root / git(root, "rev-parse", "--git-common-dir").strip()
+    guarded = [it for it in (root / ".git", common / "config") if it.is_file()]
+    before = [it.read_bytes() for it in guarded], sorted(os.listdir(common / "hooks"))
+    with Sandbox(workspace=root, workspace_mode="direct", **rich_options) as box:
+        assert answers(lambda words: sh(box, f"git {words}")) == outside
+        assert_no_canary(box)
+        made = sh(box, "git commit -qam Inside; git repack -adq; git prune; git rev-parse HEAD")
+        box.exec("git config core.pager x; echo x >.git")
+        assert not box.exec("touch $(git rev-parse --git-common-dir)/hooks/pre-commit").ok
+        assert not box.exec("echo x >$(git rev-parse --git-dir)/commondir").ok
+    assert git(root, "rev-parse", "HEAD") == made
+    assert before == ([it.read_bytes() for it in guarded], sorted(os.listdir(common / "hooks")))
+    assert not list(common.glob("**/fumehood-*"))
+    git(root, "fsck", "--connectivity-only")
+
+
+@native
+@pytest.mark.parametrize("mode", ["review", "direct"])
+def test_the_submodules_of_a_linked_working_tree_work(rich_options, tmp_path, mode):
+    root = linked(tmp_path)
+    git(root, *FILES, "submodule", "add", "-q", repository(tmp_path / "origin", TREE), "sub")
+    with Sandbox(workspace=root, workspace_mode=mode, **rich_options) as box:
+        assert sh(box, "git status --short") == git(root, "status", "--short")
+        assert sh(box, "cd sub; echo 2 >a; git commit -qam Inside; git log --format=%s") == (
+            "Inside\nBegin\n"
+        )
+
+
+@native
+def test_a_subfolder_has_its_own_history_alone_and_its_commits_go_back_in_place(
+    rich_options, tmp_path
+):
+    rules = {".gitignore": b"*.o\n/apps/web/out\n/canary\n", ".gitattributes": b"apps/** text\n"}
+    top = repository(tmp_path / "all", rules | {"beside": b"canary", "apps/web/a": b"1\n"})
+    git(top, "commit", "-q", "--allow-empty", "-m", "canary")
+    with Sandbox(workspace=top / "apps/web", **rich_options) as box:
+        assert_no_canary(box)
+        assert sh(box, "touch x.o out; git status --short; git ls-files") == "a\n"
+        sh(box, r"printf 'b\r\n' >b; git add .; git commit -qm One")
+        assert [it.path for it in box.fetch_commits("one")] == ["b"]
+        assert git(top, "show", "one:apps/web/b", "one:beside") == "b\ncanary"
+        assert git(top, "rev-parse", "one~") == git(top, "rev-parse", "main")
+
+        make(top, {"apps/web/a": b"2\n", "beside": b"canary 2"})
+        git(top, "commit", "-qam", "canary again")
+        assert box.sync().conflicts == ["refs/heads/main"]
+        sh(box, "git checkout -q a; git merge -q --no-edit host/main")
+        assert_no_canary(box)
+        box.fetch_commits("two")
+    assert git(top, "diff", "--name-only", "main", "two") == "apps/web/b\n"
+    assert git(top, "rev-parse", "two^1", "two^2") == git(top, "rev-parse", "one", "main")
+
+
+@native
+def test_a_repository_can_be_withheld(rich_options, tmp_path):
+    for root in (linked(tmp_path), tmp_path / "main/d"):
+        with Sandbox(workspace=root, withhold=[".git"], **rich_options) as box:
+            assert "not a git repository" in box.exec("git status").stderr
+
+
+def pointer(root, victim):
+    make(root, {".git": f"gitdir: {victim}/.git\n".encode()})
+
+
+def anothers_pointer(root, victim):
+    git(victim, "worktree", "add", "-q", victim.parent / "other")
+    shutil.copy(victim.parent / "other/.git", root)
+
+
+def both_ends(root, victim):
+    own = {"HEAD": b"ref: refs/heads/main\n", "gitdir": f"{root}/.git\n".encode()}
+    fake = make(root.parent / "worktrees/x", own | {"commondir": f"{victim}/.git\n".encode()})
+    make(root, {".git": f"gitdir: {fake}\n".encode()})
+
+
+def links(root, victim):
+    git(root, "init", "-q", "-b", "main")
+    tree = {"objects/info/alternates": f"{victim}/.git/objects\n".encode()}
+    make(root / ".git", tree | {"refs/heads/main": Link(f"{victim}/.git/refs/heads/main")})
+
+
+def a_store(root, victim):
+    git(root, "init", "-q", "-b", "main")
+    make(root / ".git", {"objects/info/alternates": f"{victim}/.git/objects\n".encode()})
+
+
+@native
+@pytest.mark.parametrize("mode", ["review", "direct"])
+@pytest.mark.parametrize("forge", [pointer, anothers_pointer, both_ends, links, a_store])
+def test_a_forged_pointer_brings_nothing_in(rich_options, tmp_path, forge, mode):
+    victim = repository(tmp_path / "victim", {"a": b"canary"})
+    root = make(tmp_path / "earlier/project", {"a": b"canary"[::-1]})
+    forge(root, victim)
+    everything = "git cat-file --batch-all-objects --batch"
+    assert "canary" in git(root, *everything.split()[1:])  # Git itself follows it.
+    with Sandbox(workspace=root, workspace_mode=mode, **rich_options) as box:
+        assert "canary" not in box.exec(f"{everything}; cat {victim}/a").stdout
+        assert not box.exec(f"test -e {victim}/.git/HEAD || ls /run/git/*/HEAD").ok
+
+
+@native
+@pytest.mark.parametrize("mode", ["review", "direct"])
+def test_the_users_own_settings_decide_the_bytes_and_no_login_goes_in(
+    rich_options, tmp_path, users_config, mode
+):
+    make(tmp_path, {"ignore": b"*.log\n", "attributes": b"*.up filter=upper\n"})
+    users_config.write_text(f"""
+        [user]\nname = "A \\"B\\" C"\nemail = a@example.com
+        [core]\nautocrlf = input\nexcludesFile = {tmp_path}/ignore
+        attributesFile = {tmp_path}/attributes
+        [filter "upper"]\nclean = "touch {tmp_path}/ran; tr a-z A-Z"
+        [http]\nextraHeader = canary\n[alias]\nup = !curl -u canary\n[github]\ntoken = canary
+    """)
+    root = plain(tmp_path)
+    with Sandbox(workspace=root, workspace_mode=mode, **rich_options) as box:
+        sh(box, r"printf 'x\r\n' | tee x.txt x.up x.log; git add . ; git commit -qm Inside")
+        shown = "git log -1 --format=%an --name-only; git cat-file -p :x.txt; git cat-file -p :x.up"
+        assert sh(box, shown) == 'A "B" C\n\nx.txt\nx.up\nx\nX\n'
+        assert "canary" not in sh(box, "git config --list")
+    assert not (tmp_path / "ran").exists()
+
+
+@native
+def test_settings_in_the_workspace_choose_no_file_of_the_hosts(
+    rich_options, tmp_path, users_config
+):
+    root, secret = plain(tmp_path), make(tmp_path, {"secret": b"canary"}) / "secret"
+    git(root, "config", "core.attributesFile", secret)
+    make(root, {"dotfile": f"[core]\nexcludesFile = {secret}\n".encode()})
+    for included, is_there in (
+        (root / "dotfile", False),
+        (shutil.copy(root / "dotfile", tmp_path), True),
+    ):
+        users_config.write_text(f"[include]\npath = {included}\n")
+        with Sandbox(workspace=root, **rich_options) as box:
+            assert ("canary" in sh(box, "cat ~/.config/git/*")) == is_there
+
+
+@local
+@pytest.mark.parametrize("mode", ["review", "direct", "readonly"])
+def test_a_withheld_file_fails_no_command(rich_options, tmp_path, mode):
+    root = repository(tmp_path / "project", TREE | {".npmrc": b"old"})
+    make(root, {".env": b"canary", "d/.ssh/id": b"canary", ".npmrc": b"canary"})
+    outside = git(root, "status", "--short")
+    with Sandbox(workspace=root, workspace_mode=mode, **rich_options) as box:
+        assert sh(box, "git status --short; git diff; git diff HEAD") == ""
+        if mode != "readonly":
+            steps = "echo 2 >a; git add .; git stash -q; git stash pop -q; git stash -qu"
+            sh(box, f"{steps}; git reset -q --hard; git clean -fdq; echo 3 >a; git commit -qam In")
+            assert sh(box, "git show --format= --name-only") == "a\n"
+        assert not box.exec("cat .npmrc").ok
+    assert git(root, "status", "--short") == outside
+    assert (root / ".npmrc").read_bytes() == (root / ".env").read_bytes() == b"canary"
+
+
+@native
+def test_of_a_direct_sandboxs_config_only_an_upstream_is_kept(rich_options, tmp_path):
+    git(tmp_path, "clone", "-q", repository(tmp_path / "origin", TREE), "project")
+    root = tmp_path / "project"
+    before = git(root, "config", "--local", "--list").splitlines()
+    with Sandbox(workspace=root, workspace_mode="direct", **rich_options) as box:
+        assert sh(box, "git checkout -qb topic origin/main; git rev-parse --abbrev-ref @{u}") == (
+            "origin/main\n"
+        )
+        evil = "branch.evil.remote 'ext::sh -c x'; git config branch.evil.merge refs/heads/main"
+        sh(box, f"git config core.fsmonitor x; git config {evil}")
+    upstream = ["branch.topic.remote=origin", "branch.topic.merge=refs/heads/main"]
+    assert git(root, "config", "--local", "--list").splitlines() == before + upstream
+
+
+@native
+def test_commits_come_back_with_no_hook_run_and_their_risky_files_named(rich_options, tmp_path):
+    root = plain(tmp_path)
+    hook = Program(f"#!/bin/sh\ntouch {tmp_path}/ran\n".encode())
+    make(root, {".git/hooks/reference-transaction": hook, "monitor": hook})
+    git(root, "config", "core.hooksPath", ".git/hooks")
+    with Sandbox(workspace=root, **rich_options) as box:
+        with pytest.raises(ConfigError, match="no commits"):
+            box.fetch_commits("fix")
+        sh(
+            box,
+            "touch .envrc c; ln -s /etc l; git add -f .envrc c l; git commit -qm One; git tag v9",
+        )
+        sh(box, "git rm -q .envrc; git commit -qm Two")
+        git(root, "config", "core.fsmonitor", root / "monitor")
+        for name in ("main", "main/x", "-x", "a b", "HEAD", "../x"):
+            with pytest.raises(ConfigError, match="branch"):
+                box.fetch_commits(name)
+        changes = box.fetch_commits("fix")
+    assert {it.path: it.risky for it in changes} == {".envrc": True, "c": False, "l": True}
+    assert git(root, "for-each-ref", "--format=%(refname)") == "refs/heads/fix\nrefs/heads/main\n"
+    assert not (tmp_path / "ran").exists() and not (root / "c").exists()
+    git(root, "branch", "control")
+    assert (tmp_path / "ran").exists()
+
+
+def test_a_bundle_that_git_would_not_pass_is_refused_whole(tmp_path):
+    root, theirs = plain(tmp_path), repository(tmp_path / "theirs", TREE)
+    blob = git(theirs, "rev-parse", "main:a").strip()
+    tree = git(theirs, "mktree", stdin=f"100644 blob {blob}\t.GIT\n".encode()).strip()
+    git(theirs, "branch", "bad", git(theirs, "commit-tree", "-m", "Bad", tree).strip())
+    git(theirs, "bundle", "create", "bad.bundle", "bad")
+    git(theirs, "bundle", "create", "good.bundle", "main")
+    good, before = (theirs / "good.bundle").read_bytes(), sorted(root.rglob("*"))
+    for bundle in ((theirs / "bad.bundle").read_bytes(), good[:-9], b"", zlib.compress(good)):
+        with pytest.raises(FumehoodError):
+            Commits(str(root), bundle).put_on("fix", None)
+    assert sorted(root.rglob("*")) == before
+    Commits(str(root), good).put_on("fix", None)
+    assert git(root, "rev-parse", "fix") == git(theirs, "rev-parse", "main")
