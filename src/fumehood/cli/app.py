@@ -23,6 +23,7 @@ _SHARED = {
 # is run, so that listing them costs nothing.
 SECTIONS = {
     "Run code": {
+        "agent": "Let a coding agent work on this project.",
         "run": "Run Python, JavaScript or Bash in a sandbox.",
         "exec": "Run a command in a sandbox.",
         "shell": "Open a terminal in a sandbox.",

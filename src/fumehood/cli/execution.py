@@ -115,7 +115,7 @@ def execute(
             send_files(box, contents)
             with networking.serving(box):
                 if images is None or isinstance(command, list):
-                    result = _pass_through(box, command, quiet=as_json)
+                    result = pass_through(box, command, quiet=as_json)
                 else:
                     result, report["images"] = run_cell(box, command, images, quiet=as_json)
         if not box.name:
@@ -169,8 +169,14 @@ def owning(process: Process) -> Iterator[Process]:
         raise
 
 
-def _pass_through(box: Sandbox, command: Script | list[str], *, quiet: bool) -> Result:
-    with owning(box.spawn(command, timeout=box.options.timeout)) as process:
+def pass_through(
+    box: Sandbox,
+    command: Script | list[str],
+    *,
+    env: Mapping[str, str] | None = None,
+    quiet: bool = False,
+) -> Result:
+    with owning(box.spawn(command, env=env, timeout=box.options.timeout)) as process:
         threading.Thread(target=feed_input, args=(process,), daemon=True).start()
         if not quiet:
             _pass_output(process)

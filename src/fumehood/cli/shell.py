@@ -8,7 +8,7 @@ import os
 import re
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -23,12 +23,12 @@ from fumehood.cli.execution import (
     workspace_ending,
 )
 from fumehood.cli.flags import sandbox_flags
-from fumehood.cli.networking import Networking
+from fumehood.cli.networking import Networking, output_turn
 from fumehood.cli.terminal import say, write_all
 from fumehood.errors import ConfigError, FumehoodError
 
 if TYPE_CHECKING:
-    from fumehood import Process
+    from fumehood import Process, Result, Sandbox
 
 _DEFAULT = "if command -v bash >/dev/null; then exec bash; else exec sh; fi"
 
@@ -62,16 +62,8 @@ def command(argv: tuple[str, ...], **flags: Any) -> int:
     with sandbox_for(options, flags["name"]) as box:
         collecting = ending.collecting(box) if ending else contextlib.nullcontext()
         with collecting, networking.serving(box):
-            process = box.spawn(
-                list(argv) or _DEFAULT,
-                tty=True,
-                env={"TERM": box.options.env.get("TERM", "xterm-256color")},
-                timeout=options.timeout if "timeout" in options.asked else None,
-            )
-            with owning(process):
-                with _attached(process):
-                    _show(process)
-                result = process.wait()
+            timeout = options.timeout if "timeout" in options.asked else None
+            result = interact(box, list(argv) or _DEFAULT, timeout, {})
         if not box.name:
             box.close()
         networking.conclude(box, result, {})
@@ -80,6 +72,17 @@ def command(argv: tuple[str, ...], **flags: Any) -> int:
         if ending:
             ending.conclude(result, {}, may_ask=True)
     return result.exit_code
+
+
+def interact(
+    box: Sandbox, command: str | list[str], timeout: float | None, env: Mapping[str, str]
+) -> Result:
+    """Run `command` on a terminal that stands for the user's."""
+    env = {"TERM": box.options.env.get("TERM", "xterm-256color"), **env}
+    with owning(box.spawn(command, tty=True, env=env, timeout=timeout)) as process:
+        with _attached(process):
+            _show(process)
+        return process.wait()
 
 
 @contextlib.contextmanager
@@ -117,4 +120,5 @@ def _show(process: Process) -> None:
         text, held = held + decoder.decode(piece.data), ""
         if unfinished := _UNFINISHED.search(text):
             text, held = text[: unfinished.start()], unfinished[0]
-        write_all(1, _ESCAPES.sub(lambda found: found[1] or "", text).encode())
+        with output_turn:
+            write_all(1, _ESCAPES.sub(lambda found: found[1] or "", text).encode())

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
+from fumehood.attempts import Entry
 from fumehood.errors import ConfigError
-from fumehood.ops import Facts, Notice, Operation, Route, Seconds, Within
+from fumehood.ops import Facts, Notice, Operation, Route, Seconds, Stream, Within
 from fumehood.wire.channels import Channel
 
 Port = Annotated[int, Within(1, 65535)]
@@ -97,6 +98,12 @@ class UpdateNetwork(Operation[None]):
 
     op, in_process = "network.update", True
     changes: Mapping[str, Any]
+
+
+class WatchNetwork(Stream[Entry | None]):
+    """Give what the code tries to reach, after a None that says that it is ready."""
+
+    op, endless = "network.watch", True
 
 
 class Expose(Operation[tuple[str, int]]):

@@ -18,7 +18,7 @@ VERSION = 1
 _LARGEST_FILE = 1 << 20
 # `tomllib` takes time and memory that grow with the square of a dotted key's parts.
 _LONG_KEY = r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){128}"""
-_TABLES = ("presets", "server", "templates")
+_TABLES = ("agents", "presets", "server", "templates")
 
 _Contents = tuple[Mapping[str, Any], Mapping[str, Mapping[str, Any]]]
 

@@ -12,6 +12,7 @@ from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from fumehood.attempts import Entry
 from fumehood.errors import ConfigError, FumehoodError, PolicyDenied, SandboxGone
 from fumehood.ops import (
     OPERATIONS,
@@ -233,6 +234,9 @@ class Entrance:
 
     async def _update_network(self, op: sandbox.UpdateNetwork) -> None:
         await self._live().network.update(op.changes)
+
+    def _watch_network(self, op: sandbox.WatchNetwork) -> AsyncGenerator[Entry | None, None]:
+        return self._live().network.watch()
 
     async def _expose(self, op: sandbox.Expose) -> tuple[str, int]:
         if not self._allowance.listens:

@@ -3,7 +3,7 @@
 import asyncio
 import dataclasses
 import re
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +28,7 @@ _BUNDLE_VARIABLES = (
     "CARGO_HTTP_CAINFO",
 )
 _SHOWN_RULES = 8
+_MOST_UNREAD = 1000
 _OWN_SERVERS = "localhost,127.0.0.1,::1,0.0.0.0,sandbox,.localhost"
 
 
@@ -50,6 +51,8 @@ class Network:
         self._guest_variables: dict[str, str] = {}
         guest.services["network.lookup"] = self._look_up
         guest.environment = self.environment
+        self._watching: set[Callable[[None], None]] = set()
+        guest.after_end(self._end_watches)
 
     @cached_property
     def installing(self) -> "Installing":
@@ -83,6 +86,28 @@ class Network:
         """Have `ask` decide what no rule allows or denies. It cannot open a private address."""
         self._open_gate().ask = ask
         await self.update({})
+
+    async def watch(self) -> AsyncGenerator[Entry | None, None]:
+        """None, and then each entry until the sandbox ends. A slow reader misses some."""
+        waiting: asyncio.Queue[Entry | None] = asyncio.Queue()
+
+        def note(entry: Entry | None) -> None:
+            if entry is None or waiting.qsize() < _MOST_UNREAD:
+                waiting.put_nowait(entry)
+
+        self.log.watchers.append(note)
+        self._watching.add(note)
+        try:
+            yield None
+            while self._guest.alive and (entry := await waiting.get()):
+                yield entry
+        finally:
+            self.log.watchers.remove(note)
+            self._watching.remove(note)
+
+    def _end_watches(self) -> None:
+        for note in self._watching:
+            note(None)
 
     def protection(self, shut: Protection) -> Protection:
         """The back end's `shut`, with what the rules now in force open."""
