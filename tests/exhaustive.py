@@ -33,6 +33,12 @@ TESTS = {
         f"test_a_tool_that_needs_no_privilege_works[{case}]"
         for case in ("cargo-default", "chromium-dev", "go-default", "go-dev", "playwright-default")
     ),
+    # These install the latest release of another's program.
+    *(
+        f"test_a_real_agent_edits_installs_and_tests[{it}]"
+        for it in ("claude", "codex", "gemini", "opencode")
+    ),
+    "test_the_real_aider_edits",
     "test_an_uploaded_repository_keeps_its_link_and_is_clean[microvm]",
     "test_containment_holds_with_a_delegated_cgroup[root]",
     "test_memory_and_pids_hold[microvm]",

@@ -1,7 +1,5 @@
-import contextlib
 import json
 import os
-import pty
 import re
 import signal
 import subprocess
@@ -10,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from attached import stop_daemon
+from terminals import on_a_terminal
 from workspaces import described, found, git, make, repository
 
 COMMAND = [sys.executable, "-m", "fumehood"]
@@ -33,24 +32,6 @@ def fumehood(*words, code=0):
     done = subprocess.run([*COMMAND, *words], input="", capture_output=True, text=True)
     assert done.returncode == code, done
     return done
-
-
-def on_a_terminal(words, dialogue):
-    """Type each answer once its cue has been shown, and return all that was shown."""
-    terminal, inner = pty.openpty()
-    streams = dict.fromkeys(("stdin", "stdout", "stderr"), inner)
-    with subprocess.Popen(["setsid", "--ctty", "--wait", *COMMAND, *words], **streams):
-        os.close(inner)
-        shown = b""
-        with open(terminal, "r+b", buffering=0) as screen, contextlib.suppress(OSError):
-            for cue, answer in dialogue:
-                start = len(shown)
-                while cue not in shown[start:]:
-                    shown += screen.read(4096)
-                screen.write(answer)
-            while data := screen.read(4096):
-                shown += data
-    return shown.decode()
 
 
 def test_with_no_terminal_changes_are_kept_for_diff_and_apply(root):
