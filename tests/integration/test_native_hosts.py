@@ -121,7 +121,7 @@ def test_an_ordinary_user_mounts_folders_and_owns_what_is_made(as_nobody):
             for command in (
                 "cat /data/a /usr/share/new/data/a in/a", "touch /data/b", "touch /b",
                 "mkdir /out/new && touch /out/new/b made && git add made", "chmod u+s made",
-                "cat .env", "chmod 644 .env", "git config a.b c", "mv .git aside",
+                "cat .env", "chmod 644 .env", "touch .git/hooks/a", "mv .git aside",
             ):
                 print(int(box.exec(command).ok), end="")
         print("", *{os.stat(path).st_uid for path in ("data/new/b", "p/made", "p/in")})
