@@ -58,9 +58,10 @@ class Refusals:
 
     async def _follow(self) -> None:
         with contextlib.suppress(FumehoodError, OSError):
-            async for entry in self._entries:
-                if entry and not entry.allowed and len(self._lines) < _MOST_TOLD:
-                    self._note(entry)
+            async for entries in self._entries:
+                for entry in entries:
+                    if not entry.allowed and len(self._lines) < _MOST_TOLD:
+                        self._note(entry)
 
     def _note(self, entry: Entry) -> None:
         if (key := entry.rule or entry.reason) in self._lines:

@@ -100,8 +100,8 @@ class UpdateNetwork(Operation[None]):
     changes: Mapping[str, Any]
 
 
-class WatchNetwork(Stream[Entry | None]):
-    """Give what the code tries to reach, after a None that says that it is ready."""
+class WatchNetwork(Stream[list[Entry]]):
+    """Give what the code tries to reach, after an empty list that says that it is ready."""
 
     op, endless = "network.watch", True
 

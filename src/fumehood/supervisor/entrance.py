@@ -235,7 +235,7 @@ class Entrance:
     async def _update_network(self, op: sandbox.UpdateNetwork) -> None:
         await self._live().network.update(op.changes)
 
-    def _watch_network(self, op: sandbox.WatchNetwork) -> AsyncGenerator[Entry | None, None]:
+    def _watch_network(self, op: sandbox.WatchNetwork) -> AsyncGenerator[list[Entry], None]:
         return self._live().network.watch()
 
     async def _expose(self, op: sandbox.Expose) -> tuple[str, int]:

@@ -87,8 +87,8 @@ class Network:
         self._open_gate().ask = ask
         await self.update({})
 
-    async def watch(self) -> AsyncGenerator[Entry | None, None]:
-        """None, and then each entry until the sandbox ends. A slow reader misses some."""
+    async def watch(self) -> AsyncGenerator[list[Entry], None]:
+        """No entry, and then each one until the sandbox ends. A slow reader misses some."""
         waiting: asyncio.Queue[Entry | None] = asyncio.Queue()
 
         def note(entry: Entry | None) -> None:
@@ -98,9 +98,9 @@ class Network:
         self.log.watchers.append(note)
         self._watching.add(note)
         try:
-            yield None
+            yield []
             while self._guest.alive and (entry := await waiting.get()):
-                yield entry
+                yield [entry]
         finally:
             self.log.watchers.remove(note)
             self._watching.remove(note)
