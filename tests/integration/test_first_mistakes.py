@@ -78,9 +78,9 @@ def test_a_refused_index_is_answered_with_its_preset(capfd):
 
 def test_an_index_at_a_closed_address_is_answered_with_its_pin(monkeypatch):
     monkeypatch.setenv("PIP_CONFIG_FILE", "/dev/null")
-    for name in ("PIP_EXTRA_INDEX_URL", "PIP_FIND_LINKS"):
+    for name in ("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL", "PIP_FIND_LINKS"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(dial, "lookup", lambda name: ["127.0.0.1"])
-    env = {"PIP_INDEX_URL": f"https://{INDEX}/simple", "PIP_RETRIES": "0"}
-    with pytest.raises(fumehood.ConfigError, match=f"--hosts {INDEX}=127.0.0.1$"):
+    env = {"PIP_RETRIES": "0"}
+    with pytest.raises(fumehood.ConfigError, match=r"--hosts pypi\.org=127.0.0.1$"):
         fumehood.run("pass", packages=["anything"], env=env)

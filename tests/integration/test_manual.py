@@ -6,7 +6,6 @@ import io
 import os
 import re
 import secrets
-import socket
 import subprocess
 import sysconfig
 
@@ -15,9 +14,6 @@ import pytest
 from manual_pages import INDEX, PAGES, SERVER, snippets
 from network_servers import host_network_variables
 from server_process import serving
-
-from fumehood.firewall import presets
-from fumehood.options import network_rules
 
 pytestmark = [pytest.mark.backends("native"), pytest.mark.timeout(600)]
 # Their snippets run the tests and the benchmarks themselves.
@@ -53,9 +49,7 @@ def reader(needs, request, tmp_path, monkeypatch):
         "API_KEY": secrets.token_hex(),
         "SIGNING_KEY": secrets.token_hex(),
     }
-    if INDEX in needs:
-        variables["FUMEHOOD_HOSTS"] = ",".join(index_pins())
-    else:
+    if INDEX not in needs:
         for name in host_network_variables():
             monkeypatch.delenv(name)
     if SERVER in needs:
@@ -66,13 +60,6 @@ def reader(needs, request, tmp_path, monkeypatch):
         monkeypatch.setenv(name, value)
     yield
     attached.stop_daemon(variables["FUMEHOOD_HOME"])
-
-
-def index_pins():
-    """The index may be a mirror at a private address, which only a pin opens."""
-    for rule in presets.expand(["@pip"], {}).rules:
-        host = network_rules.parse(rule).host
-        yield f"{host}={socket.gethostbyname(host)}"
 
 
 def shell(script):

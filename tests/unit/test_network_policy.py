@@ -318,7 +318,7 @@ def test_presets_follow_the_tools_configuration(monkeypatch, tmp_path):
             monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
-    assert len(presets.expand(["@pip"], {}).rules) == 2  # pip's own index, and its files.
+    assert {"pypi.org", "download.pytorch.org"} <= set(presets.expand(["@pip"], {}).rules)
 
     monkeypatch.setattr(presets, "APT_FOLDER", str(tmp_path))
     monkeypatch.setenv("PIP_CONFIG_FILE", str(tmp_path / "pip.conf"))

@@ -87,11 +87,9 @@ def closed_kind(rule: str) -> str | None:
 
 def _preset_for(host: str, env: Mapping[str, str]) -> str | None:
     """An index's host alone is too little: its files may be on another, and pip needs a prefix."""
-    # Asking npm for its registry starts Node, so only a likely name is worth it.
-    for preset in ("@pip", "@npm") if "npm" in host else ("@pip",):
+    for preset in network_rules.DEV:
         with contextlib.suppress(ConfigError):
-            rules = presets.expand([preset], env).rules
-            if host in (network_rules.parse(rule).host for rule in rules):
+            if any(it.host == host and not it.path for it in presets.expand([preset], env).allow):
                 return preset
     return None
 

@@ -38,6 +38,12 @@ _KEPT = r"""(?xi) PATH | HOME | USER | LOGNAME | LANG | LC_\w+ | TZ | LD_LIBRARY
 """
 _ROUTES = r"(?i)(HTTPS?|ALL)_PROXY|(PIP|UV)_\w*INDEX(_URL)?|NPM_CONFIG_REGISTRY"
 _ROUTING = r"(?i)\w+_PROXY|PIP_|UV_|NPM_|XDG_CONFIG_HOME"
+# The rest of what presets read. No login in these is ever used.
+_MIRRORS = r"""(?xi) CARGO_(HOME|HTTP_CAINFO|REGISTRIES_\w+_INDEX) | RUSTUP_DIST_SERVER | GH_HOST
+    | GO(ENV|PRIVATE|(NO)?(PROXY|SUMDB)) | (MAVEN|M2)_HOME | MVNW_REPOURL | UV_CONFIG_FILE
+    | CONDARC | CONDA_\w*CHANNEL\w* | HF_ENDPOINT | HF_HUB_DISABLE_XET
+    | NPM_CONFIG_(GLOBALCONFIG|PREFIX|@.+:REGISTRY)
+"""
 _START_SECONDS = 180.0
 _LONGEST_LOG = 1 << 20
 
@@ -60,6 +66,8 @@ def is_running() -> bool:
 def _prepare(options: Options) -> Options:
     """Do what depends on this process's environment, which the daemon does not have."""
     routing = {name: it for name, it in _kept_variables().items() if re.match(_ROUTING, name)}
+    for name in filter(re.compile(_MIRRORS).fullmatch, os.environ):
+        routing[name] = re.sub(r"(?<=://)[^/\s]*@", "", os.environ[name])
     options = replace(options, python=python.ours(), routing=routing)
     if options.allow or options.packages or options.image:
         _warn_of_logins()

@@ -44,6 +44,8 @@ class Gate:
         """All that the sandbox should trust beyond its own roots."""
         self.variables: dict[str, str] = {}
         """What credentials and presets want set in the sandbox."""
+        self.files: dict[str, str] = {}
+        """What presets want written in its home."""
         self.max_upload: int | None = None
         self.uploaded = 0
         self.idle = IdleConnections()
@@ -78,13 +80,14 @@ class Gate:
         """Put the network options in force all at once, or raise `ConfigError` and change none."""
         allow: Iterable[str | Rule] = options.allow
         host = os.environ if options.routing is None else options.routing
-        deny, variables, extra_files = options.deny, {}, []
+        deny, variables, files, extra_files = options.deny, {}, {}, []
         if any(rule.startswith("@") for rule in options.allow + deny):
             from fumehood.firewall import presets
 
-            allowed = await asyncio.to_thread(presets.expand, options.allow, options.env, host)
-            denied = await asyncio.to_thread(presets.expand, deny, options.env, host)
-            allow, deny = allowed.allow, tuple(denied.rules)
+            expand = partial(presets.expand, env=options.env, host=host, unread=options.tainted)
+            allowed = await asyncio.to_thread(expand, options.allow)
+            denied = await asyncio.to_thread(expand, deny)
+            allow, deny, files = allowed.allow, tuple(denied.rules), allowed.files
             variables, extra_files = allowed.variables, allowed.certificate_files
         if options.ceiling is None:
             policy = Policy(allow, deny, options.hosts, options.credentials)
@@ -98,11 +101,11 @@ class Gate:
             from fumehood.firewall import tls
 
             trusted = tls.read(options.trust)
-            certificates = trusted + tls.read(extra_files)
+            certificates = trusted + b"".join(map(tls.read_if_sound, dict.fromkeys(extra_files)))
         own = self.authority.certificate if policy.opens_tls else b""
 
         self.policy, self.certificates = policy, certificates + own
-        self.proxy_variables = _proxy_variables(host)
+        self.proxy_variables, self.files = _proxy_variables(host), files
         self._trusted, self._trusted_for_indexes = trusted, certificates
         self.variables = variables | {it.env: PLACEHOLDER for it in policy.credentials if it.env}
         self.max_upload, self._max_connections = options.max_upload, options.max_connections

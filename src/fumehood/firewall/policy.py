@@ -43,6 +43,8 @@ class Policy:
         if any(rule.host == "localhost" for rule in self._allow):
             self.pins.setdefault("localhost", "127.0.0.1")
         self._presets = [rule for rule in self._allow if rule.preset]
+        self._private_mirrors: set[str] = set()
+        """The hosts that only a preset has opened an address for."""
         self._request_rules = [rule for rule in self._allow + self._deny if _narrows(rule)]
 
     @property
@@ -78,7 +80,7 @@ class Policy:
         rules = [rule for rule in self._rules_for(host) if _covers_port(rule, port)]
         matching = [rule for rule in rules if _must_match(rule, method, readings)]
         for rule in matching:
-            if not (rule.preset and sends):
+            if not (rule.preset and sends and rule.methods != ("POST",)):
                 return _allowed_by(rule)
         if matching:
             return Verdict(False, f"{what} sends data, and {matching[0].preset} only downloads")
@@ -105,6 +107,9 @@ class Policy:
             applies = address_of(host) is not None or not rule.is_request_rule
             if named and applies and _covers_port(rule, port):
                 return Verdict(True, "")
+        if any(kind in it.opens and _covers(it, host, port, denying=False) for it in self._presets):
+            self._private_mirrors.add(host)
+            return Verdict(True, "")
         reason = f"{subject} is {kind} address; a rule or `hosts` must name it"
         return Verdict(False, reason, authority(str(address), port))
 
@@ -194,8 +199,8 @@ class Policy:
             reads = any(not it.methods or {ANY, "GET"} & set(it.methods) for it in narrow)
             return narrow if reads else narrow + [rule for rule in rules if rule.preset]
         address = address_of(self.pins.get(host, host)) if self.is_index(host) else None
-        if address and network_hosts.closed_block(address):  # `*` is only the public internet.
-            return [rule for rule in rules if rule.host != ANY]
+        if host in self._private_mirrors or (address and network_hosts.closed_block(address)):
+            return [rule for rule in rules if rule.host != ANY]  # `*` is only the public internet.
         return rules
 
 
@@ -245,6 +250,9 @@ def _patterns(rule: Rule) -> list[str]:
 def _must_match(rule: Rule, method: str, path: paths.Readings) -> bool:
     """Whether every server would take the request for one that `rule` describes."""
     if rule.methods and not {ANY, method} & set(rule.methods):
+        return False
+    # A star in a repository's name is one segment: deeper paths are pages, which take uploads.
+    if rule.preset and method == "POST" and rule.path.count("/") != path.loose[0].count("/"):
         return False
     patterns = _patterns(rule)
     return not rule.path or (

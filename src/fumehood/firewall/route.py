@@ -138,13 +138,14 @@ class Route:
         policy, host, port = self.gate.policy, self.host, self.port
         if not host:
             return None
+        # First, since a private address narrows what a preset's host may be asked.
+        places = [policy.address(host, port, address) for address in self._addresses]
         verdicts = [policy.connection(host, port)]
         if self.request:
             verdicts.append(policy.request(host, port, *self.request, self.sends))
         if self.gate.ask:
             verdicts = [verdict for verdict in verdicts if not verdict.rule]
-        verdicts += [policy.address(host, port, address) for address in self._addresses]
-        for verdict in verdicts:
+        for verdict in verdicts + places:
             if not verdict.allowed:
                 return Refusal(f"closed by a change of rules: {verdict.reason}")
         request = self.request if self.has_credential else None

@@ -47,12 +47,12 @@ def system_roots() -> bytes:
     paths = ssl.get_default_verify_paths()
     hashed = glob.glob(os.path.join(glob.escape(paths.capath), "*.[0-9]")) if paths.capath else []
     for files in ([paths.cafile or ""], sorted(hashed), *zip(_USUAL_BUNDLES)):
-        if found := b"".join(map(_read_if_sound, files)):
+        if found := b"".join(map(read_if_sound, files)):
             return found
     return read([certifi.where()])
 
 
-def _read_if_sound(path: str) -> bytes:
+def read_if_sound(path: str) -> bytes:
     with suppress(ConfigError):
         return read([path])
     return b""

@@ -30,6 +30,12 @@ _ROOTS = (
     "/etc/ssl/cert.pem",
     "/etc/ssl/ca-bundle.pem",
 )
+_NOTE = "Written by fumehood, for your mirror. Remove this line to keep your own changes."
+_SETTINGS = {
+    ".cargo/config.toml": f"# {_NOTE}\n",
+    ".condarc": f"# {_NOTE}\n",
+    ".m2/settings.xml": f"<!-- {_NOTE} -->\n",
+}
 
 _proxy: Listener | None = None
 _names: dict[str, tuple[str, dict[int, Listener]]] = {}
@@ -124,6 +130,8 @@ async def configure(channel: Channel, request: dict[str, Any]) -> dict[str, Any]
     folder = f"{os.environ['HOME']}/.fumehood"
     roots = next((it for it in _ROOTS if os.path.isfile(it) and os.path.getsize(it)), None)
     _write_certificates(folder, roots, certificates)
+    for name, note in _SETTINGS.items():
+        _write_settings(f"{os.environ['HOME']}/{name}", note, request["files"].get(name))
     return {"proxy": f"{_outside()}.0.1:{_proxy.port}", "folder": folder, "roots": bool(roots)}
 
 
@@ -155,6 +163,21 @@ def _write_certificates(folder: str, roots: str | None, extra: bytes) -> None:
             replace(f"{folder}/bundle.pem", file.read() + b"\n" + extra)
     else:
         replace(f"{folder}/bundle.pem", extra)
+
+
+def _write_settings(path: str, note: str, text: str | None) -> None:
+    """A file that does not start with `note` is the code's own, and stays."""
+    try:
+        if os.path.lexists(path):
+            with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", 0) as file:
+                if file.read(len(note)) != note.encode():
+                    return
+            os.unlink(path)
+        if text:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            replace(path, (note + text).encode())
+    except OSError:
+        pass  # The tool is refused its usual host, or reaches that; the sandbox must still start.
 
 
 async def serve_names(sock: _socket.socket) -> None:

@@ -146,6 +146,8 @@ class Internals:
     routing: Mapping[str, str] | None = field(default=None, repr=False)
     """For the daemon: the client's variables for proxies and package indexes. They are never
     stored. None stands for this process's own."""
+    built_for: tuple[str, ...] = field(default=(), repr=False)
+    """For the sandbox that builds `packages`: the `tainted` folders of the one that gets them."""
     ceiling: tuple[str, ...] | None = field(default=None, repr=False)
     """On a server, the key's own rules. The firewall lets out only what these allow too."""
     process_ceiling: float | None = field(default=None, repr=False)

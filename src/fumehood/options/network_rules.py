@@ -3,6 +3,7 @@
 import functools
 import ipaddress
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from fumehood.options.network_hosts import (
@@ -17,11 +18,12 @@ from fumehood.options.network_hosts import (
 from fumehood.options.values import MOST_ITEMS, quoted
 
 ANY = "*"
-PRESETS = ("@pip", "@npm", "@apt")
+DEV = ("@pip", "@npm", "@apt", "@cargo", "@go", "@maven", "@conda", "@huggingface")
+PRESETS = (*DEV, "@github", "@dev")
 
 _FORMS = (
     "rules look like api.example.com, *.example.com, db.internal:5432, 10.0.0.0/8:443,"
-    " 'GET api.example.com/v1/*', *, @pip, @npm or @apt"
+    " 'GET api.example.com/v1/*', *, or a preset such as @pip, @npm, @dev or @github"
 )
 _METHODS = """
     GET HEAD POST PUT PATCH DELETE OPTIONS TRACE QUERY PROPFIND PROPPATCH MKCOL COPY MOVE LOCK
@@ -55,7 +57,9 @@ class Rule:
     range: Range | None = None
     """Set where `host` is an address or a range."""
     preset: str = ""
-    """The preset that it is part of. Such a rule lets nothing be sent, and narrows no other."""
+    """The preset that it is part of. Such a rule only downloads, and narrows no other."""
+    opens: tuple[str, ...] = ()
+    """For a preset's: the kinds of closed address that its host may be at."""
 
     @property
     def is_request_rule(self) -> bool:
@@ -91,6 +95,11 @@ def spell(text: str) -> str:
     except ValueError as error:
         shown = quoted(re.sub(r"[^/\s]+@", "...@", text[:_LONGEST_RULE]))  # It may hold a password.
         raise ValueError(f"cannot have the rule {shown}: {error}; {_FORMS}") from None
+
+
+def without_dev(rules: Iterable[str]) -> list[str]:
+    """With the presets of `@dev` in its place."""
+    return [*dict.fromkeys(it for rule in rules for it in (DEV if rule == "@dev" else [rule]))]
 
 
 def parse(text: str) -> Rule:

@@ -629,6 +629,12 @@ class Options(Internals):
         return bool(self.mounts or (self.workspace and self.workspace_mode != "review"))
 
     @property
+    def tainted(self) -> tuple[str, ...]:
+        """The host's folders that the code may have written, now or in an earlier run."""
+        shared = (str(mount.source) for mount in self.mounts if mount.writable)
+        return (*filter(None, [self.workspace]), *shared, *self.built_for)
+
+    @property
     def reads_workspace(self) -> bool:
         """Whether the process that starts the sandbox copies the workspace's folder in."""
         is_reviewed = bool(self.workspace) and self.workspace_mode == "review"

@@ -54,7 +54,8 @@ _MOST_LABELS = 16 << 10
 def fits(text: str, ceiling: Collection[str]) -> bool:
     """Both are as `network_rules.spell` gives them."""
     if text in ceiling or text.startswith("@"):
-        return text in ceiling or ANY in ceiling
+        parts, held = map(network_rules.without_dev, ([text], ceiling))
+        return set(parts) <= set(held) or ANY in ceiling
     rule = network_rules.parse(text)
     above = [network_rules.parse(it) for it in ceiling if not it.startswith("@")]
     ports = [port for it in above if _holds_host(it, rule) for port in _ports(it)]

@@ -79,7 +79,7 @@ class Network:
         async with self._telling:
             await self._tell_guest(gate)
             self.variables = self._guest_variables | gate.variables
-            if "@pip" in options.allow:
+            if {"@pip", "@dev"} & set(options.allow):
                 await self.installing.prepare(pip=True)
 
     async def set_ask(self, ask: "Ask | None") -> None:
@@ -150,15 +150,16 @@ class Network:
         channel.close({"ports": ports})
 
     async def _tell_guest(self, gate: "Gate") -> None:
-        loopback, certificates = news = (gate.policy.loopback_targets(), gate.certificates)
+        request = {"loopback": gate.policy.loopback_targets(), "files": gate.files}
+        news = (request, certificates := gate.certificates)
         if news == self._told:
             return
-        reply = await self._configure(loopback, certificates)
+        reply = await self._configure(request, certificates)
         if not reply.get("roots"):
             from fumehood.firewall import tls
 
             roots = await asyncio.to_thread(tls.system_roots)
-            reply = await self._configure(loopback, roots + certificates)
+            reply = await self._configure(request, roots + certificates)
         self._told = news
         # The guest's words go only back to the guest.
         proxy, folder = (str(reply.get(key))[:1024] for key in ("proxy", "folder"))
@@ -172,11 +173,9 @@ class Network:
             "APT_CONFIG": f"{folder}/apt.conf",
         }
 
-    async def _configure(
-        self, loopback: list[tuple[str, int]], certificates: bytes
-    ) -> dict[str, Any]:
+    async def _configure(self, request: dict[str, Any], certificates: bytes) -> dict[str, Any]:
         try:
-            return await self._guest.send("network.configure", certificates, loopback=loopback)
+            return await self._guest.send("network.configure", certificates, **request)
         except OSError as error:
             raise ConfigError(
                 "the network's rules are in force, but the sandbox could not store its"

@@ -67,7 +67,7 @@ class Builder:
         self._wanted = {tool: names for tool, names in wanted.items() if names}
         env = {k: v for k, v in options.env.items() if k.upper().startswith(_TOOL_VARIABLES)}
         allow = tuple(f"@{tool}" for tool in self._wanted)
-        indexes = presets.expand(allow, env, options.routing)
+        indexes = presets.expand(allow, env, options.routing, options.tainted)
         credentials: tuple[Credential, ...] = tuple(indexes.logins)
         if any("://" in name for name in names):  # No preset covers a URL's host.
             allow, credentials = allow + options.allow, credentials + options.credentials
@@ -93,6 +93,7 @@ class Builder:
             engine=options.engine,
             python=options.python,
             routing=options.routing,
+            built_for=options.tainted,
             **{name: getattr(options, name) for name in _RECORDING},
             asked=options.asked & {"memory", "cpus", "pids"},
         )
