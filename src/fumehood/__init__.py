@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     from fumehood.ops.files import FileEntry as FileEntry
     from fumehood.ops.files import Transfer as Transfer
     from fumehood.ops.sandbox import Stats as Stats
+    from fumehood.ops.sandbox import Updated as Updated
     from fumehood.options.mounts import Mount as Mount
     from fumehood.options.network_credentials import Credential as Credential
     from fumehood.options.rate_limiter import Permit as Permit
@@ -77,7 +78,7 @@ _NAMES = {
     "errors": "ApplyConflict AuditError BackendUnavailable ConfigError FumehoodError"
     " FunctionError PolicyDenied ProtectionWarning RateLimited SandboxGone SandboxPaused",
     "ops.files": "FileEntry Transfer",
-    "ops.sandbox": "Stats",
+    "ops.sandbox": "Stats Updated",
     "options.mounts": "Mount",
     "options.network_credentials": "Credential",
     "options.rate_limiter": "Permit RateLimiter",

@@ -26,6 +26,8 @@ class Entry:
     """What to add to `allow` to permit it, where that would."""
     stand_in: bool = False
     """Marks an allowed lookup, which is reported only if no connection to its host is seen."""
+    asking: bool = False
+    """Marks a question, which is not in the log."""
 
 
 class AttemptLog:

@@ -377,3 +377,67 @@ def test_a_limit_that_is_asked_for_later_must_hold_too(opened, monkeypatch):
     monkeypatch.setattr(Proxy, "_take", with_a_gap)
     with pytest.raises(fumehood.BackendUnavailable, match="cannot enforce `pids`"):
         opened(pids=pids)
+
+
+def test_an_update_says_when_it_applies_and_is_stored(opened, backend):
+    box, other = opened(env={"OLD": "1"}), opened()
+    updated = box.update(env={"NEW": "2"}, max_output=5, max_file=3, memory="600m", timeout=77)
+    assert updated == fumehood.Updated(["env", "max_output", "max_file", "timeout"], ["memory"])
+    result = other.exec("echo $OLD$NEW-456789")
+    assert (result.stdout[:2], result.limit) == ("2-", "max_output")
+    with pytest.raises(OSError, match="max_file"):
+        other.files.write("a", "1234")
+    eventually(lambda: other.options.timeout == 77)
+    for wrong in ({"image": "other"}, {"trust": ["/missing.pem"]}):
+        with pytest.raises(ConfigError):
+            box.update(max_file=9, **wrong)
+    box.stop()
+    assert box.update(max_output="1m") == fumehood.Updated([], ["max_output"])
+    stop_daemon(os.environ["FUMEHOOD_HOME"])
+    again = opened()
+    assert (again.options.memory, again.options.max_file) == (600 << 20, 3)
+    assert again.exec("echo $OLD$NEW-456789").stdout == "2-456789\n"
+    with pytest.raises(ConfigError, match=f"fumehood update {opened.name}"):
+        opened(memory="1g")
+
+
+@pytest.mark.backends("native", "docker")
+@pytest.mark.parametrize("sudo", [False, True])
+def test_mounts_change_at_the_next_start(opened, tmp_path, sudo):
+    tmp_path.chmod(0o755)
+    (tmp_path / "shown").write_text("here")
+    box = opened(sudo=sudo)
+    box.exec("echo kept >own")
+    with pytest.raises(ConfigError):
+        box.update(mounts={tmp_path / "missing": "/data"})
+    for mounts, shown in (([f"{tmp_path}:/data" + ":rw" * (not sudo)], "here"), ([], "")):
+        assert box.update(mounts=mounts, disk="11g").next_start[0] == "mounts"
+        assert box.exec("cat /data/shown").stdout != shown
+        box.stop()
+        box.start()
+        assert box.exec("touch own && cat own /data/shown").stdout == f"kept\n{shown}"
+
+
+@native
+def test_limits_of_a_cgroup_change_at_once(opened):
+    box = opened(memory="64m")
+    if "cgroup" not in box.protections["pids"].by or not box.protections["memory"].enforced:
+        pytest.skip("there is no cgroup")
+    hog = fumehood.Script("b'x' * 100_000_000")
+    crowd = fumehood.Script(
+        "import subprocess as s\nfor it in [s.Popen('cat', stdin=-1) for _ in range(20)]: it.kill()"
+    )
+    assert box.exec(hog).limit == "memory"
+    assert box.update(memory="256m", cpus=0.5).next_start == []
+    assert box.exec(hog).ok
+    assert box.update(pids=8, cpus=2).next_start == []
+    assert box.exec(crowd).limit == "pids"
+    box.update(pids=100)
+    assert box.exec(crowd).ok
+
+
+@native
+def test_a_lifetime_can_be_given_to_a_running_sandbox(opened):
+    box = opened()
+    assert box.update(lifetime=0.5).now == ["lifetime"]
+    eventually(lambda: box.state == "stopped")

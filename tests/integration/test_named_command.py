@@ -201,8 +201,7 @@ def test_one_failure_spares_the_rest_and_what_is_gone_is_no_error():
 @pytest.mark.parametrize(
     ("words", "says"),
     [
-        ("exec --name=a --learn true", "--learn does not work with --name"),
-        ("run --name=a --ask -c1", "--ask does not work with --name"),
+        ("update a", "Give an option to change"),
         ("exec --name= true", "cannot have the name"),
         ("create a -p 99999", "--publish"),
         ("ls -f colour=red", "cannot filter"),

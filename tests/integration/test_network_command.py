@@ -12,9 +12,11 @@ import subprocess
 import sys
 
 import pytest
+from attached import stop_daemon
 from network_servers import Web, host_network_variables, serving
 from support import python_output
 
+from fumehood import Credential, Sandbox
 from fumehood.attempts import Entry
 from fumehood.cli import publishing
 from fumehood.cli.rules import report_refusals
@@ -210,3 +212,49 @@ def test_a_plain_run_loads_none_of_this():
     """)
     assert "fumehood.cli.execution" in loaded
     assert re.findall(r"fumehood\S*(?:firewall|ports|publish|cli.rules)", loaded) == []
+
+
+@pytest.fixture
+def named(monkeypatch, tmp_path):
+    monkeypatch.setenv("FUMEHOOD_HOME", str(tmp_path / "home"))
+
+    def command(*words):
+        done = subprocess.run([*COMMAND, *words], input="", capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout + done.stderr
+
+    yield command
+    stop_daemon(tmp_path / "home")
+
+
+def test_a_rule_is_added_while_another_clients_credential_stays(named, web, monkeypatch):
+    api, cdn = (f"{name}.example.test:{web.port}" for name in ("api", "cdn"))
+    key = Credential("api.example.test", "x-api-key", "sk-first-client", plain_http=True)
+    pins = [it.removeprefix("--hosts=") for it in PINS]
+    env = {"MY_TOKEN": "ghp_" + "a" * 36}
+    code = f"{FETCH}\nfor line in sys.stdin: print(fetch('http://' + line.strip()), flush=True)"
+    with Sandbox.open("a", allow=[api], credentials=[key], hosts=pins, env=env) as box:
+        agent = box.spawn(["python3", "-c", code])
+        assert box.run(f"{FETCH}\nprint(fetch('http://{cdn}'))").stdout == "failed\n"
+        said = named("update", "a", "--add", "--allow", cdn, "-e", "MORE=1", "--disk=20g")
+        assert re.fullmatch("changed now: allow, env\nchanges at the next start .*: disk\n", said)
+        agent.write(f"{cdn}\n{api}\n")
+        agent.close_stdin()
+        assert agent.wait().stdout == "hello\nhello\n"
+        assert web.seen[-1][2]["x-api-key"] == "sk-first-client"
+        assert box.exec("echo $MORE$MY_TOKEN").stdout == f"1{env['MY_TOKEN']}\n"
+        cleared = json.loads(named("update", "a", "--clear=allow", "--json"))
+        assert cleared == {"name": "a", "now": ["allow"], "next_start": []}
+        assert box.run(f"{FETCH}\nprint(fetch('http://{api}'))").stdout == "failed\n"
+
+
+def test_learn_and_ask_work_by_name_and_leave_nothing_open(named, web):
+    where = f"api.example.test:{web.port}"
+    job = ["run", "--name=a", *PINS, "-c", f"{FETCH}\nprint(fetch('http://{where}'))"]
+    said = named(*job, "--learn")
+    assert "hello" in said
+    assert f"this run needs: --allow {where}" in said
+    with at_a_terminal(*job, "--ask") as terminal:
+        terminal.type(terminal.expect(r"type (\d+) to allow")[1] + "\n")
+        terminal.expect(f"hello.*fumehood update a --add --allow {where}")
+    assert "failed" in named(*job)

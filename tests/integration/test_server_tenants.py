@@ -11,6 +11,7 @@ from network_servers import serving as serving_web
 from server_process import ok, serving
 from support import eventually
 
+from fumehood import PolicyDenied, Sandbox
 from fumehood.options import Options
 from fumehood.server import app
 from fumehood.server.service import Service
@@ -212,3 +213,29 @@ def test_e2bs_tokens_open_only_their_own_sandbox(server, tmp_path):
     assert snapshot in owner.get("/snapshots").text and "canary" in owner.get("/v2/sandboxes").text
     preview = {"Host": f"80-{id}.localhost", "E2B-Traffic-Access-Token": own["trafficAccessToken"]}
     assert nobody.get("/", headers=preview).status_code == 401
+
+
+def test_an_update_cannot_pass_the_keys_ceiling(server, tmp_path):
+    key = server.new_key("updater", "--allow", "a.test,b.test", "--rate", 9999)
+    client, path = server.client(key), "/v1/sandboxes/changing"
+    beyond = [
+        {"allow": ["c.test"]},
+        {"memory": "1t"},
+        {"max_processes": 4000},
+        {"hosts": {"a.test": "10.0.0.5"}},
+        {"mounts": [f"{tmp_path}:/data"]},
+        {"unsafe_mounts": [str(tmp_path)]},
+    ]
+    with Sandbox.open("changing", backend="remote", url=server.url, api_key=key) as box:
+        for state in ("running", "stopped"):
+            for changes in beyond:
+                assert client.patch(path, json=changes).status_code == 403, changes
+                with pytest.raises(PolicyDenied):
+                    box.update(**changes)
+            assert client.patch(path, json={"sudo": True}).status_code == 400
+            said = ok(client.patch(path, json={"allow": ["a.test"]}))
+            assert said["now" if state == "running" else "next_start"] == ["allow"]
+            box.update(memory="2g")
+            assert (box.options.memory, box.options.allow) == (2 << 30, ("a.test",))
+            box.stop()
+        box.destroy()

@@ -220,7 +220,7 @@ def test_the_servers_credentials_go_with_the_grant():
         for held in (("credentials",), ())
     )
     options = granted.vet({})
-    kept = dataclasses.replace(options, **granted.vet_network({"allow": ["*"]}, options))
+    kept = dataclasses.replace(options, **granted.vet_update({"allow": ["*"]}, options))
     assert len(granted.enforce(kept).credentials) == 1
     assert plain.enforce(kept).credentials == ()
 
@@ -253,7 +253,7 @@ def test_requests_can_only_tighten():
     assert (options.memory, options.cpus, options.lifetime) == (512 << 20, 0.5, 60)
     assert (options.allow, options.deny, options.isolation) == ((), ("a.com", "c.com"), "gvisor")
     assert one.vet({"memory": "128MiB", "profile": "strict"}).memory == 128 << 20
-    assert one.vet_network({"deny": []}, options) == {"deny": ("a.com", "c.com")}
+    assert one.vet_update({"deny": []}, options) == {"deny": ("a.com", "c.com")}
     for asked in ({"memory": "1g"}, {"cpus": 1}, {"lifetime": None}, {"resources": "large"}):
         with pytest.raises(PolicyDenied, match="at most"):
             one.vet(asked)

@@ -6,7 +6,7 @@ Every feature is written once, above this interface.
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 from fumehood.errors import BackendUnavailable, ConfigError
 from fumehood.options import Options
@@ -121,6 +121,10 @@ class Boundary(ABC):
     async def usage(self) -> Usage:
         return Usage()
 
+    async def set_limit(self, name: str, old: Any, new: Any) -> bool:
+        """Change an option in place, if it can be. Returns whether the kernel has confirmed it."""
+        return False
+
     async def pause(self) -> None:
         """Return once nothing inside runs. It can still be destroyed, and ends with its owner."""
         raise ConfigError(f"the {self.protections.backend} back end cannot pause a sandbox")
@@ -167,6 +171,18 @@ class Backend(ABC):
     """For options that it refuses: why, or what to do."""
     keeps_storage: ClassVar[bool] = False
     """Whether it honours `Options.storage`, and so can hold a named sandbox."""
+    fixed: ClassVar[tuple[str, ...]] = ("disk",)
+    """The limits that its storage is made with."""
+
+    def check_update(self, old: Options, new: Options) -> None:
+        """Refuse a change with which a named sandbox's storage could not be started."""
+        self.check(new)
+        for name in self.fixed:
+            if getattr(old, name) != getattr(new, name):
+                raise ConfigError(
+                    f"the {self.name} back end cannot change a sandbox's `{name}`; make another"
+                    " sandbox from a snapshot of this one"
+                )
 
     def check(self, options: Options) -> None:
         """Refuse, by name, an option that it does not honour. This comes before each `create`."""

@@ -33,6 +33,7 @@ SECTIONS = {
         "create": "Make a named sandbox, and start it.",
         "ls": "List named sandboxes.",
         "inspect": "Show a sandbox's state, labels and options.",
+        "update": "Change a sandbox's rules, limits, variables or mounts.",
         "stats": "Show what sandboxes use.",
         "logs": "Show a sandbox's log.",
         "cp": "Copy files into or out of a sandbox.",

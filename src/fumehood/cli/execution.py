@@ -82,7 +82,7 @@ def prepare(flags: Mapping[str, Any]) -> Options:
         return options
     # This process makes one sandbox, so a spare would never be used.
     options = dataclasses.replace(options, spares=0)
-    if flags.get("ask") and "timeout" not in options.asked:
+    if flags.get("ask") and "timeout" not in options.asked and not flags.get("name"):
         options = dataclasses.replace(options, timeout=None)  # The user needs time to think.
     give_head_start(options)
     return options
@@ -316,7 +316,7 @@ def limit_line(limit: str, box: Sandbox) -> str:
         return f"timed out after {value:g}s; raise the limit with {flag}, or use {flag} none"
     remedy = f"raise it with {flag}"
     if box.name:
-        remedy = f"for a higher {flag}, make another sandbox from a snapshot of {box.name}"
+        remedy = f"raise it with: fumehood update {box.name} {flag} {OPTIONS[limit].metavar}"
     if limit == "lifetime":
         span = f" of {value:g}s" if value else ""
         remedy = "its files are kept, and the next use starts it again" if box.name else remedy

@@ -6,6 +6,7 @@ Every run passes through here, so each part loads only once it is needed.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import threading
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -54,7 +55,7 @@ class Networking:
         if flags.get("ask") and flags.get("learn"):
             raise click.UsageError("Give --ask or --learn, not both.")
         if deciding := next((name for name in ("ask", "learn") if flags.get(name)), None):
-            _check_own(f"--{deciding}", options, flags["name"])
+            _check_own(f"--{deciding}", options)
         if flags.get("publish"):
             from fumehood.cli import publishing
 
@@ -71,21 +72,29 @@ class Networking:
     @contextlib.contextmanager
     def serving(self, box: Sandbox) -> Iterator[None]:
         """Put the flags into effect for the block, in which the code runs."""
-        from fumehood.client.background import call
         from fumehood.client.handle import Handle
 
         self._handle = handle = Handle.of(box)
 
         with contextlib.ExitStack() as stack:
             if self._learner:
+                from fumehood.cli.rules import Learner, deciding
+
                 say("--learn lets this code reach the whole public internet")
-                network = handle.started().network
-                network.log.watchers.append(self._learner.note)
-                call(network.set_ask(self._learner.allow))
+                if box.name:  # It has rules of its own.
+                    self._learner = Learner(box.options)
+                stack.enter_context(deciding(handle, self._learner.allow, self._learner.note))
             if self._asker:
+                from fumehood.cli.rules import deciding
+
                 stack.callback(self._asker.close)
                 self._asker.is_wanted = lambda: _is_busy(handle)
-                call(handle.started().network.set_ask(self._asker.allow))
+                if (proxy := handle.proxy) and "timeout" not in proxy.mine.asked:
+                    # The user needs time to think. Only now, so that it is not stored.
+                    asked = proxy.mine.asked | {"timeout"}
+                    proxy.mine = dataclasses.replace(proxy.mine, timeout=None, asked=asked)
+                    proxy.options = dataclasses.replace(proxy.options, timeout=None)
+                stack.enter_context(deciding(handle, self._asker.allow, lambda entry: None))
             if self._publications:
                 from fumehood.cli import publishing
 
@@ -94,35 +103,29 @@ class Networking:
 
     def conclude(self, box: Sandbox, result: Result, report: dict[str, Any]) -> None:
         """Say what happened. A sandbox of this process has ended, so its log is whole and still."""
+        declined = self._asker.declined if self._asker else ()
         if self._handle.proxy:
             if result.network:
                 from fumehood.cli import rules
 
-                rules.report_attempts(result.network, box.options, box.name)
-            return
-        log = self._handle.started().network.log
-        if log.mark():
+                rules.report_attempts(result.network, box.options, box.name, declined)
+        elif (log := self._handle.started().network.log).mark():
             from fumehood.cli import rules
 
-            rules.report_refusals(
-                log.entries(),
-                box.options,
-                failed=not result.ok or bool(self._learner),
-                declined=self._asker.declined if self._asker else (),
-            )
+            failed = not result.ok or bool(self._learner)
+            rules.report_refusals(log.entries(), box.options, failed=failed, declined=declined)
         if self._asker:
-            self._asker.report()
+            self._asker.report(box.name)
         if self._learner:
             report["learned"] = self._learner.report()
 
 
-def _check_own(flag: str, options: Options, name: str | None) -> None:
-    """A yes would hold for all who share a named sandbox, and a server decides for its own."""
-    if name is not None or options.backend in ELSEWHERE:
-        other = "--name" if name is not None else f"--backend {options.backend}"
+def _check_own(flag: str, options: Options) -> None:
+    """A server must not put questions to the user."""
+    if options.backend in ELSEWHERE:
         raise click.UsageError(
-            f"{flag} does not work with {other}; find the rules in a fresh sandbox on this machine,"
-            " and give them with --allow."
+            f"{flag} does not work with --backend {options.backend}; find the rules in a sandbox on"
+            " this machine, and give them with --allow."
         )
 
 

@@ -12,16 +12,20 @@ import secrets
 import select
 import shlex
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 from fumehood.attempts import Entry
 from fumehood.cli.terminal import printable, say, write_all
-from fumehood.errors import ConfigError
+from fumehood.client.background import call
+from fumehood.client.handle import Handle
+from fumehood.errors import ConfigError, FumehoodError
 from fumehood.firewall import presets
 from fumehood.firewall.policy import WEB_PORTS, Policy
+from fumehood.ops.sandbox import Answer, Measure, WatchNetwork
 from fumehood.options import Options, network_hosts, network_rules
 from fumehood.options.network_hosts import address_of, authority
 from fumehood.result import Attempt
+from fumehood.tasks import Tasks
 
 _MOST_LINES = 5
 _LONGEST = 300
@@ -51,15 +55,59 @@ def report_refusals(
         say(f"and {len(refused) - _MOST_LINES} more were refused; --json lists them")
 
 
-def report_attempts(attempts: Iterable[Attempt], options: Options, name: str | None) -> None:
-    """For a sandbox whose log another process has. No flag changes the rules of a named one."""
+def report_attempts(
+    attempts: Iterable[Attempt], options: Options, name: str | None, declined: Collection[str] = ()
+) -> None:
+    """For a sandbox whose log another process has."""
     entries = [Entry(it.host, it.port, False, it.reason) for it in attempts if not it.allowed]
-    for entry in entries if name is None else ():
+    for entry in entries:
         if entry.reason == f"no rule allows {authority(entry.host, entry.port or None)}":
             entry.rule = Policy([]).connection(entry.host, entry.port or 443).rule
-    report_refusals(entries, options, failed=True)
-    if entries and name:
-        say(f"{name} keeps its rules; make another from a snapshot of it, with --allow")
+    report_refusals(entries, options, failed=True, declined=declined)
+    if name and any(it.rule not in declined for it in entries):
+        say(f"{name} keeps its rules; add to them with: fumehood update {name} --add --allow RULE")
+
+
+@contextlib.contextmanager
+def deciding(
+    handle: Handle, allow: Callable[[Entry], Awaitable[bool]], note: Callable[[Entry], object]
+) -> Iterator[None]:
+    """For the block, `allow` answers the firewall's questions, and `note` is shown its log."""
+    if not handle.proxy:
+        network = handle.started().network
+        network.log.watchers.append(note)
+        call(network.set_ask(allow))
+        yield
+        return
+    way, tasks = handle.proxy, Tasks()
+    entries = way.stream(WatchNetwork(asks=True))
+
+    async def answer(question: Entry) -> None:
+        way.tell(Answer(question.rule or "", await allow(question)))
+
+    async def follow() -> None:
+        with contextlib.suppress(FumehoodError, OSError):
+            async for batch in entries:
+                for entry in batch:
+                    tasks.start(answer(entry)) if entry.asking else note(entry)
+
+    async def begin() -> None:
+        await anext(entries)
+        tasks.start(follow())
+
+    async def end() -> None:
+        with contextlib.suppress(FumehoodError):  # What was sent before the answer is then here.
+            await way.perform(Measure())
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await entries.aclose()
+
+    call(begin())
+    try:
+        yield
+    finally:
+        call(end())
 
 
 def flags_for(rules: Iterable[str]) -> str:
@@ -222,9 +270,10 @@ class Asker:
         with self._in_use:
             os.close(self._terminal)
 
-    def report(self) -> None:
+    def report(self, name: str | None) -> None:
         if self.approved:
-            say(f"to allow the same without questions, add {flags_for(self.approved)}")
+            how = f"run: fumehood update {name} --add" if name else "add"
+            say(f"to allow the same without questions, {how} {flags_for(self.approved)}")
 
     async def _ask_in_turn(self, rule: str) -> bool:
         async with self._queue:

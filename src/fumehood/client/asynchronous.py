@@ -10,7 +10,7 @@ from fumehood.client.commands import Command, Data, Script
 from fumehood.client.handle import BaseSandbox, Handle
 from fumehood.client.process import AsyncProcess, Piece, begin, new_id
 from fumehood.ops import processes
-from fumehood.ops.sandbox import Measure, Pause, Resume, Stats
+from fumehood.ops.sandbox import Measure, Pause, Resume, Stats, Updated
 from fumehood.options import OptionKeywords, Options, resolve
 from fumehood.result import Result
 from fumehood.supervisor.core import Supervisor
@@ -75,6 +75,16 @@ class AsyncSandbox(BaseSandbox):
     async def resume(self) -> None:
         """Let a paused sandbox go on."""
         await self._handle.way().perform(Resume())
+
+    async def update(self, **options: Unpack[OptionKeywords]) -> Updated:
+        """Replace rules, credentials, limits, `env` or mounts, and say when each applies.
+
+        If one is wrong, none is changed. What must wait for a start needs a named sandbox.
+        """
+        from fumehood.options import changes
+
+        changes.check_names(options)
+        return await self._handle.update(changes.parsed(options))
 
     async def stop(self) -> None:
         """End a named sandbox's processes, and keep its files."""

@@ -65,6 +65,7 @@ class Sandbox(BaseSandbox):
     close = blocking(AsyncSandbox.close)
     pause = blocking(AsyncSandbox.pause)
     resume = blocking(AsyncSandbox.resume)
+    update = blocking(AsyncSandbox.update)
     stop = blocking(AsyncSandbox.stop)
     destroy = blocking(AsyncSandbox.destroy)
     logs = blocking(AsyncSandbox.logs)

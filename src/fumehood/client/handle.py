@@ -13,7 +13,7 @@ from fumehood.client.process import AsyncProcess, check_loop
 from fumehood.errors import ConfigError, SandboxGone
 from fumehood.ops import Way, processes
 from fumehood.ops.processes import Launch
-from fumehood.ops.sandbox import UpdateNetwork
+from fumehood.ops.sandbox import Update, Updated
 from fumehood.options import Options
 from fumehood.protections import Protections
 from fumehood.result import Result
@@ -149,10 +149,11 @@ class Handle:
 
             await self.way().perform(Write(files))
 
-    async def update_network(self, changes: Mapping[str, Any]) -> None:
+    async def update(self, changes: Mapping[str, Any], *, add: bool = False) -> Updated:
+        """Only the process that runs a named sandbox can `add`, since it holds the secrets."""
         held = self.live()
         try:
-            await self.way().perform(UpdateNetwork(changes))
+            return await self.way().perform(Update(changes, add))
         finally:
             if isinstance(held, Supervisor):
                 now = {name: getattr(held.network.options, name) for name in changes}

@@ -11,7 +11,7 @@ from fumehood.client.process import check_loop
 from fumehood.errors import ConfigError
 from fumehood.ops import Way, seconds
 from fumehood.ops.sandbox import AwaitPort, Expose, Unexpose
-from fumehood.options import network, parse_option, values
+from fumehood.options import changes, network
 from fumehood.options.network_hosts import authority
 from fumehood.options.values import quoted
 
@@ -44,16 +44,8 @@ class AsyncNetwork:
 
         `allow=[]` shuts the network. If a setting is wrong, none is changed.
         """
-        changes = {}
-        for name, value in settings.items():
-            if name not in network.NAMES:
-                known = f"it takes {', '.join(network.NAMES)}"
-                remedy = values.suggestion(name, network.NAMES) or known
-                raise ConfigError(f"network.update cannot change {values.quoted(name)}; {remedy}")
-            if value is not None:
-                given = network.credential_objects(value) if name == "credentials" else value
-                changes[name] = parse_option(name, given)
-        await self._sandbox.update_network(changes)
+        changes.check_names(settings, network.NAMES, "network.update")
+        await self._sandbox.update(changes.parsed(settings))
 
 
 class Network:

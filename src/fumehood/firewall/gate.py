@@ -110,6 +110,10 @@ class Gate:
         self.variables = variables | {it.env: PLACEHOLDER for it in policy.credentials if it.env}
         self.max_upload, self._max_connections = options.max_upload, options.max_connections
         self._fetching = {it: self._fetching.get(it, asyncio.Lock()) for it in policy.credentials}
+        self.review()
+
+    def review(self) -> None:
+        """Close what is no longer allowed."""
         for connection in list(self._connections):
             connection.review()
         self.idle.clear()

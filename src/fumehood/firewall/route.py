@@ -194,7 +194,7 @@ class Route:
         if verdict.rule and self.gate.ask:
             method, path = self.request or (None, None)
             question = Entry(
-                self.host, self.port, False, verdict.reason, method, path, verdict.rule
+                self.host, self.port, False, verdict.reason, method, path, verdict.rule, asking=True
             )
             if await self.gate.ask(question):
                 return _APPROVED

@@ -5,17 +5,18 @@ from __future__ import annotations
 import asyncio
 import json
 import os
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from contextvars import ContextVar
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from fumehood.attempts import AttemptLog
 from fumehood.backends import registry
 from fumehood.errors import ConfigError, FumehoodError
 from fumehood.manager import codec
 from fumehood.manager.settings import describe
 from fumehood.options import Options, network
+from fumehood.options.changes import LIVE
 from fumehood.options.layers import STORED_DISK
 from fumehood.options.network_credentials import Credential
 from fumehood.snapshots import SnapshotStore
@@ -27,9 +28,6 @@ from fumehood.supervisor.services import Log
 if TYPE_CHECKING:
     from fumehood.manager.managed import ManagedSandbox
 
-
-_is_ours = ContextVar("is_ours", default=False)
-"""Whether a network update only hands over secrets, and so changes no rule."""
 
 _REMOVAL_SECONDS = 600.0
 
@@ -85,39 +83,36 @@ async def supply_credentials(
     supervisor: Supervisor, credentials: Sequence[Credential], log: Log
 ) -> None:
     """Add each, or put it in the place of the one that it renews."""
-    token = _is_ours.set(True)
-    try:
-        for credential in credentials:
-            held = supervisor.network.options.credentials
-            others = [other for other in held if describe(other) != describe(credential)]
-            try:
-                await supervisor.network.update({"credentials": (*others, credential)})
-            except ConfigError as error:
-                log("fumehood", f"{error}\n")
-    finally:
-        _is_ours.reset(token)
-
-
-def follow_network(
-    supervisor: Supervisor, keep: Callable[[Mapping[str, Any]], Awaitable[None]]
-) -> None:
-    """Call `keep` with what each `network.update` changes, before the update returns."""
-    before = supervisor.network.options
-
-    async def updated(options: Options) -> None:
-        nonlocal before
-        changes, before = _changes(before, options), options
-        if not _is_ours.get():
-            await keep(changes)
-
-    supervisor.network.on_update = updated
+    for credential in credentials:
+        held = supervisor.network.options.credentials
+        others = [other for other in held if describe(other) != describe(credential)]
+        try:
+            await supervisor.network.update({"credentials": (*others, credential)})
+        except ConfigError as error:
+            log("fumehood", f"{error}\n")
 
 
 async def catch_up(new: Supervisor, old: Supervisor, log: Log) -> None:
-    """Give `new` the rules that `old` was given while `new` was being filled."""
+    """Give `new` what `old` was given while `new` was being filled."""
     if changes := _changes(new.network.options, old.network.options):
-        await new.network.update({**changes, "credentials": ()})
+        await new.update({**changes, "credentials": ()})
         await supply_credentials(new, old.network.options.credentials, log)
+
+
+async def check_update(options: Options, changes: Mapping[str, Any], *, is_live: bool) -> None:
+    """Refuse now what the next start would."""
+    changed = replace(options, **changes)
+    if changes.keys() - LIVE:
+        registry.get(options.backend).check_update(options, changed)
+    if changes.keys() & {"mounts", "unsafe_mounts"}:
+        from fumehood.workspace.binds import BindPlan
+
+        await asyncio.to_thread(lambda: BindPlan(replace(changed, workspace=None)).close())
+    if not is_live and changes.keys() & network.NAMES:
+        from fumehood.firewall.gate import Gate
+
+        new = tuple(it for it in changed.credentials if it not in options.credentials)
+        await Gate(AttemptLog()).apply(replace(changed, credentials=new))
 
 
 def _bare(options: Options) -> Options:
@@ -130,9 +125,7 @@ def _bare(options: Options) -> Options:
 
 def _changes(before: Options, after: Options) -> dict[str, Any]:
     return {
-        name: getattr(after, name)
-        for name in network.NAMES
-        if getattr(after, name) != getattr(before, name)
+        name: getattr(after, name) for name in LIVE if getattr(after, name) != getattr(before, name)
     }
 
 

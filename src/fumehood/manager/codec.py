@@ -9,7 +9,8 @@ from dataclasses import asdict
 from typing import Any
 
 from fumehood.errors import ConfigError, FunctionError
-from fumehood.options import Options, network, parsers, python, values
+from fumehood.options import Options, parsers, python, values
+from fumehood.options.changes import check_names
 from fumehood.options.network_credentials import Credential
 from fumehood.options.rate_limiter import RateLimiter
 from fumehood.options.table import OPTIONS, select
@@ -48,13 +49,14 @@ def from_wire(document: object, resolve: Resolve | None = None) -> Options:
 
 
 def changes_to_wire(changes: Mapping[str, Any], refer: Refer | None = None) -> dict[str, Any]:
-    """The parsed settings of a `network.update`."""
+    """The parsed settings of an update."""
     return _Encoder(refer, secrets=True).encode(changes)
 
 
 def changes_from_wire(document: object, resolve: Resolve | None = None) -> dict[str, Any]:
-    if not isinstance(document, dict) or not set(document) <= set(network.NAMES):
-        raise ConfigError(f"network.update can change only {', '.join(network.NAMES)}")
+    if not isinstance(document, dict):
+        raise ConfigError("an update is in a form that this fumehood does not know; upgrade it")
+    check_names(document)
     return _Decoder(resolve, stored=False).decode(document)
 
 

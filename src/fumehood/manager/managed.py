@@ -8,12 +8,13 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from fumehood.errors import ConfigError, FumehoodError, SandboxGone
 from fumehood.manager import booting
 from fumehood.manager.settings import Settings
-from fumehood.ops.sandbox import Pause, Resume, TakeSnapshot
+from fumehood.ops.sandbox import Pause, Resume, TakeSnapshot, Update, Updated
 from fumehood.options import Options, parse_option
 from fumehood.snapshots import Snapshot
 from fumehood.store import LogEntry, Record, records
@@ -42,6 +43,8 @@ class ManagedSandbox:
         self._store = manager.store
         self.settings = settings
         self.turn = asyncio.Lock()
+        self.adding = asyncio.Lock()
+        """Held from reading a list to storing it with more, so that no addition is lost."""
         self.steps = 0
         self.has_slot = False
         self._awaits_services = False
@@ -110,6 +113,20 @@ class ManagedSandbox:
         """Running copies, from one snapshot: all of them, or none."""
         self._check_exists()
         return await self.manager.make_forks(self, names, extra)
+
+    async def update(self, changes: Mapping[str, Any], adds: bool = False) -> Updated:
+        """While it runs this takes no turn, so that shutting its network never waits."""
+
+        async def update() -> Updated:
+            self._check_exists()
+            live = self.supervisor if self.supervisor and self.supervisor.guest.alive else None
+            await booting.check_update(self.options, changes, is_live=bool(live))
+            if live:
+                return await live.perform(Update(changes, adds))
+            await self._keep(None, changes, adds)
+            return Updated([], list(changes))
+
+        return await (update() if self.state in ("running", "paused") else self._step(update))
 
     async def update_extra(self, changes: Mapping[str, Any]) -> None:
         """None removes a key."""
@@ -276,7 +293,7 @@ class ManagedSandbox:
     def adopt(self, supervisor: Supervisor, event: str) -> None:
         self.supervisor = supervisor
         self.record = replace(self.record, state="running", reason=None)
-        booting.follow_network(supervisor, lambda changes: self._keep_rules(supervisor, changes))
+        supervisor.keep = partial(self._keep, supervisor)
 
         def ended() -> None:
             if self.supervisor is supervisor and self.manager.is_open:
@@ -290,19 +307,19 @@ class ManagedSandbox:
             self.log("fumehood", f"{line}\n")
         self.manager.changed(self)
 
-    async def _keep_rules(self, supervisor: Supervisor, changes: Mapping[str, Any]) -> None:
+    async def _keep(self, live: Supervisor | None, changes: Mapping[str, Any], adds: bool) -> None:
         """Or a restart would bring back rules that had been tightened."""
-        if not supervisor.guest.alive:
-            raise supervisor.guest.gone()
-        self.settings.change(changes, supervisor.network.options)
+        if live and not live.guest.alive:
+            raise live.guest.gone()
+        self.settings.change(changes, live.network.options if live else self.options, adds)
         self.record = replace(self.record, options_json=self.settings.json)
-        self.log("fumehood", f"network.update changed {', '.join(changes) or 'nothing'}\n")
+        self.log("fumehood", f"update changed {', '.join(changes) or 'nothing'}\n")
         change = {self.record.id: {"options_json": self.record.options_json}}
         try:
             await self._store.commit(change=change, frees_room=True)
         except FumehoodError as error:
             raise FumehoodError(
-                f"the new rules are in force, but a restart may undo them: {error}"
+                f"the new options are in force, but a restart may undo them: {error}"
             ) from None
 
     async def _living(self) -> Supervisor | None:

@@ -8,11 +8,11 @@ from typing import Any
 
 from fumehood.errors import ConfigError
 from fumehood.manager import codec
-from fumehood.options import Options, network, values
+from fumehood.options import Options, changes, values
 from fumehood.options.network_credentials import Credential
 from fumehood.options.table import DECLARED, select
 
-_THE_OPENERS = select(lambda it: it.changes == "opener")
+_THE_OPENERS = (*select(lambda it: it.changes == "opener"), "timeout")
 _MOST_SHOWN = 6
 
 
@@ -45,8 +45,8 @@ class Settings:
             if more := list(differences)[_MOST_SHOWN:]:
                 shown.append(f"another {' and '.join(more)}")
             change = (
-                "change it with network.update"
-                if set(differences) <= set(network.NAMES)
+                f"change it with `fumehood update {name}` or box.update"
+                if set(differences) <= set(changes.NAMES)
                 else "make another sandbox from a snapshot of this one"
             )
             raise ConfigError(
@@ -69,11 +69,21 @@ class Settings:
         self.options = replace(self.options, **taken)
         self._stored["options"]["functions"] = dict.fromkeys(taken["functions"])
 
-    def change(self, changes: Mapping[str, Any], in_force: Options) -> None:
+    def change(self, given: Mapping[str, Any], in_force: Options, adds: bool) -> None:
         """A credential that is not in force is let go of, so that no restart brings it back."""
         held = tuple(it for it in self.options.credentials if it in in_force.credentials)
-        self.options = replace(self.options, **{"credentials": held, **changes})
-        self._stored["options"].update(codec.without_secrets(changes))
+        asked = self.options.asked.union(given)
+        self.options = replace(self.options, **{"credentials": held, **given}, asked=asked)
+        own, new = self._stored["options"], codec.without_secrets(given)
+        if adds and "env" in new:
+            new["env"] = own["env"] | new["env"]
+        if adds and "credentials" in new:
+            places = {
+                (it["scope"], it["header"]): it for it in own["credentials"] + new["credentials"]
+            }
+            new["credentials"] = list(places.values())
+        own.update(new)
+        self._stored["asked"] = sorted({*self._stored["asked"], *given})
 
     def copy(self) -> "Settings":
         twin = Settings(json.loads(self.json), self.options.owner)

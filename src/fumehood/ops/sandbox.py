@@ -90,20 +90,40 @@ class TakeSnapshot(Operation[dict[str, Any]]):
         return {"snapshot": reply["id"], "name": reply["name"], "size": reply["size"]}
 
 
-class UpdateNetwork(Operation[None]):
-    """Replace some options of the network, which have been parsed and vetted.
+@dataclass(frozen=True)
+class Updated:
+    """The names of the options that an update was given, by when they apply."""
+
+    now: list[str]
+    next_start: list[str]
+
+
+class Update(Operation[Updated]):
+    """Replace some options, which have been parsed and vetted.
 
     The network records the change, as it does those that a restart or a restore makes.
     """
 
-    op, in_process = "network.update", True
+    op, in_process = "options.update", True
     changes: Mapping[str, Any]
+    adds: bool = False
+    """Whether lists only grow, so that a secret which is missing just now is not forgotten."""
 
 
 class WatchNetwork(Stream[list[Entry]]):
     """Give what the code tries to reach, after an empty list that says that it is ready."""
 
     op, endless = "network.watch", True
+    asks: bool = False
+    """Whether what no rule decides waits for an `Answer`, for as long as this lasts."""
+
+
+class Answer(Notice):
+    """Allow or refuse what waits for `rule`."""
+
+    op = "network.answer"
+    rule: str
+    allows: bool
 
 
 class Expose(Operation[tuple[str, int]]):

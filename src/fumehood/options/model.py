@@ -35,7 +35,8 @@ class Option:
         key's "limit", which is `most` by default, what its key has a "grant" for, or give
         "objects" but no text. One that is "ignored" means nothing to a server.
     `changes`
-        On a named sandbox: "never", "live" by `network.update`, or with each "opener".
+        On a named sandbox: "never"; by `update`, either "live" or at the next "start", unless the
+        back end can do it sooner; or with each "opener".
     `enforced_by`
         The "backend", which refuses it unless it `honours` it; the "supervisor", and so on every
         back end alike; or the name of the one back end that it configures.
@@ -64,7 +65,7 @@ class Option:
         sent_to: Literal["nobody", "daemon", "server"] = "server",
         key: Literal["closed", "open", "limit", "grant", "objects", "ignored"] = "closed",
         most: float | None = None,
-        changes: Literal["never", "live", "opener"] = "never",
+        changes: Literal["never", "live", "start", "opener"] = "never",
         enforced_by: str = "backend",
         confines: bool = True,
     ) -> None:

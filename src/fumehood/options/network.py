@@ -12,7 +12,7 @@ from fumehood.options.table import select
 if TYPE_CHECKING:
     from fumehood.options.network_credentials import Credential
 
-NAMES = select(lambda it: it.changes == "live")
+NAMES = select(lambda it: it.group == "Network")
 """What `network.update` takes."""
 
 _SECRET_NAME = r"(?i)(^|_)(API_?KEY|KEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?)$"

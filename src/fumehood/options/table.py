@@ -66,7 +66,7 @@ class Options(Internals):
         "TIME",
         "Kill the code after this long; none lifts it.",
         more="It counts from the code's start. `spawn` has none unless the call gives one.",
-        changes="opener",
+        changes="live",
         enforced_by="supervisor",
     )
     # Python itself needs about 10 MiB.
@@ -77,13 +77,24 @@ class Options(Internals):
         "Memory, with no swap.",
         more="At least 16m.",
         most=8 * GIB,
+        changes="start",
     )
     # The scheduler's smallest quota is a hundredth of its period.
     cpus: float = _limit(
-        1.0, values.number(0.01, 4096), "NUMBER", "How many cores' worth of CPU time.", most=4.0
+        1.0,
+        values.number(0.01, 4096),
+        "NUMBER",
+        "How many cores' worth of CPU time.",
+        most=4.0,
+        changes="start",
     )
     pids: int = _limit(
-        256, values.count(1, 1 << 21), "COUNT", "Processes and threads at once.", most=2048
+        256,
+        values.count(1, 1 << 21),
+        "COUNT",
+        "Processes and threads at once.",
+        most=2048,
+        changes="start",
     )
     disk: int = _limit(
         512 * MIB,
@@ -93,6 +104,7 @@ class Options(Internals):
         more="At least 64k. See [disk](limits.md#the-disk-limit).",
         unset="half of `memory`; 10g with a `workspace`, `sudo` or a name",
         most=50 * GIB,
+        changes="start",
     )
     max_output: int = _limit(
         MIB,
@@ -102,6 +114,7 @@ class Options(Internals):
         more="The code runs on past it.",
         most=16 * MIB,
         enforced_by="supervisor",
+        changes="live",
     )
     max_file: int = _limit(
         256 * MIB,
@@ -110,6 +123,7 @@ class Options(Internals):
         "The largest file sent in or out.",
         most=256 * MIB,
         enforced_by="supervisor",
+        changes="live",
     )
     max_processes: int = _limit(
         16,
@@ -118,6 +132,7 @@ class Options(Internals):
         "Commands at once in one sandbox.",
         most=64,
         enforced_by="supervisor",
+        changes="live",
     )
 
     workspace: str | None = _files(
@@ -157,6 +172,7 @@ class Options(Internals):
         aliases=("--mount",),
         key="grant",
         enforced_by="backend",
+        changes="start",
     )
     unsafe_mounts: tuple[str, ...] = _files(
         (),
@@ -166,6 +182,7 @@ class Options(Internals):
         accepts="Iterable[str | PathLike[str]]",
         unordered=True,
         aliases=("--unsafe-mount",),
+        changes="start",
     )
     file_roots: tuple[str, ...] = _files(
         (),
@@ -310,6 +327,7 @@ class Options(Internals):
         secret=True,
         key="open",
         enforced_by="supervisor",
+        changes="live",
     )
     setup: tuple[str, ...] = _software(
         (),
@@ -361,6 +379,7 @@ class Options(Internals):
         " port. One without a name ends.",
         key="limit",
         confines=True,
+        changes="live",
     )
     lifetime: float | None = _lifetime(
         None,
@@ -370,6 +389,7 @@ class Options(Internals):
         more="`setup` does not count. A run that it ends has the status `timeout`.",
         key="limit",
         confines=True,
+        changes="live",
     )
     snapshot: str | None = _lifetime(
         None,

@@ -7,7 +7,7 @@ from typing import Any
 from fumehood.backends.base import Ending
 from fumehood.errors import SandboxGone
 from fumehood.ops import Notice, Operation, Stream, Upload
-from fumehood.ops.sandbox import Port
+from fumehood.ops.sandbox import Port, Updated
 from fumehood.options.table import select
 from fumehood.protections import Protection
 from fumehood.store import LogEntry
@@ -137,11 +137,13 @@ class Fork(Operation[str]):
     name: str
 
 
-class Update(Operation[Description]):
-    """Change the network's options, given as `codec.changes_to_wire` has them."""
+class Update(Operation[tuple[Description, Updated]]):
+    """Change options, given as `codec.changes_to_wire` has them."""
 
     op = "update"
     changes: dict[str, Any]
+    adds: bool = False
+    """Whether to add to lists and mappings, and not to replace them."""
 
 
 class Tunnel(Operation[None]):

@@ -43,7 +43,7 @@ class SessionPolicy:
         return options
 
     def vet_update(self, options: Options, changes: dict[str, Any]) -> Mapping[str, Any]:
-        """Likewise, for a `network.update` of a sandbox that has `options`."""
+        """Likewise, for an update of a sandbox that has `options`."""
         return changes
 
     def vet_timeout(self, seconds: float | None) -> float | None:

@@ -183,8 +183,8 @@ class Proxy:
         try:
             peer = await self.peer()
             reply: object = None
-            if isinstance(op, sandbox.UpdateNetwork):  # Its functions stay here.
-                await self._update(op.changes)
+            if isinstance(op, sandbox.Update):  # Its functions stay here.
+                reply = await self._update(op.changes, op.adds)
             elif isinstance(op, sandbox.Expose) and not self._listens_there:
                 reply = await self._listen(op)
             elif isinstance(op, sandbox.Unexpose) and not self._listens_there:
@@ -259,13 +259,14 @@ class Proxy:
             await hang_up(peer)
             await self._answering.settle()
 
-    async def _update(self, changes: Mapping[str, Any]) -> None:
+    async def _update(self, changes: Mapping[str, Any], adds: bool) -> sandbox.Updated:
         sent = codec.changes_to_wire(changes, self._answering.refer)
-        described = await self.perform(messages.Update(sent))
+        described, updated = await self.perform(messages.Update(sent, adds))
         if self.endpoint.server:  # Our own `trust` is for reaching it.
             changes = {name: value for name, value in changes.items() if name != "trust"}
         self.mine = replace(self.mine, **changes, asked=self.mine.asked.union(changes))
         self._take(described)
+        return updated
 
     async def _listen(self, op: sandbox.Expose) -> tuple[str, int]:
         listener = await self._listeners.listen(op.inside, op.host, op.port)

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -12,6 +12,7 @@ from fumehood.firewall.pipes import ChannelPipe
 from fumehood.manager import ManagedSandbox, Manager, codec
 from fumehood.ops import Notice, Operation, Stream, sandbox
 from fumehood.options import Options
+from fumehood.options.changes import added
 from fumehood.rpc import messages
 from fumehood.rpc.callbacks import Audience, Callbacks, fetch_secrets
 from fumehood.rpc.messages import MISSING, OWN, Description, Status
@@ -341,22 +342,35 @@ class Session:
     async def _fork(self, op: messages.Fork) -> str:
         return (await self.policy.fork(self._named(), op.name)).record.id
 
-    async def _update(self, op: messages.Update) -> Description:
-        network, mine = self._live().network, self._options
+    async def _update(self, op: messages.Update) -> tuple[Description, sandbox.Updated]:
+        managed, mine = self._managed, self._options
         assert mine
         asked = codec.changes_from_wire(op.changes, self.callbacks.resolve)
-        vetted = self.policy.vet_update(network.options, asked)
-        before = network.options
-        try:
-            if self._managed and "credentials" in vetted:
-                await fetch_secrets(replace(mine, credentials=vetted["credentials"]))
-            await self._entrance.perform(sandbox.UpdateNetwork(vetted))
-        finally:
-            if network.options is not before:
-                self._options = replace(mine, **vetted, asked=mine.asked | set(asked))
-            for session in self._company():
-                session.announce()
-        return self._description()
+        if managed and "credentials" in asked:
+            await fetch_secrets(replace(mine, credentials=asked["credentials"]))
+
+        def options() -> Options:
+            return managed.options if managed else self._live().network.options
+
+        async with managed.adding if managed and op.adds else nullcontext():
+            before = options()
+            in_force = managed.in_force if managed else before
+            if op.adds:  # Other clients may have brought credentials too.
+                asked = added(replace(before, credentials=in_force.credentials), asked)
+            vetted = self.policy.vet_update(in_force, asked)
+            try:
+                if managed:
+                    updated = await managed.update(vetted, op.adds)
+                else:
+                    updated = await self._entrance.perform(sandbox.Update(vetted))
+            finally:
+                with suppress(SandboxGone):
+                    if options() is not before:
+                        self._options = replace(mine, **vetted, asked=mine.asked | set(asked))
+                for session in self._company():
+                    session._policies += 1
+                    session.announce()
+        return self._description(), updated
 
     def _company(self) -> "list[Session]":
         return self._service.attached(self.policy.owner, self.name) if self.name else []

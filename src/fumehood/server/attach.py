@@ -125,7 +125,7 @@ class KeySessionPolicy(SessionPolicy):
         return self.tenant.policy.vet_options(options)
 
     def vet_update(self, options: Options, changes: dict[str, Any]) -> Mapping[str, Any]:
-        return self.tenant.policy.vet_network(changes, options)
+        return self.tenant.policy.vet_update(changes, options)
 
     def vet_timeout(self, seconds: float | None) -> float | None:
         vetter = self.tenant.policy

@@ -27,6 +27,7 @@ from fumehood.options import (
     parse_option,
     values,
 )
+from fumehood.options.changes import check_names
 from fumehood.options.layers import STORED_DISK
 from fumehood.options.network_credentials import Credential
 from fumehood.options.network_rules import ANY, Rule
@@ -225,18 +226,19 @@ class Policy:
         # Half of memory is worked out again here. Any other size is for a workspace or a name.
         return self.vet(given, disk=None if options.disk == options.memory // 2 else options.disk)
 
-    def vet_network(self, given: Mapping[str, Any], current: Options) -> dict[str, Any]:
-        """The changes to hand to `supervisor.network.update`, whose options are `current`."""
-        for name in given:
-            if name not in network.NAMES:
-                known = ", ".join(network.NAMES)
-                raise ConfigError(f"the network has no {values.quoted(name)}; it takes {known}")
+    def vet_update(self, given: Mapping[str, Any], current: Options) -> dict[str, Any]:
+        """The changes to make to a sandbox whose options are `current`."""
+        check_names(given)
         changes = self._parsed(given)
         self._check(changes, self._defaults)
         if "deny" in changes:
             changes["deny"] = self._denied(changes["deny"])
+        if "env" in changes:
+            changes["env"] = {**self._defaults.env, **changes["env"]}
         if self._credentials:
-            changes["credentials"] = self._with_credentials(dataclasses.replace(current, **changes))
+            credentials = self._with_credentials(dataclasses.replace(current, **changes))
+            if "credentials" in changes or credentials != current.credentials:
+                changes["credentials"] = credentials
         return changes
 
     def enforce(self, options: Options) -> Options:

@@ -13,7 +13,7 @@ from fumehood.client.handle import Handle
 from fumehood.errors import ConfigError, RateLimited, SandboxPaused
 from fumehood.firewall.pipes import Turns
 from fumehood.manager import ManagedSandbox
-from fumehood.ops.sandbox import UpdateNetwork
+from fumehood.ops.sandbox import Updated
 from fumehood.options import Options
 from fumehood.options.values import format_size, quoted
 from fumehood.server.bodies import Refused
@@ -140,13 +140,12 @@ class Tenant:
         return Entrance(lambda: supervisor, self._listing)
 
     def sandbox(self, managed: ManagedSandbox) -> AsyncSandbox:
-        """A handle for one request. Change its network with `update_network`, which vets."""
+        """A handle for one request. Change its options with `update`, which vets."""
         supervisor = self.supervisor(managed)
         return Handle.around(supervisor, self.entrance(supervisor)).as_a(AsyncSandbox)
 
-    async def update_network(self, supervisor: Supervisor, given: Mapping[str, Any]) -> None:
-        changes = self.policy.vet_network(given, supervisor.network.options)
-        await supervisor.perform(UpdateNetwork(changes))
+    async def update(self, managed: ManagedSandbox, given: Mapping[str, Any]) -> Updated:
+        return await managed.update(self.policy.vet_update(given, managed.in_force))
 
     async def create(self, name: str | None, options: Options, **keywords: Any) -> ManagedSandbox:
         """`options` are from `policy`. With no name, it gets a random one."""

@@ -3,16 +3,16 @@
 import asyncio
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from fumehood.backends import registry
 from fumehood.backends.base import Boundary
-from fumehood.errors import BackendUnavailable, ProtectionWarning
+from fumehood.errors import BackendUnavailable, ConfigError, ProtectionWarning
 from fumehood.ops import Operation, Reply
-from fumehood.ops.sandbox import Stats
+from fumehood.ops.sandbox import Stats, Updated
 from fumehood.options import Options
 from fumehood.protections import Protection, Protections
 from fumehood.supervisor.entrance import Entrance
@@ -61,6 +61,8 @@ class Supervisor:
         """The snapshot that was last taken of it, or that it started from."""
         self.left_out: tuple[str, ...] = ()
         """A line for each part of `options.snapshot` that it could not be given."""
+        self.keep: Callable[[Mapping[str, Any], bool], Awaitable[None]] | None = None
+        """For a named one: stores each update, given its changes and whether it only adds."""
         self._below = boundary.protections
 
     @property
@@ -122,6 +124,43 @@ class Supervisor:
     async def perform(self, op: Operation[Reply]) -> Reply:
         """For a caller that holds nothing between its operations."""
         return await self.entrance().perform(op)
+
+    async def update(self, changes: Mapping[str, Any], adds: bool = False) -> Updated:
+        """If one of `changes` is wrong, none is made."""
+        from fumehood.options.changes import LIVE
+
+        live = {name: it for name, it in changes.items() if name in LIVE}
+        later = [name for name in changes if name not in live]
+        if later and not self.keep:
+            raise ConfigError(
+                f"`{later[0]}` can change only on a named sandbox; use Sandbox.open(name)"
+            )
+
+        async def follow() -> None:
+            for name in list(later):
+                old, new = getattr(self.asked, name), changes[name]
+                if new == old or await self.guest.boundary.set_limit(name, old, new):
+                    later.remove(name)
+            made = {name: it for name, it in changes.items() if name not in later}
+            self._follow(made)
+            if self.keep:
+                await self.keep(changes, adds)
+
+        await self.network.update(live, follow)
+        return Updated([name for name in changes if name not in later], later)
+
+    def _follow(self, changes: Mapping[str, Any]) -> None:
+        self.options, self.asked = replace(self.options, **changes), replace(self.asked, **changes)
+        self.processes.follow(self.options)
+        for name in ("files", "interpreters"):
+            if part := vars(self).get(name):
+                part.options = self.options
+        if changes.keys() & {"lifetime", "idle_timeout"}:
+            self.expiry.follow(changes)
+        if changes.keys() & {"memory", "cpus", "pids"}:
+            self.network.options = replace(self.network.options, **changes)
+            if self.guest.recording:
+                self.guest.recording.policy_changed(self.network.options)
 
     async def pause(self) -> bool:
         return await self.guest.pause()

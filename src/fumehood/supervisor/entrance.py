@@ -232,11 +232,15 @@ class Entrance:
         _, source = supervisor.options.identity or (None, None)
         return vars(await snapshotting.take(supervisor, name=op.name, source=source))
 
-    async def _update_network(self, op: sandbox.UpdateNetwork) -> None:
-        await self._live().network.update(op.changes)
+    async def _update(self, op: sandbox.Update) -> sandbox.Updated:
+        return await self._live().update(op.changes, op.adds)
 
     def _watch_network(self, op: sandbox.WatchNetwork) -> AsyncGenerator[list[Entry], None]:
-        return self._live().network.watch()
+        return self._live().network.watch(op.asks)
+
+    def _answer(self, op: sandbox.Answer) -> None:
+        with suppress(SandboxGone):
+            self._live().network.answer(op.rule, op.allows)
 
     async def _expose(self, op: sandbox.Expose) -> tuple[str, int]:
         if not self._allowance.listens:

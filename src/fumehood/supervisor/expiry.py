@@ -8,7 +8,9 @@ It rests on the guest's own count, so it is no protection, and `protections` doe
 """
 
 import asyncio
+from collections.abc import Mapping
 from contextlib import suppress
+from typing import Any
 
 from fumehood.backends.base import Ending
 from fumehood.errors import FumehoodError
@@ -32,28 +34,46 @@ class Expiry:
         self._lifetime = options.lifetime
         self._idling: Timer | None = None
         self._living: Timer | None = None
+        self._began = guest.loop.time()
         guest.after_end(self.suspend)
 
     def begin(self) -> None:
         """Start both counts again."""
         self.suspend()
+        self._began = self._guest.loop.time()
         self.set_lifetime(self._lifetime)
-        if self._idle_timeout is not None:
-            self._idling = self._guest.clock.call_later(self._idle_timeout, self._check_idle)
+        self._set_idle_timeout(self._idle_timeout)
+
+    def follow(self, changes: Mapping[str, Any]) -> None:
+        """A new lifetime counts from the same start, so that no update outlasts a key's limit."""
+        if "lifetime" in changes:
+            age = 0.0 if self._guest.paused else self._guest.loop.time() - self._began
+            self.set_lifetime(changes["lifetime"], age)
+        if "idle_timeout" in changes:
+            self._guest.note_use()
+            self._set_idle_timeout(changes["idle_timeout"])
+
+    def _set_idle_timeout(self, seconds: float | None) -> None:
+        if self._idling:
+            self._idling.cancel()
+        self._idle_timeout = seconds
+        if seconds is not None:
+            self._idling = self._guest.clock.call_later(seconds, self._check_idle)
 
     def suspend(self) -> None:
         """Until the next `begin`."""
         for timer in filter(None, (self._idling, self._living)):
             timer.cancel()
 
-    def set_lifetime(self, seconds: float | None) -> None:
-        """From now, and from each later resume. None lifts it."""
+    def set_lifetime(self, seconds: float | None, age: float = 0.0) -> None:
+        """From `age` ago, and from each later resume. None lifts it."""
         if self._living:
             self._living.cancel()
         self._lifetime, self._living = seconds, None
         if seconds is not None:
             ending = Ending(f"its lifetime of {seconds:g} s was over", "lifetime")
-            self._living = self._guest.clock.call_later(seconds, self._guest.wind_down, ending)
+            left = max(seconds - age, 0.0)
+            self._living = self._guest.clock.call_later(left, self._guest.wind_down, ending)
 
     def _check_idle(self) -> None:
         assert self._idle_timeout is not None

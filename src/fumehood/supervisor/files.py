@@ -39,13 +39,13 @@ class FileCalls:
 
     def __init__(self, guest: GuestConnection, options: Options) -> None:
         self._guest = guest
-        self._options = options
+        self.options = options
         self._run = ""
 
     async def write(self, op: files.Write) -> None:
         """Several are sent before the first reply is awaited."""
         for path, data in op.files.items():
-            if len(data) > self._options.max_file:
+            if len(data) > self.options.max_file:
                 raise self._too_large(path)
         paths = list(op.files)
         for start in range(0, len(paths), _PIPELINED_WRITES):
@@ -70,7 +70,7 @@ class FileCalls:
         total, digest = 0, hashlib.sha256()
         with self._channel("files.write", op.path, room=await self._room()) as channel:
             async for piece in op.pieces:
-                if (total := total + len(piece)) > self._options.max_file:
+                if (total := total + len(piece)) > self.options.max_file:
                     raise self._too_large(op.path)
                 digest.update(piece)
                 await self._send(channel, piece)
@@ -176,7 +176,7 @@ class FileCalls:
         return Transfer(count, size, tuple(self._checked(skipped, (str,) * len(skipped))))
 
     async def get_tree(self, op: files.GetTree) -> AsyncGenerator[bytes, None]:
-        max_file, chosen = op.max_file or self._options.max_file, op.only is not None
+        max_file, chosen = op.max_file or self.options.max_file, op.only is not None
         with self._channel("transfers.get", op.path, chosen=chosen, max_file=max_file) as channel:
             if op.only is not None:
                 await self._send(channel, op.only)
@@ -225,7 +225,7 @@ class FileCalls:
     async def _contents(
         self, path: str, offset: int, size: int | None
     ) -> AsyncGenerator[bytes, None]:
-        max_file, total = self._options.max_file, 0
+        max_file, total = self.options.max_file, 0
         most = max_file if size is None else min(size, max_file)
         with self._channel("files.read", path, offset=offset, size=size, most=most) as channel:
             while data := await self._receive(channel, path):
@@ -249,13 +249,13 @@ class FileCalls:
         return found, False
 
     def _too_large(self, path: str) -> OSError:
-        return files.too_large(path, self._options.max_file)
+        return files.too_large(path, self.options.max_file)
 
     async def _room(self, wanted: int | None = None) -> int | None:
-        return await self._guest.boundary.room(self._options.disk, wanted)
+        return await self._guest.boundary.room(self.options.disk, wanted)
 
     def _channel(self, op: str, path: str, **arguments: object) -> AbstractContextManager[Channel]:
-        return self._guest.channel(op, path=path, roots=self._options.file_roots, **arguments)
+        return self._guest.channel(op, path=path, roots=self.options.file_roots, **arguments)
 
     async def _send(self, channel: Channel, data: bytes) -> None:
         """If the guest has refused the data, its reply says why."""
@@ -327,7 +327,7 @@ class FileCalls:
             case "EFBIG":
                 return self._too_large(path)
             case "ENOSPC" | "EDQUOT":
-                size = format_size(self._options.disk)
+                size = format_size(self.options.disk)
                 problem = f"The sandbox's disk of {size} is full; remove files or raise `disk`"
                 if (disk := self._guest.boundary.disk) and disk.host_is_fuller:
                     return OSError(errno.ENOSPC, "The host's disk is nearly full; make room there")

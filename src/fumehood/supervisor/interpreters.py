@@ -247,7 +247,7 @@ class Interpreters:
 
     def __init__(self, guest: GuestConnection, options: Options, table: ProcessTable) -> None:
         self._guest = guest
-        self._options = options
+        self.options = options
         self._table = table
         self._contexts: dict[tuple[str, str], Context] = {}
         self._drivers_sent: set[str] = set()
@@ -260,7 +260,7 @@ class Interpreters:
             **launch.program,
             "context": name,
             "grace": GRACE_SECONDS,
-            "text_room": _text_room(self._options) + 1,
+            "text_room": _text_room(self.options) + 1,
         }
         await context.turn.acquire()
         try:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from fumehood.attempts import Entry
 from fumehood.errors import ConfigError
-from fumehood.options import Options
+from fumehood.options import Options, network
 from fumehood.protections import Protection
 from fumehood.supervisor.guest_connection import GuestConnection
 from fumehood.wire.channels import Channel
@@ -41,10 +41,9 @@ class Network:
         self.log = guest.attempts
         self.variables: dict[str, str] = {}
         """What tools need in their environment to find the proxy and the certificates."""
-        self.on_update: Callable[[Options], Awaitable[None]] | None = None
-        """Given the options after each change, so that they can be stored."""
         self._guest = guest
         self.gate: Gate | None = None
+        self._questions: dict[str, asyncio.Future[bool]] = {}
         self._updating = asyncio.Lock()
         self._telling = asyncio.Lock()
         self._told: object = None
@@ -62,19 +61,26 @@ class Network:
 
     async def start(self) -> None:
         if self.options.allow or self.options.credentials:
+            self._open_gate()
             await self.update({})
 
-    async def update(self, changes: Mapping[str, Any]) -> None:
-        """Replace these options, which are parsed already."""
+    async def update(
+        self, changes: Mapping[str, Any], then: Callable[[], Awaitable[None]] | None = None
+    ) -> None:
+        """Replace these options, which are parsed already. `then` comes before the next update."""
         async with self._updating:
             options = dataclasses.replace(self.options, **changes) if changes else self.options
-            gate = self._open_gate()
-            await gate.apply(options)
+            is_ours = not changes.keys().isdisjoint(network.NAMES)
+            gate = self._open_gate() if is_ours else self.gate
+            if gate:
+                await gate.apply(options)
             self.options = options
             if self._guest.recording:
                 self._guest.recording.policy_changed(options)
-            if changes and self.on_update:
-                await self.on_update(options)
+            if then:
+                await then()
+        if not gate:
+            return
         # Apart, so that shutting the network never waits for the guest, even behind another update.
         async with self._telling:
             await self._tell_guest(gate)
@@ -87,7 +93,7 @@ class Network:
         self._open_gate().ask = ask
         await self.update({})
 
-    async def watch(self) -> AsyncGenerator[list[Entry], None]:
+    async def watch(self, asks: bool = False) -> AsyncGenerator[list[Entry], None]:
         """No entry, and then each one until the sandbox ends. A slow reader misses some."""
         waiting: asyncio.Queue[Entry | None] = asyncio.Queue()
 
@@ -95,15 +101,37 @@ class Network:
             if entry is None or waiting.qsize() < _MOST_UNREAD:
                 waiting.put_nowait(entry)
 
+        async def ask(question: Entry) -> bool:
+            assert question.rule
+            if question.rule not in self._questions:
+                if len(self._questions) >= _MOST_UNREAD:
+                    return False
+                self._questions[question.rule] = self._guest.loop.create_future()
+                waiting.put_nowait(question)
+            return await asyncio.shield(self._questions[question.rule])
+
+        if asks and self.gate and self.gate.ask:
+            raise ConfigError("another client answers for this sandbox's network; end it first")
         self.log.watchers.append(note)
         self._watching.add(note)
         try:
+            if asks:
+                await self.set_ask(ask)
             yield []
             while self._guest.alive and (entry := await waiting.get()):
                 yield [entry]
         finally:
             self.log.watchers.remove(note)
             self._watching.remove(note)
+            if self.gate and self.gate.ask is ask:
+                self.gate.ask = None
+                for rule in list(self._questions):
+                    self.answer(rule, False)
+                self.gate.review()
+
+    def answer(self, rule: str, allows: bool) -> None:
+        if question := self._questions.pop(rule, None):
+            question.set_result(allows)
 
     def _end_watches(self) -> None:
         for note in self._watching:

@@ -19,6 +19,7 @@ from fumehood.supervisor import outcome
 from fumehood.supervisor.clock import Timer
 from fumehood.supervisor.guest_connection import GuestConnection
 from fumehood.supervisor.outcome import Holding, Output
+from fumehood.tasks import Tasks
 from fumehood.wire import frames
 from fumehood.wire.channels import ChannelClosed
 
@@ -247,11 +248,20 @@ class ProcessTable:
         self.unclaimed: deque[Running] = deque(maxlen=_MOST_UNCLAIMED)
         """Those of them that ended with no caller to hear of it."""
         self._guest = guest
-        self._options = options
+        self.options = options
         self._live: set[Running] = set()
         # From a random start, since a machine that is started from memory has older ones.
         self._ids = itertools.count(int.from_bytes(os.urandom(7)))
+        self._withdrawing = Tasks()
         guest.after_end(self._drain_all)
+
+    def follow(self, options: Options) -> None:
+        """For what starts from now on."""
+        more, self.options = options.max_processes - self.options.max_processes, options
+        for _ in range(more):
+            self.turns.release()
+        for _ in range(-more):
+            self._withdrawing.start(self.turns.acquire())
 
     async def execute(self, launch: Launch) -> Result:
         """Run to the end. If cancelled, kill the whole tree first."""
@@ -299,13 +309,13 @@ class ProcessTable:
         kind: Callable[..., Running] = Running,
         prefix: str = "",
     ) -> Running:
-        most = self._options.process_ceiling
+        most = self.options.process_ceiling
         if most and sum(map(_is_a_command, self._live)) >= most:
             raise RateLimited(
                 f"this key may run {most:g} commands at once in a sandbox (max_processes); end one"
             )
         id = f"{prefix}{next(self._ids):x}"
-        start = partial(kind, self._guest, self._options, id, launch, followable=followable)
+        start = partial(kind, self._guest, self.options, id, launch, followable=followable)
         recording = self._guest.recording
         process = recording.run(start, launch, followable) if recording else start()
         for other in self._live:

@@ -25,6 +25,7 @@ class DockerBackend(Backend):
 
     name = "docker"
     keeps_storage = True
+    fixed = ()
     honours = LIMITS | {
         "image",
         "preload",

@@ -41,6 +41,7 @@ class NativeBackend(Backend):
 
     name = "native"
     keeps_storage = True
+    fixed = ()
     honours = LIMITS | {
         "image",
         "preload",
@@ -57,6 +58,21 @@ class NativeBackend(Backend):
     }
     remedies: ClassVar = {"runtime": "use backend='docker'"}
     _last_capture: str | None = None
+
+    def check_update(self, old: Options, new: Options) -> None:
+        from fumehood.backends.native import identity
+
+        def shares(options: Options) -> bool:
+            is_direct = options.workspace and options.workspace_mode == "direct"
+            return bool(is_direct) or any(mount.writable for mount in options.mounts)
+
+        super().check_update(old, new)
+        if not old.readonly_root and shares(old) != shares(new) and identity.ranges()[0]:
+            raise ConfigError(
+                "with a writable root, the first writable mount cannot be added nor the last"
+                " removed, since its files would change owners; mount it read-only, or make"
+                " another sandbox"
+            )
 
     async def create(self, options: Options) -> Boundary:
         if options.agent_user:

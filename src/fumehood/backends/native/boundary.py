@@ -110,6 +110,14 @@ class Cgroups:
             self._wanted_frozen = False
             self._set(frozen=False)
 
+    def set_limit(self, name: str, old: Any, new: Any) -> bool:
+        from fumehood.backends.native import cgroups
+
+        controller = {"memory": "memory", "cpus": "cpu", "pids": "pids"}.get(name, "")
+        if controller not in self._folders:
+            return False
+        return cgroups.change(self._folders[controller], self._versions[controller], name, old, new)
+
     def usage(self) -> Usage:
         seconds: float | None
         if self._versions.get("cpuacct") == 2:
@@ -186,6 +194,9 @@ class NativeBoundary(Boundary):
 
     async def usage(self) -> Usage:
         return self._cgroups.usage()
+
+    async def set_limit(self, name: str, old: Any, new: Any) -> bool:
+        return self._cgroups.set_limit(name, old, new)
 
     async def pause(self) -> None:
         async with self.disk.held() if self.disk else nullcontext():

@@ -97,6 +97,33 @@ class Hierarchy:
                 raise
 
 
+def change(outer: str, version: int, name: str, old: float, new: float) -> bool:
+    """Set one limit of a live sandbox. Returns whether the kernel then shows it."""
+    if name == "cpus":
+        quota = str(max(1000, round(new * _CPU_PERIOD)))
+        files = ["cpu.max" if version == 2 else "cpu.cfs_quota_us"]
+        values = [quota, quota]
+    elif name == "pids":
+        files, values = ["pids.max"], [str(new + _GUEST_TASKS), str(new)]
+    elif new > old:  # With less memory, the kernel would kill what is running.
+        swap = [it for it in ["memory.memsw.limit_in_bytes"] if os.path.exists(f"{outer}/{it}")]
+        files = ["memory.max"] if version == 2 else [*swap, "memory.limit_in_bytes"]
+        new -= new % os.sysconf("SC_PAGE_SIZE")
+        values = [str(new + _GUEST_MEMORY), str(new)]
+    else:
+        return False
+    # Version 1 lets no cgroup have more than the one above it.
+    steps = [(outer, values[0]), (f"{outer}/code", values[1])][:: 1 if new > old else -1]
+    try:
+        for path, value in ((f"{folder}/{it}", value) for folder, value in steps for it in files):
+            write_file(path, value)
+            if read_file(path).split()[:1] != [value.encode()]:
+                return False
+    except OSError:
+        return False
+    return True
+
+
 def set_up(name: str, *, delegated: bool) -> list[Hierarchy]:
     """Make a cgroup called `name` wherever we may. `delegated`: ours was made for us alone."""
     made = []

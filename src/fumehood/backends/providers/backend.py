@@ -18,6 +18,7 @@ class ProviderBackend(Backend):
     """Each sandbox has its own connections to the API, so any event loop can make one."""
 
     keeps_storage = True
+    fixed = ("memory", "cpus", "disk")
     honours = LIMITS | {"image", "preload", "agent_user", "syscalls"}
     remedies: ClassVar = {
         "user": "the code has a uid of its own, which `agent_user` gives a name",

@@ -10,7 +10,8 @@ from aiohttp import web
 from fumehood.client.network import port_number
 from fumehood.errors import ConfigError, FumehoodError
 from fumehood.manager import ManagedSandbox
-from fumehood.options import Options, parse_option, values
+from fumehood.options import Options, network, parse_option, values
+from fumehood.options.changes import check_names
 from fumehood.server import bodies, previews
 from fumehood.server.api import schemas
 from fumehood.server.api.routes import BOX, route, with_credentials
@@ -76,6 +77,18 @@ async def list_all(
 async def describe(managed: ManagedSandbox) -> object:
     """Describe a sandbox."""
     return _described(managed)
+
+
+@route(
+    "PATCH",
+    BOX,
+    "updateSandbox",
+    body=schemas.CHANGES,
+    reply=answer(now=array(str), next_start=array(str)),
+)
+async def update(request: web.Request, tenant: Tenant, managed: ManagedSandbox) -> object:
+    """Replace each option given, and say when it applies."""
+    return vars(await tenant.update(managed, with_credentials(await bodies.read_json(request))))
 
 
 @route("DELETE", BOX, "destroySandbox")
@@ -254,8 +267,10 @@ async def show_rules(managed: ManagedSandbox) -> object:
 async def change_rules(request: web.Request, tenant: Tenant, managed: ManagedSandbox) -> object:
     """Replace each setting given."""
     changes = with_credentials(await bodies.read_json(request))
-    await tenant.update_network(supervisor := tenant.supervisor(managed), changes)
-    return _rules(supervisor.network.options)
+    check_names(changes, network.NAMES, "the network")
+    tenant.supervisor(managed)  # Its reply shows the rules in force.
+    await tenant.update(managed, changes)
+    return _rules(managed.in_force)
 
 
 @route(

@@ -6,6 +6,7 @@ from types import NoneType, UnionType
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from fumehood.ops.files import FileEntry
+from fumehood.options import changes, network
 from fumehood.options.table import DECLARED, PROFILES, select
 
 Schema = dict[str, Any]
@@ -112,9 +113,8 @@ _OPTIONS = {
     "allow": array(str, "Rules, within the key's own."),
     "credentials": array(ref("Credential")),
 }
-NETWORK_CHANGES = _object(
-    {name: it for name, it in _OPTIONS.items() if DECLARED[name].changes == "live"}
-)
+CHANGES = _object({name: it for name, it in _OPTIONS.items() if name in changes.NAMES})
+NETWORK_CHANGES = _object({name: it for name, it in _OPTIONS.items() if name in network.NAMES})
 _NOT_UTF8 = of(str, "Only where it is not UTF-8.")
 
 NAMED: dict[str, Schema] = {

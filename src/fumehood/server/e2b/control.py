@@ -214,7 +214,8 @@ async def set_network(request: web.Request) -> web.Response:
     asked = await bodies.read_json(request, _LARGEST_BODY)
     changes = network.translate(asked, tenant.policy.ceiling)
     box.require_running()
-    await tenant.update_network(await box.awake(tenant), changes)
+    await box.awake(tenant)
+    await tenant.update(box.managed, changes)
     await box.change(network=network.to_keep(asked))
     return web.Response(status=204)
 
