@@ -98,6 +98,8 @@ class Boundary(ABC):
     """True while the back end itself keeps the guest from answering, under its own deadline."""
     pause_keeps_memory: bool = True
     """If not, `pause` is never called: a named sandbox is stopped, and started again."""
+    keeps_inodes: bool = False
+    """Whether stored files have the same inodes and ctimes at every start."""
     ends_unseen: bool = False
     """Whether nothing on the host could show that `release` has yet to be done."""
     disk: "Watch | None" = None

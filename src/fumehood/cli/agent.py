@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import hashlib
 import os
 import re
@@ -45,6 +46,7 @@ def command(words: tuple[str, ...], **flags: Any) -> int:
     """
     if not words:
         raise click.UsageError(f"Name an agent: {', '.join(agents.names(flags['config']))}.")
+    gc.set_threshold(200_000)  # A baseline is very many objects, with no garbage among them.
     agent, keywords = agents.find(words[0], flags["config"]), keywords_from(flags)
     label = words[0].strip().lower()
     options = _options_for(agent, label, keywords)

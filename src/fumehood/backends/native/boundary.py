@@ -150,6 +150,8 @@ class Cgroups:
 class NativeBoundary(Boundary):
     """One sandbox of a monitor's, which lives until its ticket is closed."""
 
+    keeps_inodes = True
+
     def __init__(self, ticket: Ticket, options: Options, stack: "Stack | None") -> None:
         self.stream = self._stream = SocketStream(ticket.stream)
         is_stored = ticket.folder is not None
