@@ -186,7 +186,7 @@ class FileCalls:
 
     async def survey(self, op: files.Survey) -> AsyncGenerator[bytes | dict[str, Any], None]:
         """Inodes and clocks can differ from one start to the next, so a mark is for its own."""
-        kept = self._options.storage if self._guest.boundary.keeps_inodes else None
+        kept = self.options.storage if self._guest.boundary.keeps_inodes else None
         self._run = self._run or kept or os.urandom(8).hex()
         since = op.since if op.run == self._run else 0
         with self._guest.channel(f"workspace.{op.question}", since=since) as channel:
