@@ -403,13 +403,19 @@ def test_an_update_says_when_it_applies_and_is_stored(opened, backend):
 
 @pytest.mark.backends("native", "docker")
 @pytest.mark.parametrize("sudo", [False, True])
-def test_mounts_change_at_the_next_start(opened, tmp_path, sudo):
+def test_mounts_change_at_the_next_start(opened, tmp_path, sudo, backend):
     tmp_path.chmod(0o755)
     (tmp_path / "shown").write_text("here")
     box = opened(sudo=sudo)
     box.exec("echo kept >own")
     with pytest.raises(ConfigError):
         box.update(mounts={tmp_path / "missing": "/data"})
+    if backend == "docker" and os.geteuid() != 1000:
+        with pytest.raises(ConfigError, match="owner"):
+            box.update(mounts=[f"{tmp_path}:/data:rw"])
+        if os.geteuid():
+            return
+        os.chown(tmp_path, 1000, 1000)
     for mounts, shown in (([f"{tmp_path}:/data" + ":rw" * (not sudo)], "here"), ([], "")):
         assert box.update(mounts=mounts, disk="11g").next_start[0] == "mounts"
         assert box.exec("cat /data/shown").stdout != shown

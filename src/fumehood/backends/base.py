@@ -177,7 +177,10 @@ class Backend(ABC):
     """The limits that its storage is made with."""
 
     def check_update(self, old: Options, new: Options) -> None:
-        """Refuse a change with which a named sandbox's storage could not be started."""
+        """Refuse a change with which a named sandbox's storage could not be started.
+
+        Both have `binds` if the mounts change.
+        """
         self.check(new)
         for name in self.fixed:
             if getattr(old, name) != getattr(new, name):

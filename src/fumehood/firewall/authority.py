@@ -26,20 +26,21 @@ class Authority:
         self._key = ec.generate_private_key(ec.SECP256R1())
         self._server_key = ec.generate_private_key(ec.SECP256R1())
         self._name = _named(f"fumehood sandbox {secrets.token_hex(8)}")
-        self._contexts: dict[str, ssl.SSLContext] = {}
+        self._contexts: dict[tuple[str, tuple[str, ...]], ssl.SSLContext] = {}
         # Of the nine uses, only signing certificates and revocation lists.
         usage = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
         self.certificate = self._sign(
             self._name, self._key, [x509.BasicConstraints(ca=True, path_length=0), usage], []
         )
 
-    def context_for(self, host: str) -> ssl.SSLContext:
-        """A server's context, with a certificate for `host` alone."""
-        if host not in self._contexts:
+    def context_for(self, host: str, protocols: tuple[str, ...] = ("http/1.1",)) -> ssl.SSLContext:
+        """A server's context, with a certificate for `host` alone. Earlier protocols win."""
+        if (key := (host, protocols)) not in self._contexts:
             if len(self._contexts) >= _MOST_CONTEXTS:
                 del self._contexts[next(iter(self._contexts))]
-            self._contexts[host] = self._make_context(host)
-        return self._contexts[host]
+            self._contexts[key] = self._make_context(host)
+            self._contexts[key].set_alpn_protocols(protocols)
+        return self._contexts[key]
 
     def _make_context(self, host: str) -> ssl.SSLContext:
         address = address_of(host)
@@ -55,7 +56,6 @@ class Authority:
             ],
         )
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.set_alpn_protocols(["http/1.1"])
         context.num_tickets = 0
         # `ssl` loads keys only from files, so the server's key passes through one, encrypted.
         password = secrets.token_hex(32).encode()

@@ -4,7 +4,7 @@ It comes from a listener that stands for a host and port, or from the proxy's, w
 which. Then the client's first bytes decide:
 
     TLS     the server name must be the host's; a tunnel, unless a rule or a credential opens it
-    HTTP    relayed, request by request
+    HTTP    relayed, request by request; HTTP/2 only where it must be read, and each stream apart
     other   a tunnel, except on the web's ports and to a host with request rules
 """
 
@@ -25,6 +25,7 @@ from fumehood.wire.channels import Channel
 
 if TYPE_CHECKING:
     from fumehood.firewall.gate import Gate
+    from fumehood.firewall.http2 import ClientStream
 
 _CLIENT_FIRST_SECONDS = 0.05  # After this, the server is given its chance to speak first.
 _OPENING_SECONDS = 0.25  # For the rest of an opening that could be HTTP's, and may not be.
@@ -48,10 +49,9 @@ _STARTS_LIKE_HTTP = re.compile(rb"[A-Z]{0,20}|[A-Z]{3,20} ([/*h][ -~]*\r?)?")
 class Connection:
     """Finds out what a client speaks, and has it decided on and carried."""
 
-    def __init__(self, gate: "Gate", channel: Channel, place: tuple[str, int] | None) -> None:
+    def __init__(self, gate: "Gate", client: Pipe, place: tuple[str, int] | None) -> None:
         self._gate = gate
-        self._channel = channel
-        self._client: Pipe = ChannelPipe(channel)
+        self._client = client
         self._route = Route(gate)
         self._relay: relay.Relay | None = None
         self._tunnelled = False
@@ -60,7 +60,12 @@ class Connection:
             self._route.aim(*place)
         self.task = asyncio.create_task(self._run())
         self.task.add_done_callback(self._clean_up)
-        channel.on_close = self._client_left
+
+    @classmethod
+    def of(cls, gate: "Gate", channel: Channel, place: tuple[str, int] | None) -> "Connection":
+        connection = cls(gate, ChannelPipe(channel), place)
+        channel.on_close = lambda: connection._client_left(properly=channel.reply == {})
+        return connection
 
     def review(self) -> None:
         """Cut it, if the policy now in force would not allow it."""
@@ -76,9 +81,9 @@ class Connection:
         self._route.close()
         self.task.cancel()
 
-    def _client_left(self) -> None:
+    def _client_left(self, *, properly: bool) -> None:
         """What it sent before a proper close is still delivered, for a while."""
-        if self._channel.reply == {}:
+        if properly:
             self._timer = asyncio.get_running_loop().call_later(_DRAIN_SECONDS, self.cut)
         else:
             self.cut()
@@ -127,14 +132,17 @@ class Connection:
 
         protocol = await self._protocol()
         if protocol == "other":
-            await self._tunnel_other()
+            if self._must_open_tls() and await self._opens_with_preface():
+                await self._relay_streams(secure=False)
+            else:
+                await self._tunnel_other()
         elif protocol == "http":
             await self._relay_requests(secure=False)
         else:
             await self._check_server_name()
             if self._must_open_tls():
-                await self._open_tls()
-                await self._relay_requests(secure=True)
+                is_h2 = await self._open_tls() == "h2"
+                await (self._relay_streams if is_h2 else self._relay_requests)(secure=True)
             else:
                 route.tunnel = "tls"
                 await route.open("bytes")
@@ -160,6 +168,10 @@ class Connection:
                     protocol = protocol_of(opening)
         client.unread(opening)
         return protocol or "other"
+
+    async def _opens_with_preface(self) -> bool:
+        """By now its opening has been read, unless the server spoke first."""
+        return not self._client.quiet and (await self._client.peek()).startswith(_HTTP2_PREFACE)
 
     async def _client_speaks_first(self) -> bool:
         route = self._route
@@ -198,13 +210,19 @@ class Connection:
         if name != host and (name or not address_of(host)):
             raise Refusal(f"the TLS hello names {name or 'no server'}, on a connection to {host}")
 
-    async def _open_tls(self) -> None:
-        host = self._route.host
+    async def _open_tls(self) -> str | None:
+        """Returns the protocol that was agreed."""
+        host, policy = self._route.host, self._gate.policy
+        # Downloads from an index are quicker without the translation.
+        is_index = policy.is_index(host) and not policy.has_credential(host, self._route.port)
         await self._gate.turns.take(TURN // 4)
-        context = self._gate.authority.context_for(host)
+        context = self._gate.authority.context_for(
+            host, ("http/1.1", "h2") if is_index else ("h2", "http/1.1")
+        )
         try:
             async with asyncio.timeout(relay.HEAD_SECONDS):
-                self._client = await TlsPipe.start(self._client, context)
+                self._client = opened = await TlsPipe.start(self._client, context)
+                return opened.protocol
         except (ssl.SSLError, ConnectionResetError, TimeoutError):
             raise Refusal(
                 f"the client gave up TLS with {host}, whose requests the firewall reads; it must"
@@ -214,6 +232,18 @@ class Connection:
     async def _relay_requests(self, *, secure: bool) -> None:
         self._relay = relay.Relay(self._route, self._client, secure=secure)
         await self._relay.run()
+
+    async def _relay_streams(self, *, secure: bool) -> None:
+        from fumehood.firewall import http2
+
+        gate, place = self._gate, (self._route.host, self._route.port)
+        self._route.hang_up()
+        self._tunnelled = True  # A refusal cannot be put in words.
+        link = http2.Link(self._client, gate.turns, to_client=True)
+        await link.run(
+            lambda stream: gate.enlist(place, lambda: Stream(gate, stream, place, secure)),
+            relay.HEAD_SECONDS,
+        )
 
     async def _tunnel_other(self) -> None:
         route = self._route
@@ -257,6 +287,23 @@ class Connection:
             async with asyncio.timeout(_LINGER_SECONDS):
                 await self._client.write(words)
         return protocol in ("http", "tls")
+
+
+class Stream(Connection):
+    """One request of an HTTP/2 client, which is decided and counted as a connection is."""
+
+    def __init__(
+        self, gate: "Gate", client: "ClientStream", place: tuple[str, int], secure: bool
+    ) -> None:
+        super().__init__(gate, client, place)
+        self._route.prefers_h2 = True
+        self._relay = relay.Relay(self._route, client, secure=secure)
+        client.on_break = self.cut
+
+    async def _serve(self) -> None:
+        assert self._relay
+        await self._route.admit()
+        await self._relay.run(once=True)
 
 
 def protocol_of(opening: bytes) -> Protocol | None:

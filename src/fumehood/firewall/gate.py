@@ -49,6 +49,8 @@ class Gate:
         self.max_upload: int | None = None
         self.uploaded = 0
         self.idle = IdleConnections()
+        self.without_http1: set[tuple[str, int]] = set()
+        """The servers that did not agree to HTTP/1.1 when it was offered alone."""
         self.turns = Turns()
         self.decoding = asyncio.Semaphore(_LARGE_DECODERS)
         """Held for each reply whose decoder takes megabytes."""
@@ -152,14 +154,18 @@ class Gate:
         except ValueError:
             channel.close({"error": "denied"})
             return
+        if not self.enlist(place, lambda: Connection.of(self, channel, place)):
+            channel.close({"error": "denied"})
+
+    def enlist(self, place: tuple[str, int] | None, begin: "Callable[[], Connection]") -> bool:
+        """Begin a connection, or one stream of HTTP/2, if there is room for it."""
         if len(self._connections) >= self._max_connections:
             reason = f"the max_connections limit of {self._max_connections} was reached"
             self.log.add(Entry(*(place or ("proxy", 0)), False, reason))
-            channel.close({"error": "denied"})
-            return
-        connection = Connection(self, channel, place)
-        self._connections.add(connection)
+            return False
+        self._connections.add(connection := begin())
         connection.task.add_done_callback(lambda _: self._connections.discard(connection))
+        return True
 
     async def headers_for(
         self, host: str, port: int, method: str, path: str, secure: bool

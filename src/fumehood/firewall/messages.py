@@ -12,6 +12,7 @@ from fumehood.options.network_hosts import canonical_host, parse_port, split_aut
 Headers = list[tuple[bytes, bytes]]
 
 LONGEST_HEAD = 64 << 10
+EXPECT_A_BODY = (b"POST", b"PUT", b"PATCH")
 
 # These are about one hop. h11 frames each body anew.
 _ONE_HOP = frozenset(

@@ -21,7 +21,6 @@ from fumehood.options.network_hosts import authority
 HEAD_SECONDS = 60.0
 """How long a client may take over a request's head, or stay idle before it."""
 _BOTH_DONE = {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}
-_EXPECT_A_BODY = (b"POST", b"PUT", b"PATCH")
 
 
 class Relay:
@@ -38,7 +37,7 @@ class Relay:
         self._outer = h11.Connection(h11.CLIENT)
         self._upload_failure: Exception | None = None
 
-    async def run(self) -> tuple[str, int] | None:
+    async def run(self, *, once: bool = False) -> tuple[str, int] | None:
         """Serve requests to the end, or to a CONNECT, whose host and port are returned."""
         while request := await self._next_request():
             target = messages.target_of(request)
@@ -49,7 +48,7 @@ class Relay:
                 return target.place
             await self._exchange(request, target)
             self._route.request = None
-            if self._inner.states != _BOTH_DONE:
+            if once or self._inner.states != _BOTH_DONE:
                 break
             self._inner.start_next_cycle()
             self.replying = False
@@ -115,6 +114,7 @@ class Relay:
         route.log_allowed(note)
 
         reply = Reply(self._inner, route.host, gate.secrets.spellings if masked else frozenset())
+        reply.has_trailers = route.prefers_h2 or b"trailers" in value_of(request, b"te").lower()
         await self._carry(head, has_body, reply, is_new)
         if self._outer.their_state is h11.SWITCHED_PROTOCOL:
             await self._carry_upgraded(request, reply)
@@ -152,8 +152,10 @@ class Relay:
             # A secret in what is compressed may cost the reply, and its size would tell of one.
             added = [*added, (b"Accept-Encoding", b"identity")]
             dropped.add(b"sec-websocket-extensions")
+            if value_of(request, b"grpc-accept-encoding"):
+                added.append((b"grpc-accept-encoding", b"identity,deflate,gzip"))
         upgrade = value_of(request, b"upgrade")
-        if has_body and request.method not in _EXPECT_A_BODY:
+        if has_body and request.method not in messages.EXPECT_A_BODY:
             # A server that ignores such a body would read it as the next request.
             added = [*added, (b"Connection", b"close")]
         elif upgrade.lower() == b"websocket" or (

@@ -4,6 +4,7 @@ A compressed body keeps its bytes. If its start holds a secret, it goes decoded 
 so its head waits until that is known. A secret that comes later breaks the reply off.
 """
 
+import re
 import time
 import zlib
 from abc import ABC, abstractmethod
@@ -28,6 +29,8 @@ _ZSTD_STEP = 128  # Its output cannot be capped, and four bytes can stand for 12
 _PAUSE_SECONDS = 0.02
 _HEAD_WAIT_SECONDS = 1.0  # Only for a body of no stated length, which may be a live stream.
 _MOST_HELD = 4 * PIECE
+_GRPC = re.compile(rb"(?i)application/grpc($|[+;])")
+_MESSAGE_HEAD = 5
 
 
 class Decoder(ABC):
@@ -115,6 +118,9 @@ class Reply:
 
     def __init__(self, client: h11.Connection, host: str, secrets: Collection[bytes]) -> None:
         self.secrets = secrets
+        self.has_trailers = False
+        """Whether the client takes them."""
+        self._messages: Messages | None = None
         self._masker = Masker(secrets)
         self._client = client
         self._host = host
@@ -146,15 +152,20 @@ class Reply:
                 raise self._unreadable() from None
         elif isinstance(event, h11.Response):
             encoding = messages.value_of(event, b"content-encoding").lower()
+            self.has_trailers &= self._client.their_http_version == b"1.1"
+            self.has_trailers &= not messages.value_of(event, b"content-length")
             if self.secrets and encoding not in (b"", b"identity"):
                 self._waiting, self._coding = event, DECODERS.get(encoding)
             else:
+                if self.secrets and _GRPC.match(messages.value_of(event, b"content-type")):
+                    self._messages = Messages(self.secrets, self._unreadable())
                 yield self._head(event, messages.passed_on(event.headers.raw_items()))
         elif isinstance(event, h11.EndOfMessage):
             if self._screen and not self._screen.finish():
                 raise self._unreadable()
             yield self._cleared() + self._body(self._masker.finish())
-            yield self._client.send(h11.EndOfMessage())
+            trailers = messages.passed_on(event.headers.raw_items()) if self.has_trailers else []
+            yield self._masked(self._client.send(h11.EndOfMessage(headers=trailers)))
         elif isinstance(event, h11.InformationalResponse):
             headers = messages.passed_on(event.headers.raw_items())
             if event.status_code == 101:
@@ -165,6 +176,8 @@ class Reply:
 
     def pause(self) -> bytes:
         """The server has gone quiet: hold back only what could be the start of a secret."""
+        if self._messages and self._messages.are_whole:  # The client may have to answer one.
+            return self._body(self._masker.finish())
         if not self._screen:
             return self._body(self._masker.pause())
         self._screen.pause()
@@ -186,7 +199,8 @@ class Reply:
                 raise Refusal(f"a secret came late in a compressed reply of {self._host}", 502)
             data, self._screen, self._decoder = bytes(self._screen.held), None, self._new_decoder()
             yield self._waiting_head(b"content-encoding", b"content-length")
-        for piece in self._decoder.feed(data) if self._decoder else [data]:
+        reader = self._decoder or self._messages
+        for piece in reader.feed(data) if reader else [data]:
             yield self._body(self._masker.feed(piece) if self.secrets else piece)
 
     def _cleared(self) -> bytes:
@@ -205,7 +219,9 @@ class Reply:
         self, head: h11.Response | h11.InformationalResponse, headers: messages.Headers
     ) -> bytes:
         event = type(head)(status_code=head.status_code, reason=head.reason, headers=headers)
-        data = self._client.send(event)
+        return self._masked(self._client.send(event))
+
+    def _masked(self, data: bytes) -> bytes:
         return Masker(self.secrets).finish(data) if self.secrets else data
 
     def _new_decoder(self) -> Decoder:
@@ -215,6 +231,43 @@ class Reply:
 
     def _unreadable(self) -> Refusal:
         return Refusal(f"{self._host} compressed its reply so that it cannot be masked", 502)
+
+
+class Messages:
+    """Follows a gRPC body. A compressed message passes only once it is known to hide no secret."""
+
+    def __init__(self, secrets: Collection[bytes], refusal: Refusal) -> None:
+        self._secrets, self._refusal = secrets, refusal
+        self._held = bytearray()
+        self._left = 0
+
+    @property
+    def are_whole(self) -> bool:
+        return not (self._held or self._left)
+
+    def feed(self, data: bytes) -> Iterator[bytes]:
+        held = self._held
+        held += data
+        while held and (self._left or len(held) >= _MESSAGE_HEAD):
+            if not self._left:
+                size = _MESSAGE_HEAD + int.from_bytes(held[1:_MESSAGE_HEAD])
+                if held[0]:
+                    if size > _MOST_HELD:
+                        raise self._refusal
+                    if len(held) < size:
+                        return
+                    yield from self._screened(bytes(held[_MESSAGE_HEAD:size]))
+                self._left = size
+            piece = bytes(held[: self._left])
+            del held[: len(piece)]
+            self._left -= len(piece)
+            yield piece
+
+    def _screened(self, message: bytes) -> Iterator[bytes]:
+        screen = Screen(_Deflate(), self._secrets)
+        yield from (b"" for _ in screen.feed(message))
+        if screen.found:
+            raise self._refusal
 
 
 class Screen:

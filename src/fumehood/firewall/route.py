@@ -20,6 +20,7 @@ Carriage = Literal["bytes", "http", "https"]
 
 CONNECT_SECONDS = 30.0
 _LOGGED_PATH = 512
+_MOST_REMEMBERED = 256
 _ALIASES = {"localhost", "127.0.0.1"}
 
 
@@ -41,6 +42,8 @@ class Route:
         """Whether that request was given one."""
         self.sends = False
         """Whether that request has a body, or opens a WebSocket."""
+        self.prefers_h2 = False
+        """Whether the client speaks HTTP/2. Without TLS, the server then must too."""
         self.reusable = False
         """Whether `upstream` is between two requests, and so fit for another client."""
         self._verdict = Verdict(False, "")
@@ -106,11 +109,12 @@ class Route:
         where = authority(self.host, self.port)
         try:
             async with asyncio.timeout(CONNECT_SECONDS):
-                upstream = self.upstream or await self._dial(carriage)
                 if carriage == "https":
-                    self._trusted = self.gate.trusted_for(self.host)
-                    context = await verifying_context(self._trusted)
-                    self.upstream = await TlsPipe.start(upstream, context, self.host)
+                    await self._open_tls()
+                elif carriage == "http" and self.prefers_h2:
+                    self._speak_h2(await self._dial("bytes"), secure=False)
+                elif not self.upstream:
+                    await self._dial(carriage)
         except ssl.SSLCertVerificationError as error:
             raise Refusal(
                 f"the certificate for {where} did not verify ({error.verify_message}), so nothing"
@@ -185,7 +189,34 @@ class Route:
 
     def _identity(self) -> tuple[object, ...]:
         """All that was checked in making `upstream`."""
-        return self.host, self.port, frozenset(self._addresses), self._trusted
+        return self.host, self.port, frozenset(self._addresses), self._trusted, self.prefers_h2
+
+    async def _open_tls(self) -> None:
+        """A client of HTTP/1.1, which is quicker here, gets HTTP/2 only where it must."""
+        place, known = (self.host, self.port), self.gate.without_http1
+        offers_h2 = self.prefers_h2 or place in known
+        while True:
+            inner = self.upstream or await self._dial("https")
+            self._trusted = self.gate.trusted_for(self.host)
+            context = await verifying_context(self._trusted, offers_h2)
+            try:
+                self.upstream = pipe = await TlsPipe.start(inner, context, self.host)
+                if pipe.protocol or offers_h2:
+                    break
+            except ssl.SSLError as error:
+                if offers_h2 or "no application protocol" not in str(error):
+                    raise
+            self.hang_up()
+            offers_h2 = True
+            if len(known) < _MOST_REMEMBERED:
+                known.add(place)
+        if pipe.protocol == "h2":
+            self._speak_h2(pipe, secure=True)
+
+    def _speak_h2(self, pipe: Pipe, *, secure: bool) -> None:
+        from fumehood.firewall.http2 import ServerPipe
+
+        self.upstream = ServerPipe(pipe, self.gate.turns, secure=secure)
 
     async def _settled(self, verdict: Verdict) -> Verdict:
         """`verdict` if it allows, or else the owner's yes."""

@@ -100,6 +100,11 @@ class TlsPipe(Pipe):
                 return pipe
 
     @property
+    def protocol(self) -> str | None:
+        """The one that the two sides have agreed on, if any."""
+        return self._tls.selected_alpn_protocol()
+
+    @property
     def quiet(self) -> bool:
         return not (self._held or self._ended) and self._inner.quiet
 
@@ -145,11 +150,12 @@ _contexts: dict[tuple[object, ...], ssl.SSLContext] = {}
 _MOST_CONTEXTS = 16
 
 
-async def verifying_context(trusted: bytes) -> ssl.SSLContext:
+async def verifying_context(trusted: bytes, offers_h2: bool = False) -> ssl.SSLContext:
     """Trusts the system's roots and the PEM text `trusted`. Sandboxes share it: it loads slowly."""
-    key = (trusted, os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
+    key = (trusted, offers_h2, os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
     if (context := _contexts.get(key)) is None:
         context = await asyncio.to_thread(_load, trusted)
+        context.set_alpn_protocols(["h2"] * offers_h2 + ["http/1.1"])
         if len(_contexts) >= _MOST_CONTEXTS:
             _contexts.clear()
         _contexts[key] = context
@@ -163,5 +169,4 @@ def _load(trusted: bytes) -> ssl.SSLContext:
         trusted += system_roots()
     if trusted:
         context.load_verify_locations(cadata=trusted.decode())
-    context.set_alpn_protocols(["http/1.1"])
     return context

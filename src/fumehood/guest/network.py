@@ -24,12 +24,6 @@ if TYPE_CHECKING:
 
 _MOST_NAMES = 256
 _MOST_PORTS = 32  # For one name.
-_ROOTS = (
-    "/etc/ssl/certs/ca-certificates.crt",
-    "/etc/pki/tls/certs/ca-bundle.crt",
-    "/etc/ssl/cert.pem",
-    "/etc/ssl/ca-bundle.pem",
-)
 _NOTE = "Written by fumehood, for your mirror. Remove this line to keep your own changes."
 _SETTINGS = {
     ".cargo/config.toml": f"# {_NOTE}\n",
@@ -128,11 +122,17 @@ async def configure(channel: Channel, request: dict[str, Any]) -> dict[str, Any]
     _proxy = _proxy or Listener(f"{_outside()}.0.1", 0, None)
     _listen_on_loopback([(host, port) for host, port in request["loopback"]])
     folder = f"{os.environ['HOME']}/.fumehood"
-    roots = next((it for it in _ROOTS if os.path.isfile(it) and os.path.getsize(it)), None)
-    _write_certificates(folder, roots, certificates)
+    from . import trust
+
+    has_roots = trust.install(folder, certificates, request["in_system"])
     for name, note in _SETTINGS.items():
         _write_settings(f"{os.environ['HOME']}/{name}", note, request["files"].get(name))
-    return {"proxy": f"{_outside()}.0.1:{_proxy.port}", "folder": folder, "roots": bool(roots)}
+    return {
+        "proxy": f"{_outside()}.0.1:{_proxy.port}",
+        "folder": folder,
+        "roots": has_roots,
+        "java": os.environ.get("JAVA_TOOL_OPTIONS", ""),
+    }
 
 
 def _outside() -> str:
@@ -149,20 +149,6 @@ def _listen_on_loopback(places: list[tuple[str, int]]) -> None:
                 _loopback[host, port] = Listener(address, port, host)
             except OSError:
                 pass  # The code's own server is there.
-
-
-def _write_certificates(folder: str, roots: str | None, extra: bytes) -> None:
-    """Most tools take one file that replaces their roots. Node takes one that adds to them."""
-    os.makedirs(folder, exist_ok=True)
-    replace(f"{folder}/extra.pem", extra)
-    replace(f"{folder}/apt.conf", os.fsencode(f'Acquire::https::CAInfo "{folder}/bundle.pem";\n'))
-    if roots and not extra:
-        replace(f"{folder}/bundle.pem", link=roots)
-    elif roots:
-        with open(roots, "rb") as file:
-            replace(f"{folder}/bundle.pem", file.read() + b"\n" + extra)
-    else:
-        replace(f"{folder}/bundle.pem", extra)
 
 
 def _write_settings(path: str, note: str, text: str | None) -> None:

@@ -6,7 +6,7 @@ import asyncio
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -102,17 +102,28 @@ async def catch_up(new: Supervisor, old: Supervisor, log: Log) -> None:
 async def check_update(options: Options, changes: Mapping[str, Any], *, is_live: bool) -> None:
     """Refuse now what the next start would."""
     changed = replace(options, **changes)
+    if changes.keys() & {"mounts", "unsafe_mounts"}:
+        changed = await asyncio.to_thread(_with_binds, changed)
+        try:
+            options = await asyncio.to_thread(_with_binds, options)
+        except ConfigError:  # A folder has gone, and this update is the way out.
+            options = replace(options, binds=changed.binds)
     if changes.keys() - LIVE:
         registry.get(options.backend).check_update(options, changed)
-    if changes.keys() & {"mounts", "unsafe_mounts"}:
-        from fumehood.workspace.binds import BindPlan
-
-        await asyncio.to_thread(lambda: BindPlan(replace(changed, workspace=None)).close())
     if not is_live and changes.keys() & network.NAMES:
         from fumehood.firewall.gate import Gate
 
         new = tuple(it for it in changed.credentials if it not in options.credentials)
         await Gate(AttemptLog()).apply(replace(changed, credentials=new))
+
+
+def _with_binds(options: Options) -> Options:
+    from fumehood.workspace.binds import BindPlan
+
+    if not options.has_mounts:
+        return options
+    with closing(BindPlan(options)) as plan:
+        return replace(options, binds=tuple(plan.binds))
 
 
 def _bare(options: Options) -> Options:

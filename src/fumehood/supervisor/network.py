@@ -19,14 +19,24 @@ if TYPE_CHECKING:
     from fumehood.supervisor.packages.installing import Installing
 
 _BUNDLE_VARIABLES = (
-    "SSL_CERT_FILE",  # OpenSSL, and so Python, httpx and Ruby; also uv and Go.
+    "SSL_CERT_FILE",  # OpenSSL, and so Python, httpx and Ruby; also uv, Go and rustls.
     "REQUESTS_CA_BUNDLE",
     "CURL_CA_BUNDLE",
     "GIT_SSL_CAINFO",
     "PIP_CERT",
     "AWS_CA_BUNDLE",
     "CARGO_HTTP_CAINFO",
+    "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
+    "CONDA_SSL_VERIFY",
+    "MAMBA_SSL_VERIFY",
+    "DENO_CERT",
+    "PERL_LWP_SSL_CA_FILE",
+    "HTTPLIB2_CA_CERTS",
+    "NIX_SSL_CERT_FILE",
+    "HEX_CACERTS_PATH",
+    "CLOUDSDK_CORE_CUSTOM_CA_CERTS_FILE",
 )
+_JAVA = "JAVA_TOOL_OPTIONS"
 _SHOWN_RULES = 8
 _MOST_UNREAD = 1000
 _OWN_SERVERS = "localhost,127.0.0.1,::1,0.0.0.0,sandbox,.localhost"
@@ -158,6 +168,8 @@ class Network:
             return {**self._guest.boundary.variables, **own}
         taken = {name.lower() for name in own}
         ours = {name: it for name, it in self.variables.items() if name.lower() not in taken}
+        if _JAVA in own and _JAVA in self.variables:  # Of two settings, Java takes the later.
+            own = {**own, _JAVA: f"{self.variables[_JAVA]} {own[_JAVA]}".strip()}
         return {**self._guest.boundary.variables, **ours, **own}
 
     def _open_gate(self) -> "Gate":
@@ -178,7 +190,11 @@ class Network:
         channel.close({"ports": ports})
 
     async def _tell_guest(self, gate: "Gate") -> None:
-        request = {"loopback": gate.policy.loopback_targets(), "files": gate.files}
+        request = {
+            "loopback": gate.policy.loopback_targets(),
+            "files": gate.files,
+            "in_system": not self.options.readonly_root,
+        }
         news = (request, certificates := gate.certificates)
         if news == self._told:
             return
@@ -197,9 +213,13 @@ class Network:
             **proxies,
             **{name.upper(): value for name, value in proxies.items()},
             **dict.fromkeys(_BUNDLE_VARIABLES, f"{folder}/bundle.pem"),
-            "NODE_EXTRA_CA_CERTS": f"{folder}/extra.pem",
+            "NODE_EXTRA_CA_CERTS": f"{folder}/extra.pem",  # Bun's too. It adds to their roots.
             "APT_CONFIG": f"{folder}/apt.conf",
+            "SYSTEM_WGETRC": f"{folder}/wgetrc",
         }
+        if certificates:  # Only then, since every JVM announces this variable.
+            store = f"-Djavax.net.ssl.trustStore={folder}/java.p12"
+            self._guest_variables[_JAVA] = f"{store} {str(reply.get('java'))[:4096]}".strip()
 
     async def _configure(self, request: dict[str, Any], certificates: bytes) -> dict[str, Any]:
         try:

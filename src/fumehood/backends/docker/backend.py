@@ -47,6 +47,10 @@ class DockerBackend(Backend):
     async def locate(self, options: Options) -> str:
         return find_endpoint().to_json()
 
+    def check_update(self, old: Options, new: Options) -> None:
+        super().check_update(old, new)
+        mounts.check_update(old, new)
+
     async def create(self, options: Options) -> Boundary:
         agent.check(options)
         seccomp.checked(options.syscalls)
@@ -106,11 +110,7 @@ class DockerBackend(Backend):
             # It gives a tmpfs only to the container's own user, who would be root.
             name = "sudo" if options.sudo else "agent_user"
             raise ConfigError(f"the docker back end cannot honour {name!r} on Podman; use Docker")
-        if options.sudo and any(bind.writable for bind in options.binds):
-            raise ConfigError(
-                "on docker, `sudo` could change the owners of the files in a writable mount; use"
-                " backend='native', or workspace_mode='review'"
-            )
+        mounts.check_sudo(options.binds, options)
         if not options.as_found:
             await self._sweep_once(engine)
         image = await _image_for(engine, options, storage)

@@ -9,6 +9,7 @@ from typing import Any
 from fumehood.backends.docker.engine import EngineReport
 from fumehood.backends.docker.images import User
 from fumehood.errors import BackendUnavailable, ConfigError
+from fumehood.options import Options
 from fumehood.options.mounts import Bind
 
 
@@ -25,6 +26,29 @@ def check_engine(binds: Sequence[Bind], engine: EngineReport) -> None:
         raise ConfigError(
             "this engine remaps users, so new files in a mount would not be yours; "
             "mount it read-only, or use backend='native'"
+        )
+
+
+def check_sudo(binds: Sequence[Bind], options: Options) -> None:
+    if options.sudo and any(bind.writable for bind in binds):
+        raise ConfigError(
+            "on docker, `sudo` could change the owners of the files in a writable mount; use"
+            " backend='native', or workspace_mode='review'"
+        )
+
+
+def check_update(old: Options, new: Options) -> None:
+    """A named sandbox's files belong to the user that its mounts first made it."""
+
+    def uid(options: Options) -> int:
+        owners = [it.owner for it in sorted(options.binds, key=lambda it: not it.writable)]
+        return next((owner[0] for owner in owners if owner), User().uid)
+
+    check_sudo(new.binds, new)
+    if uid(new) != uid(old) and new.user is None:
+        raise ConfigError(
+            "on docker, the code runs as the owner of its mounts, and this sandbox's files belong"
+            f" to uid {uid(old)}; mount folders of that owner, or make another sandbox"
         )
 
 
