@@ -3,6 +3,7 @@
 import json
 from contextlib import contextmanager
 
+import zstandard
 from network_servers import Web, serving
 
 KEY = "sk-test-0123456789-only-the-host-has-this"
@@ -20,12 +21,15 @@ class Model(Web):
 
     def do_POST(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        while "chunked" in self.headers.get("Transfer-Encoding", ""):
+            size = int(self.rfile.readline(), 16)
+            body += self.rfile.read(size + 2)[:-2]
+            if not size:
+                break
         if not any(KEY in value for value in self.headers.values()):
             self._reply(b'{"error": {"message": "wrong key"}}', {}, 401)
             return
         if self.headers.get("Content-Encoding") == "zstd":
-            import zstandard
-
             body = zstandard.ZstdDecompressor().decompressobj().decompress(body)
         self.server.bodies.append(body.decode())
         request, path = json.loads(body), self.path.partition("?")[0]

@@ -68,6 +68,11 @@ BUILT_IN: Mapping[str, Mapping[str, Any]] = {
     "gemini": {
         "command": "gemini --yolo",
         "install": f"{_NPM}@google/gemini-cli",
+        "prepare": """
+            [ -e ~/.gemini/settings.json ] || [ -z "$GEMINI_API_KEY" ] || { mkdir -p ~/.gemini
+                echo '{"security": {"auth": {"selectedType": "gemini-api-key"}},
+                       "privacy": {"usageStatisticsEnabled": false}}' >~/.gemini/settings.json; }
+        """,
         "apis": [_GEMINI],
         "login": [f"{it}.googleapis.com" for it in ("oauth2", "cloudcode-pa", "www")],
         "env": {"NO_BROWSER": "true", "GEMINI_CLI_TRUST_WORKSPACE": "true"},
