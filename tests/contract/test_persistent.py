@@ -447,3 +447,15 @@ def test_a_lifetime_can_be_given_to_a_running_sandbox(opened):
     box = opened()
     assert box.update(lifetime=0.5).now == ["lifetime"]
     eventually(lambda: box.state == "stopped")
+
+
+@native
+def test_more_commands_at_once_frees_one_that_waits(opened):
+    box = opened(max_processes=1, timeout=200)
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(box.exec, "touch began; until [ -e done ]; do sleep 0.05; done")
+        eventually(lambda: box.files.exists("began"))
+        second = pool.submit(box.exec, "touch done")
+        box.update(max_processes=2)
+        assert first.result().ok
+        assert second.result().ok

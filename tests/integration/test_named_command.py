@@ -302,8 +302,7 @@ def test_cells_files_refusals_and_the_terminal_work_by_name(tmp_path):
     output("run", "--name=a", "--save-images=shown", "-f", "f", "-c", "x = int(open('f').read())")
     assert output("run", "--name=a", "--save-images=shown", "-c", "print(x * 7)") == "42\n"
     ran = attempt("run", "--name=a", "-c", "import socket; socket.gethostbyname('a.example.com')")
-    assert b"refused: no rule allows a.example.com" in ran.stderr
-    assert b"a keeps its rules" in ran.stderr
+    assert b"run: fumehood update a --add --allow a.example.com" in ran.stderr
     ours, theirs = pty.openpty()
     with open(ours, "rb", buffering=0), open(theirs, "wb") as terminal:
         words = [*COMMAND, "shell", "--name=a", "sh", "-c", "test -t 0 && exit $(cat f)"]

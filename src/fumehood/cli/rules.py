@@ -40,7 +40,12 @@ _CLEAN_LINE = "\x1b[0m\x1b[?25h\r\n\x1b[J"
 
 
 def report_refusals(
-    entries: Iterable[Entry], options: Options, *, failed: bool, declined: Collection[str] = ()
+    entries: Iterable[Entry],
+    options: Options,
+    *,
+    failed: bool,
+    declined: Collection[str] = (),
+    name: str | None = None,
 ) -> None:
     """A name that was only looked up is no refusal, but may explain a run that `failed`."""
     deny = [rule for rule in options.deny if not rule.startswith("@")]
@@ -50,7 +55,7 @@ def report_refusals(
         if not entry.allowed and (failed or not entry.stand_in) and entry.rule not in declined
     }
     for entry in list(refused.values())[:_MOST_LINES]:
-        say(_refusal(entry, deny, options.env))
+        say(_refusal(entry, deny, options.env, _adding(name)))
     if len(refused) > _MOST_LINES:
         say(f"and {len(refused) - _MOST_LINES} more were refused; --json lists them")
 
@@ -63,9 +68,7 @@ def report_attempts(
     for entry in entries:
         if entry.reason == f"no rule allows {authority(entry.host, entry.port or None)}":
             entry.rule = Policy([]).connection(entry.host, entry.port or 443).rule
-    report_refusals(entries, options, failed=True, declined=declined)
-    if name and any(it.rule not in declined for it in entries):
-        say(f"{name} keeps its rules; add to them with: fumehood update {name} --add --allow RULE")
+    report_refusals(entries, options, failed=True, declined=declined, name=name)
 
 
 @contextlib.contextmanager
@@ -110,6 +113,10 @@ def deciding(
         call(end())
 
 
+def _adding(name: str | None) -> str:
+    return f"run: fumehood update {name} --add" if name else "add"
+
+
 def flags_for(rules: Iterable[str]) -> str:
     return " ".join(f"--allow {shlex.quote(rule)}" for rule in rules)
 
@@ -142,7 +149,7 @@ def _preset_for(host: str, env: Mapping[str, str]) -> str | None:
     return None
 
 
-def _refusal(entry: Entry, deny: list[str], env: Mapping[str, str]) -> str:
+def _refusal(entry: Entry, deny: list[str], env: Mapping[str, str], add: str) -> str:
     reason = entry.reason[:_LONGEST] + "..." * (len(entry.reason) > _LONGEST)
     rule = entry.rule
     if entry.stand_in and is_plain(entry.host):
@@ -156,11 +163,13 @@ def _refusal(entry: Entry, deny: list[str], env: Mapping[str, str]) -> str:
         return f"refused: {verdict.reason}"
     what = authority(entry.host, entry.port) if entry.port else entry.host
     if kind := closed_kind(rule):
-        return f"refused {what}, {kind} address; if you mean to open it, add {flags_for([rule])}"
+        return f"refused {what}, {kind} address; if you mean to open it, {add} {flags_for([rule])}"
     if " " not in rule and (preset := _preset_for(entry.host, env)):
-        return f"refused {what}, a package index; to install from it, add {flags_for([preset])}"
+        return f"refused {what}, a package index; to install from it, {add} {flags_for([preset])}"
     ports = "" if entry.port else " (with :PORT, unless it is 80 or 443)"
-    return f"refused {rule if ' ' in rule else what}; to permit it, add {flags_for([rule])}{ports}"
+    return (
+        f"refused {rule if ' ' in rule else what}; to permit it, {add} {flags_for([rule])}{ports}"
+    )
 
 
 class Learner:
@@ -272,8 +281,7 @@ class Asker:
 
     def report(self, name: str | None) -> None:
         if self.approved:
-            how = f"run: fumehood update {name} --add" if name else "add"
-            say(f"to allow the same without questions, {how} {flags_for(self.approved)}")
+            say(f"to allow the same without questions, {_adding(name)} {flags_for(self.approved)}")
 
     async def _ask_in_turn(self, rule: str) -> bool:
         async with self._queue:
