@@ -6,12 +6,14 @@ Containment runs on every kind of boundary.
 
 _LANGUAGES = {"test_interpreter_languages", "test_python_fork"}
 _ON_THE_HOST = {"test_kept_work", "test_pool", "test_tokens", "test_tools", "test_workspace_review"}
+_ON_THE_HOST |= {"test_git_layouts", "test_sync"}
 FILES = {
     "gvisor": {
         "test_any_image",
         "test_corpus",
         "test_e2b_hosts",
         "test_expiry",
+        "test_git_layouts",
         "test_manager",
         "test_python_fork",
         "test_interpreter_languages",

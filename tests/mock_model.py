@@ -46,7 +46,7 @@ class Model(Web):
             self._reply(json.dumps(events).encode(), {"Content-Type": "application/json"})
         else:
             named = (
-                f"event: {it['type']}\n" * ("type" in it) + f"data: {json.dumps(it)}"
+                f"event: {it.get('type')}\n" * ("type" in it) + f"data: {json.dumps(it)}"
                 for it in events
             )
             text = "".join(f"{it}\n\n" for it in named)

@@ -24,14 +24,14 @@ _GEMINI = {"url": "https://generativelanguage.googleapis.com", "url_from": "GOOG
 _GEMINI |= {"from": "GEMINI_API_KEY", "header": "x-goog-api-key"}
 _OPENROUTER = {"url": "https://openrouter.ai", "from": "OPENROUTER_API_KEY", **_BEARER}
 _NPM = (
-    "command -v npm >/dev/null || { sudo apt-get update -qq && sudo apt-get install -qq npm; }\n"
-    "npm install --global --no-fund --prefix ~/.local "
+    "command -v npm >/dev/null || (sudo apt-get update -qq && sudo apt-get install -qq npm)\n"
+    "npm install --global --prefix ~/.local --no-fund --loglevel=error --allow-scripts={0} {0}"
 )
 
 BUILT_IN: Mapping[str, Mapping[str, Any]] = {
     "claude": {
         "command": "claude --dangerously-skip-permissions",
-        "install": f"{_NPM}@anthropic-ai/claude-code",
+        "install": _NPM.format("@anthropic-ai/claude-code"),
         # With a key, there is nothing left for its first questions to ask.
         "prepare": """
             key=$ANTHROPIC_API_KEY$ANTHROPIC_AUTH_TOKEN$CLAUDE_CODE_OAUTH_TOKEN
@@ -51,14 +51,22 @@ BUILT_IN: Mapping[str, Mapping[str, Any]] = {
             {**_ANTHROPIC, "from": "CLAUDE_CODE_OAUTH_TOKEN", **_BEARER},
         ],
         "login": ["claude.ai", "platform.claude.com", "console.anthropic.com"],
-        "env": {"CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1"},
+        "env": {
+            "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+            "CLAUDE_CODE_DISABLE_OFFICIAL_MARKETPLACE_AUTOINSTALL": "1",
+        },
     },
     "codex": {
         "command": "codex --dangerously-bypass-approvals-and-sandbox"
         " -c check_for_update_on_startup=false -c analytics.enabled=false"
         ' ${OPENAI_BASE_URL:+-c "openai_base_url=$OPENAI_BASE_URL"}',
-        "install": f"{_NPM}@openai/codex",
+        "install": _NPM.format("@openai/codex"),
         "prepare": """
+            mkdir -p ~/.codex
+            [ -e ~/.codex/config.toml ] || python3 -c 'if 1:
+                import json, os
+                folder = json.dumps(os.getcwd(), ensure_ascii=False)
+                print(f"[projects.{folder}]\\ntrust_level = \\"trusted\\"")' >~/.codex/config.toml
             [ -e ~/.codex/auth.json ] || [ -z "$OPENAI_API_KEY" ] ||
                 echo "$OPENAI_API_KEY" | codex login --with-api-key >/dev/null 2>&1
         """,
@@ -67,7 +75,7 @@ BUILT_IN: Mapping[str, Mapping[str, Any]] = {
     },
     "gemini": {
         "command": "gemini --yolo",
-        "install": f"{_NPM}@google/gemini-cli",
+        "install": _NPM.format("@google/gemini-cli"),
         "prepare": """
             [ -e ~/.gemini/settings.json ] || [ -z "$GEMINI_API_KEY" ] || { mkdir -p ~/.gemini
                 echo '{"security": {"auth": {"selectedType": "gemini-api-key"}},
@@ -79,7 +87,7 @@ BUILT_IN: Mapping[str, Mapping[str, Any]] = {
     },
     "opencode": {
         "command": "opencode",
-        "install": f"{_NPM}opencode-ai",
+        "install": _NPM.format("opencode-ai"),
         "apis": [_CLAUDE, _OPENAI, _GEMINI, _OPENROUTER],
         "allow": ["GET models.dev/*"],  # Its list of models.
         "login": ["opencode.ai"],
