@@ -41,6 +41,7 @@ TESTS = {
         for it in ("claude", "codex", "gemini", "opencode")
     ),
     "test_the_real_aider_edits",
+    "test_the_real_claude_works_in_a_container",
     "test_an_uploaded_repository_keeps_its_link_and_is_clean[microvm]",
     "test_containment_holds_with_a_delegated_cgroup[root]",
     "test_memory_and_pids_hold[microvm]",

@@ -1,6 +1,7 @@
 """`fumehood agent`, with an agent from the config file and with the real ones."""
 
 import json
+import os
 import re
 import shlex
 import subprocess
@@ -169,11 +170,13 @@ REAL = {
 }
 
 
-def run_real(name, key, url, path, arguments, model, folder):
+def run_real(name, key, url, path, arguments, model, folder, *flags):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv(key, KEY)
         patch.setenv(url, f"https://{HOST}:{model.port}{path}")
-        return fumehood("agent", name, *reaching(model, folder), "--apply", "--", *arguments)
+        return fumehood(
+            "agent", name, *reaching(model, folder), *flags, "--apply", "--", *arguments
+        )
 
 
 @pytest.mark.slow
@@ -192,4 +195,12 @@ def test_the_real_aider_edits(root, tmp_path):
     arguments = ["--model=openai/mock", "--edit-format=whole", "--message=Fix it", "sums.py"]
     with serving_model(text=edit) as model:
         run_real("aider", "OPENAI_API_KEY", "OPENAI_BASE_URL", "/v1", arguments, model, tmp_path)
+    assert "a + b" in (root / "sums.py").read_text()
+
+
+@pytest.mark.slow
+def test_the_real_claude_works_in_a_container(root, tmp_path):
+    flags = ["--backend=docker", f"--image={os.environ['FUMEHOOD_TEST_IMAGE']}"]
+    with serving_model(STEPS[:1]) as model:
+        run_real("claude", *REAL["claude"], model, tmp_path, *flags)
     assert "a + b" in (root / "sums.py").read_text()

@@ -7,6 +7,7 @@ import hashlib
 import os
 import re
 import shlex
+import sys
 import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -20,6 +21,8 @@ from fumehood.cli.networking import Networking
 from fumehood.cli.refusals import Refusals
 from fumehood.cli.shell import interact
 from fumehood.cli.terminal import Output, say
+from fumehood.client.background import call
+from fumehood.client.handle import Handle
 from fumehood.errors import ConfigError, ProtectionWarning, SandboxGone
 from fumehood.options import Options, agents, resolve
 from fumehood.rpc.messages import OWN, is_missing
@@ -85,6 +88,9 @@ def _options_for(agent: agents.Agent, label: str, keywords: Mapping[str, Any]) -
     ours["allow"] = list(dict.fromkeys([*agent.rules(), "@dev", *said.allow]))
     ours["credentials"] = [*agent.credentials(), *said.credentials]
     ours["labels"] = {"agent": label, **said.labels}
+    is_native = said.backend == "native" or (said.backend == "auto" and sys.platform == "linux")
+    if not (is_native or said.image or naming.is_far(said)):
+        ours["image"] = agents.IMAGE
     return resolve(ours)
 
 
@@ -139,6 +145,8 @@ def _install(box: Sandbox, agent: agents.Agent) -> None:
             process.kill()
     if not (process.wait().ok and is_there()):
         raise ConfigError(
-            f"could not install {agent.program}; mend what is said above, or do it by hand with:"
-            f" fumehood shell --name {box.name}"
+            f"could not install {agent.program}; do it by hand in `fumehood shell --name"
+            f" {box.name}`, or `fumehood rm` that and give an image such as --image {agents.IMAGE}"
         )
+    if review := Handle.of(box).held().review:
+        call(review.hide_withheld())

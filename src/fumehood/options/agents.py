@@ -23,15 +23,32 @@ _OPENAI |= {"from": "OPENAI_API_KEY"}
 _GEMINI = {"url": "https://generativelanguage.googleapis.com", "url_from": "GOOGLE_GEMINI_BASE_URL"}
 _GEMINI |= {"from": "GEMINI_API_KEY", "header": "x-goog-api-key"}
 _OPENROUTER = {"url": "https://openrouter.ai", "from": "OPENROUTER_API_KEY", **_BEARER}
+IMAGE = "node:lts"
+"""For a back end that needs one. Our default image has no git, and no package manager."""
+
+_NEED = """
+need() {
+    command -v "$1" >/dev/null && return
+    sudo apt-get update -qq
+    sudo apt-get install -qq --no-install-recommends "$1" >/dev/null
+}
+need git
+"""
 _NPM = (
-    "command -v npm >/dev/null || (sudo apt-get update -qq && sudo apt-get install -qq npm)\n"
-    "npm install --global --prefix ~/.local --no-fund --loglevel=error --allow-scripts={0} {0}"
+    "need npm\nnpm install -g --prefix ~/.local --no-fund --loglevel=error --allow-scripts={0} {0}"
 )
+_AIDER = """
+python3 -c 'import ensurepip' 2>/dev/null || need python3-venv
+python3 -m venv ~/.local/aider
+~/.local/aider/bin/pip install --quiet --no-compile aider-chat
+mkdir -p ~/.local/bin
+ln -sf ../aider/bin/aider ~/.local/bin/
+"""
 
 BUILT_IN: Mapping[str, Mapping[str, Any]] = {
     "claude": {
         "command": "claude --dangerously-skip-permissions",
-        "install": _NPM.format("@anthropic-ai/claude-code"),
+        "install": _NEED + _NPM.format("@anthropic-ai/claude-code"),
         # With a key, there is nothing left for its first questions to ask.
         "prepare": """
             key=$ANTHROPIC_API_KEY$ANTHROPIC_AUTH_TOKEN$CLAUDE_CODE_OAUTH_TOKEN
@@ -60,7 +77,7 @@ BUILT_IN: Mapping[str, Mapping[str, Any]] = {
         "command": "codex --dangerously-bypass-approvals-and-sandbox"
         " -c check_for_update_on_startup=false -c analytics.enabled=false"
         ' ${OPENAI_BASE_URL:+-c "openai_base_url=$OPENAI_BASE_URL"}',
-        "install": _NPM.format("@openai/codex"),
+        "install": _NEED + _NPM.format("@openai/codex"),
         "prepare": """
             mkdir -p ~/.codex
             [ -e ~/.codex/config.toml ] || python3 -c 'if 1:
@@ -75,7 +92,7 @@ BUILT_IN: Mapping[str, Mapping[str, Any]] = {
     },
     "gemini": {
         "command": "gemini --yolo",
-        "install": _NPM.format("@google/gemini-cli"),
+        "install": _NEED + _NPM.format("@google/gemini-cli"),
         "prepare": """
             [ -e ~/.gemini/settings.json ] || [ -z "$GEMINI_API_KEY" ] || { mkdir -p ~/.gemini
                 echo '{"security": {"auth": {"selectedType": "gemini-api-key"}},
@@ -87,16 +104,16 @@ BUILT_IN: Mapping[str, Mapping[str, Any]] = {
     },
     "opencode": {
         "command": "opencode",
-        "install": _NPM.format("opencode-ai"),
+        "install": _NEED + _NPM.format("opencode-ai"),
         "apis": [_CLAUDE, _OPENAI, _GEMINI, _OPENROUTER],
         "allow": ["GET models.dev/*"],  # Its list of models.
         "login": ["opencode.ai"],
         "env": {"OPENCODE_PERMISSION": '{"*": "allow"}', "OPENCODE_DISABLE_AUTOUPDATE": "1"},
     },
     "aider": {
-        "command": "aider --yes-always --no-check-update --no-analytics --no-gitignore",
-        "install": "python3 -m venv ~/.local/aider\n~/.local/aider/bin/pip install -q aider-chat\n"
-        "mkdir -p ~/.local/bin; ln -sf ../aider/bin/aider ~/.local/bin/",
+        "command": "aider --yes-always --no-check-update --no-analytics --no-gitignore"
+        " --chat-history-file ~/.aider.chat.md --input-history-file ~/.aider.input",
+        "install": _NEED + _AIDER,
         "apis": [_CLAUDE, _OPENAI, _GEMINI, _OPENROUTER],
         "env": {"LITELLM_LOCAL_MODEL_COST_MAP": "True"},
     },

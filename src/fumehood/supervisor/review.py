@@ -245,6 +245,10 @@ class BaseReview(ABC):
         await _to_the_end(lambda: commits.put_on(branch, self.recorder()))
         return changes
 
+    async def hide_withheld(self) -> None:
+        """For a git that has been installed since the copy went in."""
+        await inner_git.hide_withheld(self._way, await self.baseline())
+
     async def sync(self, overwrite: Paths | None) -> Synced:
         from fumehood.supervisor.sync import Sync
 

@@ -17,7 +17,8 @@ REMADE = "a tool remakes this folder, so it is copied out only when named"
 
 _NAMES = """node_modules bower_components __pycache__ __pypackages__ .pytest_cache .mypy_cache
     .ruff_cache .hypothesis .ipynb_checkpoints .tox .nox .eggs .pixi .gradle .terraform .turbo
-    .parcel-cache .pnpm-store .ccache .zig-cache .dart_tool .stack-work .venv"""
+    .parcel-cache .pnpm-store .ccache .zig-cache .dart_tool .stack-work .venv
+    .aider.tags.cache.v4"""
 _IN_ENVIRONMENT = """pyvenv.cfg bin lib lib64 include share etc man src .gitignore .lock
     CACHEDIR.TAG"""
 _ALWAYS = frozenset(_NAMES.split())
