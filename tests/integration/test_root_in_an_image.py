@@ -8,7 +8,7 @@ import pytest
 from docker_engine import docker
 from registries import Made
 
-from fumehood import Sandbox
+from fumehood import Sandbox, Script
 
 pytestmark = [
     pytest.mark.backends("native", "docker", "gvisor", "microvm"),
@@ -58,6 +58,20 @@ def test_it_has_the_images_home_files_and_users(root):
         if "not real" not in box.protections["privileges"].by:
             result = box.exec("su web -c 'id -u'")
             assert result.stdout == "33\n", result
+
+
+@pytest.mark.backends("native", "docker")
+def test_a_small_disk_caps_the_workspace(root):
+    write = """if 1:
+        import time
+        for number in range(%d):
+            with open(f"/workspace/{number}", "wb") as file:
+                file.write(bytes(4 << 20))
+        time.sleep(%d)
+    """
+    with Sandbox(**root, sudo=True, disk="32m") as box:
+        assert box.exec(Script(write % (2, 0))).ok
+        assert box.exec(Script(write % (20, 60))).limit == "disk"
 
 
 @pytest.mark.slow

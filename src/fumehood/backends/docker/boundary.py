@@ -104,7 +104,7 @@ class ContainerBoundary(Boundary):
                     await self._give(container, "/", folder, path=folder)
             if plan.keeps_root:  # Its history has earlier runs in it.
                 self._since = f"{datetime.fromisoformat(await self._started()).timestamp():.6f}"
-            if plan.options.stored and sys.platform == "linux" and os.geteuid() == 0:
+            if plan.stored and sys.platform == "linux" and os.geteuid() == 0:
                 from fumehood.backends.docker.disk import start_guard
 
                 self.disk = start_guard(plan, await engine.call("GET", f"{container.path}/json"))

@@ -135,7 +135,7 @@ class Plan:
     def _security_options(self) -> list[str]:
         options, found = self.options, ["no-new-privileges"]
         if self.engine_filters:
-            profile = seccomp.engine_profile(options.syscalls, guarded_disk=options.stored)
+            profile = seccomp.engine_profile(options.syscalls, guarded_disk=self.stored)
             found.append(f"seccomp={json.dumps(profile)}")
         if options.binds and self.engine.selinux:
             # SELinux keeps a container from the user's files, unless they are relabelled for good.
@@ -280,7 +280,7 @@ class Plan:
             setup["sudo"] = root.guest_setup(self.capabilities) | {"user": (*ids, [])}
         if not self.engine_filters:
             setup["seccomp"] = seccomp.program(
-                self.engine.architecture, options.syscalls, guarded_disk=options.stored
+                self.engine.architecture, options.syscalls, guarded_disk=self.stored
             )
         if self.on_host_kernel and limits:
             setup["read_cgroup"] = True
@@ -288,7 +288,7 @@ class Plan:
             setup["max_tasks"] = options.pids
         if "memory" not in limits:
             setup["watch_memory"] = options.memory
-        if options.stored:
+        if self.stored:
             setup["stored"] = (options.disk, list(self.volumes))
         if options.binds:
             # Other kernels number the inodes in their own way.
@@ -298,10 +298,13 @@ class Plan:
         return setup
 
     @property
+    def stored(self) -> bool:
+        """The engine copies an image's files into a volume, but not into a tmpfs."""
+        return self.options.stored or bool(image_settings.seeded(self.options))
+
+    @property
     def volumes(self) -> tuple[str, ...]:
-        # The engine copies an image's files into a volume, but not into a tmpfs.
-        on_disk = self.options.stored or image_settings.seeded(self.options)
-        folders = [WORKSPACE, "/tmp"] if on_disk else []
+        folders = [WORKSPACE, "/tmp"] if self.stored else []
         if self.options.stored and self._hides_home:
             folders.append(self.home)
         return tuple(folder for folder in folders if not self._is_bound(folder))

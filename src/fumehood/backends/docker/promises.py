@@ -51,7 +51,7 @@ def protections_of(plan: Plan, limits: frozenset[str], *, guarded: bool = False)
         by_guest = {
             "syscalls": not plan.engine_filters,
             "pids": not plan.on_host_kernel,
-            "disk": options.stored and items["disk"].enforced and not plan.engine_filters,
+            "disk": plan.stored and items["disk"].enforced and not plan.engine_filters,
         }
         for name in filter(by_guest.get, by_guest):
             by = f"{items[name].by}, but the code may have changed the guest's Python"
@@ -91,11 +91,9 @@ def _why_guest_is_unsure(plan: Plan) -> str | None:
 def _disk_protection(plan: Plan, guarded: bool) -> Protection:
     options = plan.options
     claim = Protection(True, "")
-    if options.stored:
+    if plan.stored:
         claim = watch.protection(options.syscalls) if guarded else _UNSEEN
         by = f"engine volumes, {claim.by}"
-    elif plan.volumes:
-        by = "engine volumes"
     else:
         by = "tmpfs caps: 1/2 for /workspace, 7/16 for /tmp, 1/16 for /dev/shm"
         if options.agent_user:
@@ -109,7 +107,7 @@ def _disk_protection(plan: Plan, guarded: bool) -> Protection:
     if not options.readonly_root:
         by += "; nothing caps the writable root"
         return Protection(False, by, "keep readonly_root on", waived=options.sudo)
-    if options.stored and not options.executable_disk:
+    if plan.stored and not options.executable_disk:
         by += ", from which files can be run"
         return Protection(False, by, "keep disk at half of memory or less")
     return replace(claim, by=by)
