@@ -141,7 +141,11 @@ def test_root_stores_no_setuid_file_in_a_mount(options, tmp_path):
     with Sandbox(**options, profile="dev", mounts=[f"{tmp_path}:/out:rw"]) as box:
         assert box.exec("sleep 99", timeout=0.1).status == "timeout"  # A kill changes nothing.
         assert as_root(box, changes).stderr == ""
-        assert "No such file" in box.exec("sudo chmod 4755 /out/missing").stderr
+        for missing in ("/out/missing", ""):
+            assert (
+                "FileNotFoundError"
+                in as_root(box, f"import os; os.chmod({missing!r}, 0o4755)").stderr
+            )
     assert [stat.S_IMODE(it.stat().st_mode) for it in tmp_path.iterdir()] == [0o751] * 5
 
 

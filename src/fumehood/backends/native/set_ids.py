@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _RECEIVE, _SEND = 0xC0502100, 0xC0182101
 _CALL = struct.Struct("=QI4xi12x6Q")  # Its id, the caller, its number and its arguments.
-_AT_CWD, _AT_NO_FOLLOW = -100, 0x100
+_AT_CWD, _AT_NO_FOLLOW, _AT_EMPTY_PATH = -100, 0x100, 0x1000
 _PATH_MAX = 4096
 
 
@@ -48,7 +48,7 @@ def _change_mode(caller: bytes, name: str, arguments: list[int]) -> int:
         folder, address, mode, flags = (
             (_AT_CWD, *arguments[:3]) if name == "chmod" else arguments[:4]
         )
-        path = _path(caller, folder, address)
+        path = _path(caller, folder, address, name == "fchmodat2" and bool(flags & _AT_EMPTY_PATH))
     if name == "fchmodat2" and flags & _AT_NO_FOLLOW and os.path.islink(path):
         return errno.EOPNOTSUPP
     os.chmod(path, mode & 0o1777)
@@ -60,13 +60,15 @@ def _descriptor(caller: bytes, number: int) -> bytes:
     return caller + (b"/cwd" if is_cwd else b"/fd/%d" % (number & 0xFFFFFFFF))
 
 
-def _path(caller: bytes, folder: int, address: int) -> bytes:
+def _path(caller: bytes, folder: int, address: int, may_be_empty: bool) -> bytes:
     """The caller's path, in a form that leads to the same file from here."""
     memory = os.open(caller + b"/mem", os.O_RDONLY)
     try:
         path = os.pread(memory, _PATH_MAX, address & (1 << 62) - 1).partition(b"\0")[0]
     finally:
         os.close(memory)
+    if not (path or may_be_empty):
+        raise OSError(errno.ENOENT, "")
     if path.startswith(b"/proc/self/"):  # libc's way of following no link.
         return caller + path[len(b"/proc/self") :]
     if path.startswith(b"/"):
