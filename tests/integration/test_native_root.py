@@ -99,6 +99,28 @@ def test_snapshots_share_what_has_not_changed_and_leave_nothing(image):
     assert captures() == before
 
 
+def test_a_later_snapshot_has_what_was_written_through_memory():
+    with Sandbox(backend="native", user="root", readonly_root=False) as box:
+        box.run("import mmap; file = open('/etc/data', 'w+b'); file.truncate(1)")
+        box.run("memory = mmap.mmap(file.fileno(), 1)")
+        for digit in "12":
+            assert box.run(f"memory[:] = b'{digit}'").ok
+            with box.fork() as fork:
+                assert fork.exec("cat /etc/data").stdout == digit
+
+
+def test_a_snapshot_says_what_keeps_its_root_out():
+    with Sandbox(backend="native", sudo=True) as box:
+        assert box.exec(f"sudo mkdir -p /etc/deep{'/d' * 200}").ok
+        with pytest.raises(fumehood.BackendUnavailable, match=r"200 deep .* remove that folder"):
+            box.snapshot()
+        assert box.exec("sudo rm -r /etc/deep").ok
+        snapshot = box.snapshot()
+    with pytest.warns(UserWarning, match="left out; they need sudo=True, as when"):
+        Sandbox(backend="native", snapshot=snapshot).start().close()
+    snapshot.delete()
+
+
 @needs_root
 def test_sandboxes_from_one_snapshot_copy_nothing_and_share_nothing_that_they_write(image):
     settings = {"backend": "native", "image": image, "user": "root", "readonly_root": False}

@@ -268,6 +268,19 @@ def test_quotas_hold(server, tmp_path):
         box.destroy()
 
 
+def test_a_snapshots_root_counts_towards_the_quota_with_all_that_it_shares(server):
+    key = server.new_key("root", "--grant", "sudo", "--max-snapshot-space", "20m")
+    with Sandbox(**at(server, key), sudo=True) as box:
+        assert box.exec("yes | head -c 12000000 | sudo dd of=/etc/data").ok
+        first = box.snapshot()
+        with Sandbox(**at(server, key), sudo=True, snapshot=first) as copy:
+            for one in (box, copy):
+                with pytest.raises(RateLimited, match="20m"):
+                    one.snapshot()
+        first.delete()
+        box.snapshot().delete()
+
+
 def test_calls_keep_to_the_keys_rate(server):
     with Sandbox(**at(server, server.new_key("slow", "--rate", 10, "--burst", 2))) as box:
         began = time.monotonic()

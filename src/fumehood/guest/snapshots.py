@@ -5,7 +5,6 @@ A path here is names joined by NUL, which sorts as the listing does.
 
 from __future__ import annotations
 
-import ctypes
 import errno
 import hashlib
 import os
@@ -31,8 +30,6 @@ if TYPE_CHECKING:
     from ..wire.listing import Record
 
 
-# ext4, XFS, Btrfs, ZFS and F2FS. Elsewhere, as on tmpfs, a write through mmap may change no time.
-_TIMES_EVERY_WRITE = {0xEF53, 0x58465342, 0x9123683E, 0x2FC12FC1, 0xF2F52010}
 _TICK = 0.02  # Files' times come from a clock that moves at least this often.
 _TURN = 0.02
 _BLOCK = 4096
@@ -300,9 +297,7 @@ def _pieces(fd: int, size: int, sparse: bool) -> Iterator[tuple[int, int]]:
 
 
 def _times_every_write(path: bytes) -> bool:
-    answer = ctypes.create_string_buffer(256)
-    failed = state.under_gvisor() or linux.libc.statfs(path, answer)
-    return not failed and struct.unpack_from("I", answer)[0] in _TIMES_EVERY_WRITE
+    return not state.under_gvisor() and linux.times_every_write(path)
 
 
 def _mapped_inodes() -> set[int] | None:

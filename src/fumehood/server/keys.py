@@ -49,7 +49,7 @@ class Key:
     max_sandboxes: int = 100
     max_snapshots: int = 100
     max_snapshot_space: int = 100 << 30
-    """Bytes of files in all its snapshots. What two of them share counts twice."""
+    """Bytes in all its snapshots, with roots and memory. What two of them share counts twice."""
     rate: float = 100.0
     """Requests a second."""
     burst: int = 200

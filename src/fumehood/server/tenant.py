@@ -225,7 +225,8 @@ class Tenant:
             self._coming[kind] -= count
 
     async def _snapshot_space_left(self) -> int:
-        return self.key.max_snapshot_space - sum(it.size for it in await self.list_snapshots())
+        files = sum(it.size for it in await self.list_snapshots())
+        return self.key.max_snapshot_space - files - await self.snapshots.size_beyond_files()
 
     async def _stored(self, kind: Stored) -> int:
         return len(self.records() if kind == "sandboxes" else await self.list_snapshots())

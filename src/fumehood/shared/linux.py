@@ -32,6 +32,8 @@ _PIDFD_SEND_SIGNAL = 424
 _CLOSE_RANGE = 436
 # kill, tkill, tgkill, rt_sigqueueinfo and rt_tgsigqueueinfo; then fcntl.
 _SIGNAL_CALLS = {"x86_64": (62, 200, 234, 129, 297, 72), "aarch64": (129, 130, 131, 138, 240, 25)}
+# ext4, XFS, Btrfs, ZFS and F2FS. Elsewhere, as on tmpfs, a write through mmap may change no time.
+_TIMES_EVERY_WRITE = {0xEF53, 0x58465342, 0x9123683E, 0x2FC12FC1, 0xF2F52010}
 
 
 def checked(result: int, what: str) -> int:
@@ -44,6 +46,11 @@ def checked(result: int, what: str) -> int:
 def address_of(data: bytes) -> int:
     """Where the bytes are. The caller keeps `data` alive for as long as the address is used."""
     return ctypes.c_void_p.from_buffer(ctypes.c_char_p(data)).value or 0
+
+
+def times_every_write(path: bytes) -> bool:
+    answer = (ctypes.c_uint * 64)()
+    return not libc.statfs(path, answer) and answer[0] in _TIMES_EVERY_WRITE
 
 
 def prctl(option: int, value: int, extra: int = 0) -> None:

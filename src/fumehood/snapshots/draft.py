@@ -43,7 +43,7 @@ class Draft:
     ) -> None:
         self.id = f"snap-{secrets.token_hex(12)}"
         self._database = database
-        self._name = name
+        self._name, self._origin = name, origin or {}
         self._max_size = max_size
         self._max_listing = min(max_listing, MAX_LISTING)
         self._checker = listing.Checker()
@@ -82,16 +82,19 @@ class Draft:
         if new or named or self._pages.full:
             self._write(new, named)
 
-    def finish(self, beyond_files: str | None = None, *, captured: bool = False) -> Snapshot:
+    def finish(
+        self, beyond_files: str | None = None, *, captured: bool = False, beyond_size: int = 0
+    ) -> Snapshot:
         self._checker.finish()
+        origin = json.dumps({**self._origin, "beyond_size": beyond_size}) if captured else None
         with self._database.transaction() as sql:
             self._check_name()
             self._write_pages(everything=True)
             counts = (self._checker.size, self._checker.files)
             sql.execute(
                 "UPDATE snapshots SET state = 'ready', name = ?, used = ?, size = ?, files = ?,"
-                " beyond_files = ?, origin = CASE WHEN ? THEN origin END WHERE id = ?",
-                (self._name, time.time(), *counts, beyond_files, captured, self.id),
+                " beyond_files = ?, origin = ? WHERE id = ?",
+                (self._name, time.time(), *counts, beyond_files, origin, self.id),
             )
             return snapshot_of(self._database.find(self.id))
 

@@ -87,6 +87,12 @@ class SnapshotStore:
         async with self.session() as session:
             return await session.run(session.database.all)
 
+    async def size_beyond_files(self) -> int:
+        """Of the roots and the memory that back ends keep for them."""
+        async with self.session() as session:
+            rows = await session.run(session.database.rows, "state = 'ready'")
+        return sum((origin_of(row) or {}).get("beyond_size", 0) for row in rows)
+
     async def find(self, reference: object) -> Snapshot:
         async with self.session() as session:
             row = await session.run(session.database.find, _parsed(reference))

@@ -75,9 +75,8 @@ async def start_from_snapshot(
         name = capture_name(snapshot["id"])
         if _has_same_image(snapshot, options):
             options = replace(options, image_holder=name)
-        if _capture_suits(snapshot, options):
+        if not (why := _why_capture_is_unfit(snapshot, options)):
             options = replace(options, backend=snapshot["backend"], capture=name)
-        why = f"they need the {snapshot['backend']} back end that took it, with the same options"
 
         async def fill(supervisor: "Supervisor") -> None:
             left_out, beyond = [], snapshot["beyond_files"]
@@ -146,7 +145,8 @@ async def _take(
         # All still stands. In a copy of the memory, the end of this stream lets it go on.
         capture = await guest.boundary.capture(capture_name(draft.id))
     beyond = None if capture is None else "memory" if capture.memory else "root"
-    return await session.run(draft.finish, beyond, captured=bool(capture or options.image))
+    captured, size = bool(capture or options.image), capture.size if capture else 0
+    return await session.run(draft.finish, beyond, captured=captured, beyond_size=size)
 
 
 async def _tell_previous(channel: Channel, session: Session, pages: Iterator[bytes]) -> None:
@@ -276,17 +276,22 @@ def _has_same_image(snapshot: Row, options: Options) -> bool:
     return bool(origin["image"] == options.image)
 
 
-def _capture_suits(snapshot: Row, options: Options) -> bool:
-    origin = origin_of(snapshot)
-    if not origin or options.backend not in ("auto", snapshot["backend"]):
-        return False
+def _why_capture_is_unfit(snapshot: Row, options: Options) -> str | None:
+    origin, beyond = origin_of(snapshot), snapshot["beyond_files"]
+    if not (origin and beyond) or options.backend not in ("auto", snapshot["backend"]):
+        return f"they need the {snapshot['backend']} back end that took it"
     if options.engine and origin["engine"] and options.engine != origin["engine"]:
-        return False
-    if not (snapshot["beyond_files"] and _has_same_image(snapshot, options)):
-        return False
-    keys = _SAME_FOR[snapshot["beyond_files"]]
+        return "they need the engine that took it"
+    if not _has_same_image(snapshot, options):
+        return "they need the `image` and `packages` that it was taken with"
     origin.setdefault("sudo", False)  # Version 1 has no word of it.
-    return all(json.dumps(getattr(options, key)) == json.dumps(origin[key]) for key in keys)
+    keys = [
+        it for it in _SAME_FOR[beyond] if json.dumps(getattr(options, it)) != json.dumps(origin[it])
+    ]
+    if origin["sudo"]:  # Which makes the root writable.
+        keys = ["sudo" if it == "readonly_root" else it for it in keys]
+    wanted = ", ".join(f"{it}={origin[it]!r}" for it in dict.fromkeys(keys))
+    return f"they need {wanted}, as when it was taken" if keys else None
 
 
 def _mounts(options: Options) -> list[str]:

@@ -1,6 +1,7 @@
 """One running native sandbox, as the layers above see it."""
 
 import asyncio
+import errno
 import os
 import socket
 import sys
@@ -293,9 +294,11 @@ async def on_layers(work: Callable[..., _T], *arguments: object) -> _T:
     try:
         return await asyncio.to_thread(work, *arguments)
     except OSError as error:
+        is_deep = error.errno == errno.ENAMETOOLONG
         raise BackendUnavailable(
             f"cannot store the sandbox's root: {error.strerror}"
-            f" ({str(error.filename or '')[:200]!r}); check the room in FUMEHOOD_HOME"
+            f" ({str(error.filename or '')[:200]!r});"
+            f" {'remove that folder' if is_deep else 'check the room in FUMEHOOD_HOME'}"
         ) from None
 
 

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import ctypes
 import errno
 import os
 import stat
 
+from ...shared.linux import checked, libc
 from ...shared.sizes import charge
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 _DEEPEST = 200
+_WHOLE_FILE = (ctypes.c_int64(0), ctypes.c_int64(0))
+_WRITE_ALL_DIRTY = 3  # SYNC_FILE_RANGE_WAIT_BEFORE and _WRITE.
 _OPAQUE = "user.overlay.opaque"
 
 
@@ -55,12 +59,12 @@ class Copier:
     """Keeps owners, modes, times, holes, hard links, and an overlay's marks of what was deleted.
 
     It follows no link, even one that is swapped in meanwhile. A file whose stamp is in `earlier` is
-    linked from the copy that was made then.
+    linked from the copy that was made then. `shared` is the room that those take.
     """
 
-    def __init__(self, room: int, earlier: frozenset[tuple[str, int, int]] = frozenset()) -> None:
+    def __init__(self, room: int, earlier: frozenset[tuple[str, int, int]] | None = None) -> None:
         self.stamps: set[tuple[str, int, int]] = set()
-        self.room = room
+        self.room, self.shared = room, 0
         self._earlier = earlier
         self._first_names: dict[int, str] = {}
 
@@ -72,7 +76,7 @@ class Copier:
     def _folder(self, folder: int, path: str) -> None:
         try:
             if path.count("/") > _DEEPEST:
-                raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG), path)
+                raise OSError(errno.ENAMETOOLONG, f"Nested more than {_DEEPEST} deep", path)
             for name in os.listdir(folder):
                 try:
                     self._entry(folder, name, f"{path}/{name}")
@@ -108,9 +112,12 @@ class Copier:
         self.stamps.add(stamp := (path, info.st_ino, info.st_ctime_ns))
         if (first := self._first_names.setdefault(info.st_ino, copy)) != copy:
             os.link(first, copy, follow_symlinks=False)
-        elif stamp in self._earlier:
+        elif self._earlier and stamp in self._earlier:
             os.link(self._before + path, copy, follow_symlinks=False)
+            self.shared += charge(info)
         else:
+            if self._earlier is not None:  # A write through mmap to a dirty page changes no time.
+                checked(libc.sync_file_range(file, *_WHOLE_FILE, _WRITE_ALL_DIRTY), path)
             self._take(4096)
             with open(copy, "xb", buffering=0) as written:
                 written.truncate(info.st_size)

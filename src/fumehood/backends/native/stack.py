@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fumehood import durable
-from fumehood.backends import root
+from fumehood.backends import image_settings, root
 from fumehood.backends.base import SANDBOX_UID, CaptureUnfit
 from fumehood.backends.disk import reserve
 from fumehood.backends.native import (
@@ -34,6 +34,7 @@ from fumehood.backends.native import (
 from fumehood.errors import BackendUnavailable, ConfigError
 from fumehood.images.cache import Image
 from fumehood.options import Options
+from fumehood.shared import linux
 from fumehood.storage.kinds import CAPTURES
 from fumehood.storage.layers import Layer
 
@@ -127,7 +128,6 @@ class Stack:
     def request(self) -> dict[str, Any]:
         """For `confine`."""
         options = self._options
-        is_new = not (options.workspace or options.snapshot or options.storage_exists)
         return {
             "layers": [*_files(self._capture), *_files(self._base)],
             # No spare fits that lies on a base which has since been removed, and made again.
@@ -135,7 +135,7 @@ class Stack:
             "folders": self._base.facts["folders"],
             "volume": self.volume,
             "writable": not options.readonly_root,
-            "seeded": ["/tmp", *["/workspace"] * is_new] if self.image else [],
+            "seeded": image_settings.seeded(options),
             "room": options.disk,
             "user": self.user[1:4],
             "has_range": not self.has_one_id,
@@ -143,7 +143,10 @@ class Stack:
         }
 
     def capture(self, name: str, volume: str) -> int:
-        """Freeze a copy of the private layer, and return its size. The code is standing still."""
+        """Freeze a copy of the private layer, while the code stands still.
+
+        Returns the room that it keeps in use, with all that it shares.
+        """
         if len(_files(self._capture)) >= _MOST_LAYERS:
             raise ConfigError(
                 f"this sandbox lies on {_MOST_LAYERS} snapshots of its root, which is the most;"
@@ -152,20 +155,22 @@ class Stack:
         space = shutil.disk_usage(volume)
         room = min(2 * self._options.disk, space.free - reserve(space.total))
         before = str(self._latest.path) if self._latest else ""
-        needs = [self._capture.id, *self._capture.facts["needs"]] if self._capture else []
+        below: dict[str, Any] = self._capture.facts if self._capture else {}
+        needs = [self._capture.id, *below["needs"]] if self._capture else []
         with CAPTURES.draft(name, garbage.remove_folder) as draft:
-            size = self._freeze(f"{volume}/upper", str(draft.path), before, room)
-            facts = {"size": size, "label": f"snap-{name}", "origin": self._origin}
+            size, shared = self._freeze(f"{volume}/upper", str(draft.path), before, room)
+            whole: int = size + shared + below.get("whole", 0)
+            facts = {"size": size, "whole": whole, "label": f"snap-{name}", "origin": self._origin}
             layer = draft.publish(name, needs=needs, **facts)
         CAPTURES.pin(name, name)
         self._latest = layer
-        return size
+        return whole
 
     def release(self) -> None:
         for layer in filter(None, (self._base, self._capture, self._latest)):
             layer.release()
 
-    def _freeze(self, upper: str, draft: str, before: str, room: int) -> int:
+    def _freeze(self, upper: str, draft: str, before: str, room: int) -> tuple[int, int]:
         if self.has_one_id:  # The files are then our own, which saves starting a process.
             try:
                 return _freeze(upper, draft, before, room)
@@ -184,7 +189,10 @@ class Stack:
 
     def _misfit(self, origin: dict[str, Any], *written: str) -> str | None:
         if origin["ids"] != self._origin["ids"]:
-            return "the ids that its files belong to are no longer the ones that it would get"
+            return (
+                "its files belong to other ids than it would now get, as with another `user`, or"
+                " a writable mount or a direct workspace on one side only"
+            )
         if origin["system"] == self._origin["system"]:
             return None
         if self.image:
@@ -202,9 +210,10 @@ def _files(layer: Layer | None) -> list[str]:
     return [f"{layer.path.parent}/{id}/files" for id in (layer.id, *layer.facts.get("needs", ()))]
 
 
-def _freeze(upper: str, draft: str, before: str, room: int) -> int:
+def _freeze(upper: str, draft: str, before: str, room: int) -> tuple[int, int]:
     earlier = marshal.loads(Path(before, "stamps").read_bytes()) if before else ()
-    copier = folders.Copier(room, frozenset(earlier))
+    can_share = linux.times_every_write(os.fsencode(upper))
+    copier = folders.Copier(room, frozenset(earlier) if can_share else None)
     os.mkdir(f"{draft}/files")
     os.chmod(f"{draft}/files", 0o755)
     copier.copy(upper, f"{draft}/files", f"{before}/files")
@@ -217,7 +226,7 @@ def _freeze(upper: str, draft: str, before: str, room: int) -> int:
     deadline = time.monotonic() + _LONGEST_TICK
     while time.clock_gettime_ns(_COARSE_CLOCK) <= newest and time.monotonic() < deadline:
         time.sleep(0.001)
-    return room - copier.room
+    return room - copier.room, copier.shared
 
 
 def _check(options: Options) -> None:
