@@ -109,6 +109,23 @@ def test_a_later_snapshot_has_what_was_written_through_memory():
                 assert fork.exec("cat /etc/data").stdout == digit
 
 
+def test_a_root_whose_workspace_link_was_replaced_still_starts(tmp_path):
+    with Sandbox.open("replaced-link", backend="native", sudo=True, workspace=tmp_path) as box:
+        try:
+            assert box.exec("echo work > new; sudo rm /workspace && sudo touch /workspace").ok
+            box.stop()
+            box.start()
+            assert box.exec("cat /workspace/new").stdout == "work\n"
+        finally:
+            box.destroy()
+
+
+def test_an_images_workspace_that_does_not_fit_names_disk(tmp_path):
+    image = archive(tmp_path / "image.tar", {"workspace/large": bytes(17 << 20)})
+    with pytest.raises(fumehood.BackendUnavailable, match="do not fit; raise `disk`"):
+        Sandbox(backend="native", image=image, sudo=True, disk="16m").start()
+
+
 def test_a_snapshot_says_what_keeps_its_root_out():
     with Sandbox(backend="native", sudo=True) as box:
         assert box.exec(f"sudo mkdir -p /etc/deep{'/d' * 200}").ok

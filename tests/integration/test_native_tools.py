@@ -163,6 +163,14 @@ def test_toolchains_come_with_a_workspace_and_without_what_lies_beside_them(tmp_
             assert box.exec(look).stdout == ""
 
 
+def test_cargo_from_rustup_builds_a_program(tmp_path):
+    if not (shutil.which("rustup") and os.path.isdir(os.path.expanduser("~/.rustup/toolchains"))):
+        pytest.skip("needs a toolchain from rustup")
+    with Sandbox(backend="native", workspace=tmp_path, timeout=120) as box:
+        result = box.exec("cargo new -q hello && cd hello && cargo run -q")
+        assert result.stdout == "Hello, world!\n", result.stderr
+
+
 def test_an_application_in_opt_is_a_toolchain_only_if_it_is_on_path(tmp_path, monkeypatch):
     for name in ("jdk/bin/java", "jdk/conf/security", "jdk/conf/management", "app/bin", "app/lib"):
         (tmp_path / name).mkdir(parents=True)

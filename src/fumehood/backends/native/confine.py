@@ -389,8 +389,9 @@ def _stack_root(request: dict[str, Any], shared: dict[str, Any]) -> None:
     kernel.pivot_root(part_of("/"))
 
     # From here on, a link that earlier code left can lead only to another place in this root.
-    if os.path.islink(workspace := shared["scratch"]["workspace"]):
-        os.unlink(workspace)
+    workspace = shared["scratch"]["workspace"]
+    if os.path.islink(workspace) or (os.path.exists(workspace) and not os.path.isdir(workspace)):
+        os.unlink(workspace)  # Our link to its host path, or what the code put in its place.
     seeds = {path: os.open(path, os.O_RDONLY | os.O_DIRECTORY) for path in root["seeded"]}
     for path, tree in (system | trees).items():
         _make_mount_point(
@@ -402,10 +403,15 @@ def _stack_root(request: dict[str, Any], shared: dict[str, Any]) -> None:
             os.makedirs(os.path.dirname(path), exist_ok=True)
             os.symlink(target, path)
     for path, seed in seeds.items():
-        if not os.listdir(path):
-            folders.Copier(root["room"]).copy(seed, path)
-        else:
+        if os.listdir(path):
             os.close(seed)
+            continue
+        try:
+            folders.Copier(root["room"]).copy(seed, path)
+        except OSError as error:
+            if error.errno != errno.ENOSPC:
+                raise
+            raise _failure(path, "the image's files there do not fit; raise `disk`") from error
     for folder in () if root["writable"] else ("/", *system):
         kernel.make_read_only(folder)
 

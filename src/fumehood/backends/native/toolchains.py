@@ -27,9 +27,11 @@ _ALSO = {
     "bin/java": "conf/security conf/*.properties jmods release",
     "conda-meta": "ssl/cacert.pem ssl/cert.pem *-conda-linux-gnu",
 }
+# Without `update-hashes`, rustup tries to make it, and runs no tool.
 _WHOLE = """
-    ~/.cargo/bin ~/.rustup/toolchains ~/.rustup/settings.toml ~/go/bin
+    ~/.cargo/bin ~/.rustup/toolchains ~/.rustup/settings.toml ~/.rustup/update-hashes ~/go/bin
     /usr/local/cargo/bin /usr/local/rustup/toolchains /usr/local/rustup/settings.toml
+    /usr/local/rustup/update-hashes
     ~/.pyenv/bin ~/.pyenv/libexec ~/.pyenv/pyenv.d ~/.pyenv/shims ~/.pyenv/version
     ~/.local/bin/uv ~/.local/bin/uvx ~/.local/bin/python3*
 """
