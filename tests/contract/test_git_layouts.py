@@ -1,14 +1,18 @@
 """Git inside, in each way that users keep a repository, and the way back for its commits."""
 
+import hashlib
 import os
 import shutil
+import struct
 import zlib
 
 import pytest
 from workspaces import Link, Program, found, git, make, repository
 
 from fumehood import ConfigError, FumehoodError, Sandbox
+from fumehood.workspace import git_traces
 from fumehood.workspace.commits import Commits
+from fumehood.workspace.repository import Unproven, at
 
 native = pytest.mark.backends("native")
 local = pytest.mark.backends("native", "docker")
@@ -222,6 +226,81 @@ def a_store(root, victim):
     make(root / ".git", {"objects/info/alternates": f"{victim}/.git/objects\n".encode()})
 
 
+def a_linked_commondir(root, victim):
+    a_store(root, victim)
+    make(root / ".git", {"commondir": Link("way"), "way": f"{victim}/.git\n".encode()})
+
+
+def a_padded_commondir(root, victim):
+    a_store(root, victim)
+    make(root / ".git", {"commondir": b" way\n", "way": Link("."), " way": Link(f"{victim}/.git")})
+
+
+@pytest.mark.parametrize("forge", [a_linked_commondir, a_padded_commondir])
+def test_git_is_not_led_to_another_repository_than_the_one_that_was_checked(tmp_path, forge):
+    victim, root = repository(tmp_path / "victim", {"a": b"canary"}), make(tmp_path / "mine", TREE)
+    forge(root, victim)
+    assert git(root, "show", "main:a") == "canary"
+    with pytest.raises(Unproven):
+        at(str(root))
+
+
+@pytest.mark.parametrize(
+    "forged",
+    [
+        {"commondir": b"./" * 2048 + b"../../victim/.git\n"},
+        {"config": b"[extensions]\nrefStorage = fi\\\nles:///victim/.git\n"},
+        {"objects/pack": Link("/victim")},
+    ],
+)
+def test_a_git_folder_that_names_another_place_is_not_used(tmp_path, forged):
+    root = plain(tmp_path)
+    assert at(str(root))
+    (root / ".git/objects/pack").rmdir()
+    make(root / ".git", forged)
+    with pytest.raises(Unproven):
+        at(str(root))
+
+
+def test_a_subfolder_cannot_pass_itself_off_as_the_top(tmp_path):
+    top = repository(tmp_path / "all", {"beside": b"canary", "web/src/a": b"1"})
+    root = make(top / "web", {".git": b"gitdir: ../.git\n"})
+    (root / "web").mkdir()
+    (root / "src").rename(root / "web/src")  # Its files keep their stamps.
+    with pytest.raises(Unproven, match="does not know this folder"):
+        at(str(root))
+
+
+def test_a_forged_index_runs_no_filter_on_the_host(tmp_path):
+    root, ran = plain(tmp_path), tmp_path / "ran"
+    # Git reads a file again if it is no older than the index, and takes any name from there.
+    name, info = os.fsencode(root / "a"), (root / "a").stat()
+    stamp = [0, 0, *divmod(info.st_mtime_ns, 10**9), 0, 0, 0o100644, 0, 0, info.st_size]
+    index = b"DIRC" + struct.pack("!II", 2, 2)
+    for path in (name, b"noted"):
+        entry = struct.pack("!10I20sH", *stamp, b"1" * 20, len(path)) + path
+        index += entry + bytes(8 - len(entry) % 8)
+    config = f'[core]\ncheckStat=minimal\ntrustctime=0\n[filter "x"]\nclean=touch {ran}\n'
+    forged = {
+        "worktrees/x/HEAD": b"ref: refs/heads/main\n",
+        "worktrees/x/config": config.encode(),
+        "worktrees/x/info/attributes": b"* filter=x\n",
+        "worktrees/x/index": index + hashlib.sha1(index).digest(),
+        "worktrees/x/fumehood-withheld-0": b"noted\0",
+        "worktrees/x/objects/keep": b"",
+        "worktrees/x/refs/keep": b"",
+    }
+    folder = make(root / ".git", forged) / "worktrees/x"
+    os.utime(folder / "index", (1, 1))
+    git_traces.tidy(str(root / ".git"))
+    assert not (folder / "fumehood-withheld-0").exists() and not ran.exists()
+
+    make(root / ".git", forged)
+    os.utime(folder / "index", (1, 1))
+    git(root, f"--git-dir={folder}", "update-index", "--no-skip-worktree", "noted")
+    assert ran.exists()
+
+
 @native
 @pytest.mark.parametrize("mode", ["review", "direct"])
 @pytest.mark.parametrize("forge", [pointer, anothers_pointer, both_ends, links, a_store])
@@ -256,6 +335,21 @@ def test_the_users_own_settings_decide_the_bytes_and_no_login_goes_in(
         assert sh(box, shown) == 'A "B" C\n\nx.txt\nx.up\nx\nX\n'
         assert "canary" not in sh(box, "git config --list")
     assert not (tmp_path / "ran").exists()
+
+
+@native
+@pytest.mark.parametrize("mode", ["review", "direct"])
+@pytest.mark.parametrize("layout", [plain, linked])
+def test_a_repository_that_signs_takes_commits_and_goes_on_signing(
+    rich_options, tmp_path, layout, mode
+):
+    root = layout(tmp_path)
+    for name in ("commit.gpgSign", "tag.gpgsign", "tag.forceSignAnnotated"):
+        git(root, "config", name, "true")
+    before = git(root, "config", "--local", "--list")
+    with Sandbox(workspace=root, workspace_mode=mode, **rich_options) as box:
+        sh(box, "echo 2 >a; git commit -qam Inside; git tag -am First v1")
+    assert git(root, "config", "--local", "--list") == before
 
 
 @native

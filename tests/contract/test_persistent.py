@@ -425,6 +425,27 @@ def test_mounts_change_at_the_next_start(opened, tmp_path, sudo, backend):
 
 
 @native
+def test_a_writable_root_names_the_way_round_a_change_of_owners(opened, tmp_path):
+    from fumehood.backends.native import identity
+
+    if not identity.ranges()[0]:
+        pytest.skip("a root has only one id here")
+    for name in ("data", "empty"):
+        (tmp_path / name).mkdir()
+    box = opened(sudo=True)
+    with pytest.raises(ConfigError, match="mount it read-only"):
+        box.update(mounts=[f"{tmp_path}/data:/data:rw"])
+    box.destroy()
+    box = opened(sudo=True, mounts=[f"{tmp_path}/data:/data:rw"])
+    with pytest.raises(ConfigError, match="an empty folder in its place"):
+        box.update(mounts=[])
+    box.update(mounts=[f"{tmp_path}/empty:/data:rw"])
+    box.stop()
+    box.start()
+    assert box.exec("touch /data/new").ok and (tmp_path / "empty/new").exists()
+
+
+@native
 def test_limits_of_a_cgroup_change_at_once(opened):
     box = opened(memory="64m")
     if "cgroup" not in box.protections["pids"].by or not box.protections["memory"].enforced:

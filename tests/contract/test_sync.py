@@ -149,3 +149,34 @@ def test_no_line_is_lost_by_any_order_of_edits_syncs_and_applies(options, tmp_pa
         box.apply()
         for name in names:
             assert (root / name).read_bytes() == box.files.read(name) == b"".join(expected[name])
+
+
+@native
+def test_a_file_that_was_applied_is_withheld_like_any_other(options, tmp_path):
+    root = repository(tmp_path / "project", {"a": b""})
+    make(root, {"secrets/old": b""})
+    with Sandbox(workspace=root, withhold=["secrets"], **options) as box:
+        sh(box, "mkdir secrets; echo blank | tee secrets/token plain; git config a.b c")
+        box.apply(["secrets/token", "plain", ".git/config"])
+        make(root, {"secrets/token": b"canary", "plain": b"control"})
+        git(root, "config", "http.extraHeader", "canary")
+        assert [it.path for it in box.sync().changes] == ["plain"]
+        assert "canary" not in sh(box, "cat secrets/token .git/config")
+
+
+@native
+def test_a_branch_that_goes_or_becomes_a_folder_does_so_inside(rich_options, tmp_path):
+    root = repository(tmp_path / "project", {"a": b""})
+    for name in ("old", "worked", "remade"):
+        git(root, "branch", name)
+    git(root, "checkout", "-qb", "topic")
+    with Sandbox(workspace=root, **rich_options) as box:
+        sh(box, "git branch own; git branch -f worked $(git commit-tree -m New HEAD^{tree})")
+        git(root, "branch", "-D", "old", "worked", "remade")
+        git(root, "branch", "-m", "topic/one")
+        for name in ("remade/x", "own/x"):
+            git(root, "branch", name)
+        assert box.sync().conflicts == ["refs/heads/own/x"]
+        assert sh(box, "git branch --all; git status --short").split() == [
+            *("main", "own", "remade/x", "*", "topic/one", "worked", "remotes/host/own/x")
+        ]

@@ -98,6 +98,8 @@ async def test_a_preset_opens_only_a_private_address_and_only_to_download(reache
         assert not await reaches("other.test", "10.0.0.5", allow=allow)
         for address in ("169.254.169.254", "169.254.1.1", "127.0.0.1", "0.0.0.0"):
             assert not await reaches("pypi.org", address, allow=allow)
+    assert await reaches("sum.golang.org", "10.0.0.5", allow="@go")
+    assert not await reaches("sum.golang.org", "127.0.0.1", allow="@go")
     assert await reaches("pypi.org", "8.8.8.8", "POST", allow=["@pip", "*"])
     assert not await reaches("pypi.org", "10.0.0.5", allow="@pip", deny="10.0.0.0/8")
     assert await reaches("any.hf.co", "8.8.8.8", allow="@dev")

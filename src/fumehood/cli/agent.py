@@ -14,11 +14,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from fumehood.cli import naming, showing
+from fumehood.cli import naming, refusals, showing
 from fumehood.cli.execution import limit_line, pass_through, session_flags, workspace_ending
 from fumehood.cli.flags import keywords_from, sandbox_flags
 from fumehood.cli.networking import Networking
-from fumehood.cli.refusals import Refusals
 from fumehood.cli.shell import interact
 from fumehood.cli.terminal import Output, say
 from fumehood.client.background import call
@@ -60,12 +59,12 @@ def command(words: tuple[str, ...], **flags: Any) -> int:
     with _opened(name, options, keywords, agent) as box:
         try:
             with ending.collecting(box), networking.serving(box):
-                with Refusals(box, has_screen=False):
+                with refusals.told(box, has_screen=False):
                     _install(box, agent)
                 script = f'{agent.prepare}\nexec {agent.command} "$@"'
                 argv, env = ["sh", "-c", script, label, *words[1:]], agent.variables()
                 env = {key: it for key, it in env.items() if key not in box.options.env}
-                with Refusals(box, has_screen=is_attended):
+                with refusals.told(box, has_screen=is_attended):
                     if is_attended:
                         result = interact(box, argv, box.options.timeout, env)
                     else:

@@ -78,14 +78,14 @@ class Networking:
 
         with contextlib.ExitStack() as stack:
             if self._learner:
-                from fumehood.cli.rules import Learner, deciding
+                from fumehood.cli.rules import Learner, watching
 
                 say("--learn lets this code reach the whole public internet")
                 if box.name:  # It has rules of its own.
                     self._learner = Learner(box.options)
-                stack.enter_context(deciding(handle, self._learner.allow, self._learner.note))
+                stack.enter_context(watching(handle, self._learner.note, self._learner.allow))
             if self._asker:
-                from fumehood.cli.rules import deciding
+                from fumehood.cli.rules import watching
 
                 stack.callback(self._asker.close)
                 self._asker.is_wanted = lambda: _is_busy(handle)
@@ -94,7 +94,7 @@ class Networking:
                     asked = proxy.mine.asked | {"timeout"}
                     proxy.mine = dataclasses.replace(proxy.mine, timeout=None, asked=asked)
                     proxy.options = dataclasses.replace(proxy.options, timeout=None)
-                stack.enter_context(deciding(handle, self._asker.allow, lambda entry: None))
+                stack.enter_context(watching(handle, allow=self._asker.allow))
             if self._publications:
                 from fumehood.cli import publishing
 

@@ -81,7 +81,8 @@ class Ending:
             if chosen.edits:
                 report["undo_id"] = showing.apply_and_say(chosen, self._recorder)
                 report["applied"] = [edit.path for edit in chosen.edits]
-            if not (changes.without(chosen).has_work or self._has_commits):
+            self._changes = changes.without(chosen)
+            if not (self._changes.has_work or self._has_commits):
                 self._discard()
         finally:
             report["changes_id"], report["bundle"] = self._id, self._bundle_path()

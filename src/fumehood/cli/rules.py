@@ -72,10 +72,12 @@ def report_attempts(
 
 
 @contextlib.contextmanager
-def deciding(
-    handle: Handle, allow: Callable[[Entry], Awaitable[bool]], note: Callable[[Entry], object]
+def watching(
+    handle: Handle,
+    note: Callable[[Entry], object] = lambda entry: None,
+    allow: Callable[[Entry], Awaitable[bool]] | None = None,
 ) -> Iterator[None]:
-    """For the block, `allow` answers the firewall's questions, and `note` is shown its log."""
+    """For the block, `note` is shown the firewall's log, and `allow` answers its questions."""
     if not handle.proxy:
         network = handle.started().network
         network.log.watchers.append(note)
@@ -83,10 +85,10 @@ def deciding(
         yield
         return
     way, tasks = handle.proxy, Tasks()
-    entries = way.stream(WatchNetwork(asks=True))
+    entries = way.stream(WatchNetwork(asks=bool(allow)))
 
     async def answer(question: Entry) -> None:
-        way.tell(Answer(question.rule or "", await allow(question)))
+        way.tell(Answer(question.rule or "", bool(allow and await allow(question))))
 
     async def follow() -> None:
         with contextlib.suppress(FumehoodError, OSError):

@@ -321,7 +321,9 @@ def _go(preset: _Preset) -> None:
     if "//proxy.golang.org" in preset.variables.get("GOPROXY", "//proxy.golang.org"):
         preset.usual("proxy.golang.org storage.googleapis.com/proxy-golang-org-prod/*")
     sums = preset.variables.get("GOSUMDB", "sum.golang.org")
-    if sums != "off" and "://" not in sums:
+    if sums == "sum.golang.org":
+        preset.usual(sums)
+    elif sums != "off" and "://" not in sums:
         preset.mirror("https://" + sums.partition("+")[0])
 
 

@@ -1,7 +1,6 @@
 """The sandbox's own git, as a review uses it. Filters and drivers run only there."""
 
 import asyncio
-import os
 from collections.abc import Iterable
 from contextlib import aclosing, suppress
 from typing import TYPE_CHECKING
@@ -23,8 +22,8 @@ _BUNDLE = f"{WORKSPACE}/.git/fumehood.bundle"
 _PACK = f"{WORKSPACE}/.git/fumehood.pack"
 _NOT_FOUND = 127
 
-# Takes a line for each ref: its name, and its old and new ids on the host. Prints those that have
-# gone their own way here. The arguments are the host's old and new branches, and its HEAD's ids.
+# Takes a line for each ref: its name, and its old and new ids on the host, or "-". Prints any that
+# cannot follow here. The arguments are the host's old and new branches, and its HEAD's ids.
 _CATCH_UP = """
 git() { command git -c core.hooksPath=/dev/null "$@"; }
 id_of() { git rev-parse --quiet --verify "$1" || :; }
@@ -34,19 +33,24 @@ if [ -e .git/fumehood.pack ]; then
     rm -f .git/fumehood.pack
 fi
 before=$(id_of HEAD)
+on=$(git symbolic-ref --quiet HEAD || :)
 while read -r name old new; do
     own=$(id_of "$name")
-    if [ "${name#refs/remotes/}" != "$name" ] || may_move "$own" "$old" "$new"; then
-        git update-ref -m "fumehood sync" "$name" "$new"
-    elif ! git merge-base --is-ancestor "$new" "$own"; then
+    if [ "$new" = - ]; then
+        if [ "$own" = "$old" ] && { [ "$name" != "$on" ] || [ "$name" = "${4:+$1}" ]; }; then
+            git update-ref -d "$name"
+        fi
+    elif ! { { [ "${name#refs/remotes/}" != "$name" ] || may_move "$own" "$old" "$new"; } &&
+        git update-ref -m "fumehood sync" "$name" "$new" ||
+        git merge-base --is-ancestor "$new" "$own"; }; then
         git update-ref "refs/remotes/host/${name#refs/*/}" "$new"
         echo "$name"
     fi
 done
-if [ "$(git symbolic-ref --quiet HEAD || :)" = "$1" ] && [ -n "$4" ] && [ "$1$3" != "$2$4" ]; then
-    if [ -n "$2" ] && { [ "$1" = "$2" ] || may_move "$before" "$3" "$4"; }; then
+if [ "$on" = "$1" ] && [ -n "$4" ] && [ "$1$3" != "$2$4" ]; then
+    if [ -n "$(id_of "$2")" ] && { [ "$1" = "$2" ] || may_move "$before" "$3" "$4"; }; then
         git symbolic-ref HEAD "$2"
-    elif [ -z "$2" ] && may_move "$before" "$3" "$4"; then
+    elif may_move "$before" "$3" "$4"; then
         git update-ref --no-deref HEAD "$4"
     else
         git update-ref refs/remotes/host/HEAD "$4"
@@ -84,7 +88,7 @@ async def hide_withheld(way: Way, baseline: Baseline) -> None:
         if own := [path[len(prefix) :] for path in tracked if path.startswith(prefix)]:
             tracked = [path for path in tracked if not path.startswith(prefix)]
             words = ("-C", top or ".", "update-index", "--skip-worktree", "-z", "--stdin")
-            await _run(way, "git", *words, stdin=joined(own))
+            await _run(way, "git", *words, stdin=lines(own, "\0"))
 
 
 async def catch_up(way: Way, baseline: Baseline, host: "HostCommits") -> list[str]:
@@ -93,9 +97,8 @@ async def catch_up(way: Way, baseline: Baseline, host: "HostCommits") -> list[st
         async with aclosing(host_trees.pack(host.pack, max_file=files.LARGEST)) as batches:
             await way.perform(files.PutTree(batches, _PACK))
     old = baseline.refs
-    moves = (
-        f"{name} {old.get(name, '-')} {id}" for name, id in host.moved.items() if name != "HEAD"
-    )
+    new = dict.fromkeys(host.gone, "-") | host.moved  # A name may have become a folder of them.
+    moves = (f"{name} {old.get(name, '-')} {id}" for name, id in new.items() if name != "HEAD")
     heads = (baseline.branch, host.branch, old.get("HEAD"), host.refs.get("HEAD"))
     script = ("sh", "-ec", f"command -v git >/dev/null || exit {_NOT_FOUND}{_CATCH_UP}", "sh")
     result = await _run(way, *script, *(it or "" for it in heads), stdin=lines(moves))
@@ -124,10 +127,6 @@ async def bundle(way: Way, known: Iterable[str]) -> bytes | None:
     if not data.startswith(bundles.SIGNATURES):
         raise FumehoodError("what the sandbox's git wrote is not a bundle; use the diff")
     return data
-
-
-def joined(words: Iterable[str]) -> bytes:
-    return os.fsencode("".join(f"{word}\0" for word in words))
 
 
 def _cause(result: Result) -> str:

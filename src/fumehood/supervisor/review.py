@@ -21,7 +21,6 @@ from fumehood.options import Options
 from fumehood.options.values import format_size
 from fumehood.supervisor import host_trees, inner_git
 from fumehood.supervisor.guest_connection import kept_as
-from fumehood.supervisor.inner_git import joined
 from fumehood.tasks import uninterrupted
 from fumehood.wire.frames import ProtocolError
 from fumehood.workspace import repository, store
@@ -31,6 +30,7 @@ from fumehood.workspace.comparison import MAX_LISTING, Comparison
 from fumehood.workspace.contents import Version, same
 from fumehood.workspace.excerpt import Excerpt
 from fumehood.workspace.folder import parents
+from fumehood.workspace.host_git import lines
 
 if TYPE_CHECKING:
     from fumehood.audit.recorder import Recorder
@@ -280,7 +280,7 @@ class BaseReview(ABC):
                     answer, _ = await self._ask("look", words, mark, count)
                     await _in_thread(comparison.listed, answer)
                 if comparison.wanted:
-                    wanted = files.GetTree(WORKSPACE, joined(comparison.wanted), _ANY_SIZE)
+                    wanted = files.GetTree(WORKSPACE, lines(comparison.wanted, "\0"), _ANY_SIZE)
                     async with aclosing(self._way.stream(wanted)) as batches:
                         async for batch in batches:
                             await _in_thread(comparison.fetched, batch)
@@ -296,7 +296,8 @@ class BaseReview(ABC):
         count: Callable[[int], None],
     ) -> tuple[bytes, dict[str, Any]]:
         answer, reply = bytearray(), {}
-        survey = files.Survey(question, joined(words), min(max(mark.since, 0), 1 << 64), mark.run)
+        since = min(max(mark.since, 0), 1 << 64)
+        survey = files.Survey(question, lines(words, "\0"), since, mark.run)
         async with aclosing(self._way.stream(survey)) as pieces:
             async for piece in pieces:
                 if isinstance(piece, dict):

@@ -30,8 +30,8 @@ class Sync:
         self._way = way
         self._baseline = baseline
         self._files = HostEdits(baseline)
-        self._commits = HostCommits(baseline)
-        self._has_moved = bool(self._commits.moved) or self._commits.branch != baseline.branch
+        self._commits = commits = HostCommits(baseline)
+        self._has_moved = bool(commits.moved or commits.gone) or commits.branch != baseline.branch
         self._conflicts: set[str] = set()
 
     @property

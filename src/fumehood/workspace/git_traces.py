@@ -12,7 +12,7 @@ from contextlib import suppress
 
 from fumehood.workspace import exact, git_settings
 from fumehood.workspace.folder import parents, read_start
-from fumehood.workspace.host_git import GitFailed, git
+from fumehood.workspace.host_git import GitFailed, git, lines, update_index
 
 _PASSED_OVER = "fumehood-withheld"
 _CONFIG = "fumehood-config-"
@@ -30,15 +30,13 @@ def tracked(git_dir: str, places: Collection[str]) -> list[str]:
 def pass_over(git_dir: str, paths: list[str]) -> None:
     """Mark them in the user's own index, until `tidy`. The note comes first, in case of a kill."""
     note, info = f"{git_dir}/{_PASSED_OVER}-{os.urandom(4).hex()}", os.stat(git_dir)
-    exact.make(note, words := _joined(paths), (info.st_uid, info.st_gid))
+    exact.make(note, words := lines(paths, "\0"), (info.st_uid, info.st_gid))
     _update_index(git_dir, "--skip-worktree", words)
 
 
 def pass_over_in_copy(git_dir: str, paths: list[str], copy: str) -> None:
     shutil.copy2(f"{git_dir}/index", copy)
-    variables = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_INDEX_FILE": copy}
-    words = ("update-index", "--no-split-index", "--skip-worktree", "-z", "--stdin")
-    git(git_dir, *words, stdin=_joined(paths), config=variables, writes=True)
+    update_index(git_dir, "--skip-worktree", lines(paths, "\0"), copy)
     shutil.copystat(f"{git_dir}/index", copy)
     os.chmod(copy, 0o444)
 
@@ -79,7 +77,7 @@ def tidy(common: str) -> None:
 def _update_index(git_dir: str, flag: str, paths: bytes) -> None:
     # Git would follow a link here, and write at its end. The index's time tells it what to doubt.
     before = exact.look(index := f"{git_dir}/index")
-    git(git_dir, "update-index", flag, "-z", "--stdin", stdin=paths, writes=True)
+    update_index(git_dir, flag, paths)
     os.utime(index, ns=(before.st_atime_ns, before.st_mtime_ns), follow_symlinks=False)
 
 
@@ -93,7 +91,3 @@ def _upstreams(theirs: bytes, config: str) -> bytes:
             if name not in ours and (remote == "." or f"remote.{remote}.url" in ours):
                 found += [(name, remote), (key, value)]
     return git_settings.as_config(found)
-
-
-def _joined(paths: list[str]) -> bytes:
-    return os.fsencode("".join(f"{path}\0" for path in paths))

@@ -57,7 +57,7 @@ def git_folder(top: str) -> str | None:
 
 def common_folder(folder: str) -> str:
     """Git's `folder`, or that of the repository which it is a linked working tree of."""
-    common = os.fsdecode(read_start(os.path.join(folder, "commondir"), 4096).strip())
+    common = os.fsdecode(read_start(os.path.join(folder, "commondir"), 4096).rstrip(b"\r\n"))
     return os.path.join(folder, common)
 
 

@@ -31,7 +31,7 @@ class HostEdits:
         self._baseline = baseline
         self._sieve = Sieve(root, baseline.withhold)
         self._passed: set[str] = set()
-        suspects = {*self._suspects(), *baseline.unsynced}
+        suspects = set(self._suspects())
         self.withheld = [it for it in self._sieve.found() if it.path not in baseline.hidden]
         self.is_quiet = not (suspects or self.withheld)
         suspects -= {it.path for it in self.withheld}
@@ -75,7 +75,11 @@ class HostEdits:
             self._passed.add(folder)
             return
         since = seen.since if seen.inodes.get(folder) == self.mark.inodes[folder] else 0
-        touched = [it for name, it in files.items() if name not in known or _ctime(it) >= since]
+        touched = [
+            it
+            for name, it in files.items()
+            if name not in known or _ctime(it) >= since or prefix + name in baseline.unsynced
+        ]
         chosen = [
             it
             for it in (*folders, *touched)
@@ -106,6 +110,7 @@ class HostCommits:
     def __init__(self, baseline: Baseline) -> None:
         self.refs, self.branch, self.bases = baseline.refs, baseline.branch, baseline.bases
         self.moved: dict[str, str] = {}
+        self.gone: list[str] = []
         self.pack: str | None = None
         self._scratch: Scratch | None = None
         try:
@@ -126,6 +131,7 @@ class HostCommits:
             for name, id in self.refs.items()
             if baseline.refs.get(name) != id and (name == "HEAD" or name.startswith(_SENT))
         }
+        self.gone = [it for it in baseline.refs if it.startswith(_SENT) and it not in self.refs]
         if tips := set(self.moved.values()) - baseline.commits:
             scratch = self._scratch = self._scratch or found.scratch()
             packed = scratch.pack(scratch.objects(tips, baseline.commits))

@@ -1,7 +1,7 @@
 """Runs the host's git on what a sandbox may have written, so that none of that is run.
 
-Only plumbing is called, in an empty working tree, so no filter has a file to work on. Hooks, the
-file system monitor, every transport and the user's own config are off.
+Only plumbing is called, in an empty working tree. Hooks, the file system monitor, every transport
+and the user's own config are off, and an index is written without the repository's config too.
 """
 
 import os
@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO
 
 from fumehood.errors import FumehoodError
+from fumehood.workspace import gitfiles
 from fumehood.workspace.passing import PassingFolder
 
 SECONDS = 600.0
@@ -25,6 +26,7 @@ _ENVIRONMENT = {
     "PATH": os.defpath,
     "LC_ALL": "C",
     "GIT_ALLOW_PROTOCOL": "",
+    "GIT_NO_LAZY_FETCH": "1",
     "GIT_NO_REPLACE_OBJECTS": "1",
     "GIT_OPTIONAL_LOCKS": "0",
 }
@@ -57,8 +59,7 @@ def git(
     search = ":".join(map(os.path.expanduser, _PLACES.split()))
     if not (program := shutil.which("git", path=search)):
         raise GitFailed("this needs git on the host, in /usr/bin or the like; install it")
-    is_theirs = writes and os.geteuid() == 0 and "GIT_INDEX_FILE" not in config
-    owner = os.stat(folder) if folder and is_theirs else None
+    owner = os.stat(folder) if folder and writes and os.geteuid() == 0 else None
     if writes:
         config = {**config, **_without_configured_hooks(folder)}
     with tempfile.TemporaryDirectory() as empty, tempfile.TemporaryFile() as output:
@@ -90,6 +91,30 @@ def git(
         return output.read()
 
 
+def update_index(folder: str, flag: str, paths: bytes, copy: str | None = None) -> None:
+    """Give a `flag` to the `paths`, in the index of the git `folder` or in a `copy` of it.
+
+    Git runs a filter on each entry that it doubts, and a forged index can name any file at all.
+    """
+    real = gitfiles.common_folder(folder)
+    with tempfile.TemporaryDirectory() as common:
+        os.mkdir(f"{common}/refs")
+        settings = Path(common, "config")
+        settings.write_bytes(_config_for(gitfiles.object_format(gitfiles.read(folder, "config"))))
+        for path in (common, f"{common}/refs", settings):
+            os.chmod(path, 0o755)
+        config = {**_NO_CONFIG, "GIT_COMMON_DIR": common, "GIT_OBJECT_DIRECTORY": f"{real}/objects"}
+        config["GIT_INDEX_FILE"] = copy or f"{folder}/index"
+        words = ("update-index", *["--no-split-index"] * bool(copy), flag, "-z", "--stdin")
+        git(folder, *words, stdin=paths, config=config, writes=not copy)
+
+
+def _config_for(object_format: str) -> bytes:
+    if object_format == "sha1":
+        return b"[core]\nrepositoryFormatVersion = 0\n"
+    return b"[core]\nrepositoryFormatVersion = 1\n[extensions]\nobjectFormat = sha256\n"
+
+
 def _without_configured_hooks(folder: str | None) -> dict[str, str]:
     """From git 2.54, the config can name hooks too. An empty event takes one's others away."""
     names = os.fsdecode(git(folder, "config", "--list", "--name-only", "-z")).split("\0")
@@ -100,8 +125,8 @@ def _without_configured_hooks(folder: str | None) -> dict[str, str]:
     return found
 
 
-def lines(words: Iterable[str]) -> bytes:
-    return os.fsencode("".join(f"{word}\n" for word in words))
+def lines(words: Iterable[str], end: str = "\n") -> bytes:
+    return os.fsencode("".join(f"{word}{end}" for word in words))
 
 
 class Scratch(PassingFolder):
@@ -111,10 +136,7 @@ class Scratch(PassingFolder):
         super().__init__()
         for name in ("refs", "objects/info", "objects/pack"):
             os.makedirs(f"{self.path}/{name}")
-        config = "[core]\nrepositoryFormatVersion = 0\n"
-        if object_format != "sha1":
-            config += f"repositoryFormatVersion = 1\n[extensions]\nobjectFormat = {object_format}\n"
-        self.write("config", config.encode())
+        self.write("config", _config_for(object_format))
         self.write("HEAD", b"ref: refs/heads/main\n")
         self.write("objects/info/alternates", lines(stores))
         if shallow:

@@ -15,7 +15,11 @@ from fumehood.workspace import gitfiles
 from fumehood.workspace.folder import join, read_start, walk
 from fumehood.workspace.host_git import GitFailed, Scratch, git, lines
 
-_FOLLOWED = ("HEAD", "index", "objects", "refs", "packed-refs", "reftable", "logs", "shallow")
+_FOLLOWED = """HEAD commondir index objects objects/info objects/pack refs packed-refs
+    reftable logs shallow"""
+_MOST_BYTES = 1 << 28
+# From git 2.54, this setting can name a folder too.
+_REFS_ELSEWHERE = re.compile(rb"(?im)\brefstorage[ \t]*=(?![ \t]*(?:files|reftable)[ \t\r]*$)")
 _REF = re.compile(rb"(?m)^([0-9a-f]{40,64}) (refs/\S+)")
 _WORK_TREE = re.compile(rb'(?im)^[ \t]*worktree[ \t]*=[ \t]*"?([^"\r\n]+)')
 
@@ -42,7 +46,7 @@ class Repository(NamedTuple):
         return os.path.isdir(f"{self.common}/reftable")
 
     def read(self, name: str) -> bytes:
-        return read_start(f"{self.common}/{name}", 1 << 28)
+        return read_start(f"{self.common}/{name}", _MOST_BYTES)
 
     def branch(self) -> str | None:
         """The whole name of the one that is checked out."""
@@ -91,7 +95,13 @@ def at(top: str) -> Repository | None:
     if not named or "\0" in named or not os.path.lexists(f"{named}/HEAD"):
         return None
     git_dir = os.path.realpath(named)
-    common = os.path.realpath(gitfiles.common_folder(git_dir).replace("\0", ""))
+    # Git must not read either of these files otherwise than we do, or it could go elsewhere.
+    if not re.fullmatch(rb"[^\0]{0,4000}", read_start(f"{git_dir}/commondir", 4096)):
+        raise Unproven("its commondir holds no path")
+    common = os.path.realpath(gitfiles.common_folder(git_dir))
+    config = read_start(os.path.realpath(f"{common}/config"), _MOST_BYTES)
+    if len(config) == _MOST_BYTES or _REFS_ELSEWHERE.search(config):
+        raise Unproven("its config may keep its refs elsewhere")
     if common != git_dir and f"{common}/worktrees" != os.path.dirname(git_dir):
         raise Unproven(f"it leads on to {common!r}, which has no such working tree")
     if git_dir != f"{top}/.git" and not _names(git_dir, top):
@@ -120,7 +130,10 @@ def required(root: str) -> Repository:
 
 
 def _names(git_dir: str, top: str) -> bool:
-    """A linked working tree and a submodule are named. Otherwise, the index knows their files."""
+    """A linked working tree and a submodule are named. Otherwise, the index knows a file of it.
+
+    Only one at its top counts: code can move a folder, and the files in that keep their stamps.
+    """
     config = b"\n".join(read_start(f"{git_dir}/{it}", 1 << 20) for it in gitfiles.CONFIGS)
     back = read_start(f"{git_dir}/gitdir", 4096).strip()
     for path in (*_WORK_TREE.findall(config), *[os.path.dirname(back)] * bool(back)):
@@ -131,15 +144,13 @@ def _names(git_dir: str, top: str) -> bool:
         with suppress(ValueError):
             for path, stamp in gitfiles.index_entries(index, object_format):
                 with suppress(OSError):
-                    whole = f"{top}/{path}"
-                    is_here = os.path.realpath(whole) == whole
-                    if is_here and gitfiles.is_stamp_of(stamp, os.lstat(whole)):
+                    if "/" not in path and gitfiles.is_stamp_of(stamp, os.lstat(f"{top}/{path}")):
                         return True
     return False
 
 
 def _link_in(folder: str) -> str | None:
-    for name in (*_FOLLOWED, "objects/info"):
+    for name in _FOLLOWED.split():
         if os.path.islink(path := f"{folder}/{name}"):
             return path
     for name in ("refs", "logs", "reftable"):

@@ -15,6 +15,7 @@ ENVIRONMENT = "an environment file"
 PRIVATE_KEY = "a private key"
 TOKENS = "stored credentials"
 GIT_CREDENTIALS = "credentials in git's settings; the rest of the file is there"
+GIT_SIGNING = "git's signing, for which there is no key inside; the rest of the file is there"
 OURS = "fumehood's own state or settings"
 BY_OPTION = "matches `withhold`"
 UNREADABLE = "cannot be read"
@@ -86,10 +87,13 @@ _GIT_BYTES = 16 << 20
 _URL_LOGIN = re.compile(
     rb"(?i)(?<=http://)[^/\s]+@|(?<=https://)[^/\s]+@|(?<=://)[^/\s:]*:[^/\s]*@"
 )
+_SETTING = rb"(?im)^([ \t]*(?:\[[^\n]*?\][ \t]*)?)"
 _SECRET_SETTING = re.compile(
-    rb"(?im)^([ \t]*(?:\[[^\n]*?\][ \t]*)?)"
-    rb"(?:extraheader|helper|[\w-]*(?:token|password|pass|secret|apikey))"
+    _SETTING + rb"(?:extraheader|helper|[\w-]*(?:token|password|pass|secret|apikey))"
     rb"[ \t]*=(?:\\\r?\n|[^\n])*"
+)
+_SIGNING = re.compile(
+    _SETTING + rb"(?:gpgsign|forcesignannotated)\b(?![ \t]*=[ \t]*(?:false|no|off|0))[^\n]*"
 )
 
 
@@ -184,12 +188,14 @@ class Sieve:
         # The log of a clone or a pull can quote the URL as it was typed.
         if entry.name.startswith(_GIT_SETTINGS) or "/logs/" in f"{folder}/":
             data = read_start(entry.path, _GIT_BYTES)
-            clean = without_logins(data)
+            clean = unsigned = without_logins(data)
             if entry.name.startswith("config"):
                 clean = _SECRET_SETTING.sub(rb"\1", clean)
-            if clean != data:
+                unsigned = _SIGNING.sub(rb"\1", clean)
+            if unsigned != data:
                 path = join(folder, entry.name)
-                self._found[path] = Withheld(path, GIT_CREDENTIALS, clean)
+                reason = GIT_SIGNING if clean == data else GIT_CREDENTIALS
+                self._found[path] = Withheld(path, reason, unsigned)
 
 
 def without_logins(text: bytes) -> bytes:

@@ -69,9 +69,12 @@ class NativeBackend(Backend):
         super().check_update(old, new)
         if not old.readonly_root and shares(old) != shares(new) and identity.ranges()[0]:
             raise ConfigError(
-                "with a writable root, the first writable mount cannot be added nor the last"
-                " removed, since its files would change owners; mount it read-only, or make"
-                " another sandbox"
+                "with a writable root, the last writable mount cannot be removed, since the root's"
+                " files would change owners; mount an empty folder in its place"
+                if shares(old)
+                else "with a writable root, the first writable mount cannot be added, since the"
+                " root's files would change owners; mount it read-only and bring results out with"
+                " `fumehood cp`, or give the mount to a sandbox with a new name, at its first start"
             )
 
     async def create(self, options: Options) -> Boundary:
