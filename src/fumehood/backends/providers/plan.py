@@ -15,10 +15,8 @@ LEASE_SECONDS = 90
 WHOLE_CORES = "ask for a whole number of cores"
 WHOLE_MACHINE = "ask for that much, the nearest size that there is"
 
-_MODULES = (
-    *(f"backends.native.{name}" for name in ("kernel", "confine", "folders", "identity", "sizes")),
-    "backends.providers.inside",
-)
+_OF_NATIVE = ("kernel", "confine", "folders", "identity", "set_ids", "sizes")
+_MODULES = (*(f"backends.native.{name}" for name in _OF_NATIVE), "backends.providers.inside")
 # Within the 65,536 that a container with a user namespace has.
 _FIRST_UID, _UIDS = 20000, 40000
 _SMALL = ("small", 512 << 20)  # That preset means the provider's smallest machine.
