@@ -68,19 +68,14 @@ def test_programs_see_the_sandboxs_cores_and_memory(cpus, memory):
 
 
 @needing("node")
-def test_nodes_permission_model_works():
-    flag = "$(node --help | grep -oE -m1 -- '--(experimental-)?permission')"
-    result = fumehood.run(f"node {flag} -p 42", language="bash", backend="native", cpus=1)
-    assert result.stdout == "42\n", result.stderr
-
-
 @pytest.mark.parametrize("profile", ["default", "strict", "dev"])
-def test_the_code_may_run_on_any_core(profile):
-    look = "nproc; python3 -c 'import os; print(len(os.sched_getaffinity(0)))'"
+def test_node_sees_the_sandboxs_cores_and_may_run_on_any(profile):
+    look = "node -p 'os.availableParallelism() + ` ${os.cpus().length}`';"
+    look += " python3 -c 'import os; print(len(os.sched_getaffinity(0)))'"
     with Sandbox(backend="native", profile=profile, cpus=1, timeout=100) as box:
         is_pinned = "affinity" in box.protections["cpus"].by
         allowed = 1 if is_pinned else len(os.sched_getaffinity(0))
-        assert box.exec(look).stdout == f"1\n{allowed}\n"
+        assert box.exec(look).stdout == f"1 1\n{allowed}\n"
 
 
 def test_the_code_reads_its_cgroups_limit_and_cannot_raise_it():

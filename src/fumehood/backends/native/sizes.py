@@ -7,19 +7,27 @@ import os
 from ...shared.linux import read_file
 
 CPUINFO = "/sys/devices/system/cpu/cpuinfo"
+FOR_NODE = "/sys/devices/system/cpu/cores.cjs"
 CGROUP = "/sys/fs/cgroup"
 FOLDERS = (f"{CGROUP}/memory", f"{CGROUP}/cpu", "/sys/class/power_supply")
 # On version 2, /proc/self/cgroup puts the code beside the guest, in "/../code".
 LINKS = {"/sys/fs/code": "cgroup"}
 _MEMORY = ("MemTotal", "MemFree", "MemAvailable")
 _NONE = "Buffers Cached SwapCached Active Inactive SwapTotal SwapFree Shmem Slab SReclaimable"
+# Node counts by its CPU affinity and /proc/stat, which are the host's so that it can use any core.
+_NODE = """\
+const os = require("os"), { availableParallelism, cpus } = os;
+if (availableParallelism) os.availableParallelism = () => Math.min(availableParallelism(), CORES);
+os.cpus = () => cpus().slice(0, CORES);
+"""
 
 
 def variables(cores: int) -> dict[str, str]:
     """For the runtimes that ask only for their CPU affinity."""
     if cores >= len(os.sched_getaffinity(0)):
         return {}
-    return dict.fromkeys(("GOMAXPROCS", "PYTHON_CPU_COUNT"), str(cores))
+    counts = dict.fromkeys(("GOMAXPROCS", "PYTHON_CPU_COUNT"), str(cores))
+    return counts | {"NODE_OPTIONS": f"--require {FOR_NODE}"}
 
 
 def cpu_files(cores: int) -> dict[str, str]:
@@ -38,6 +46,7 @@ def cpu_files(cores: int) -> dict[str, str]:
         "present": online,
         "possible": read_file(f"{folder}/possible").decode() or online,
         "cpuinfo": text,
+        os.path.basename(FOR_NODE): _NODE.replace("CORES", str(cores)),
     }
     return {f"{folder}/{name}": text for name, text in files.items()}
 
