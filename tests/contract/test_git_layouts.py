@@ -386,6 +386,16 @@ def test_a_withheld_file_fails_no_command(rich_options, tmp_path, mode):
 
 
 @native
+def test_nor_does_one_in_a_sparse_checkout(rich_options, tmp_path):
+    root = sparse_and_split(tmp_path)
+    git(make(root, {".npmrc": b"canary"}), "add", "-f", ".npmrc")
+    with Sandbox(workspace=root, workspace_mode="direct", **rich_options) as box:
+        sh(box, "echo 2 >a; git add .; git commit -qam Inside")
+        assert sh(box, "git status --short") == ""
+    assert git(root, "ls-files", "-t") == "H .npmrc\nH a\nH d/b\nS far/c\n"
+
+
+@native
 def test_of_a_direct_sandboxs_config_only_an_upstream_is_kept(rich_options, tmp_path):
     git(tmp_path, "clone", "-q", repository(tmp_path / "origin", TREE), "project")
     root = tmp_path / "project"

@@ -180,3 +180,22 @@ def test_a_branch_that_goes_or_becomes_a_folder_does_so_inside(rich_options, tmp
         assert sh(box, "git branch --all; git status --short").split() == [
             *("main", "own", "remade/x", "*", "topic/one", "worked", "remotes/host/own/x")
         ]
+
+
+@native
+@pytest.mark.parametrize("way", ["merge", "rebase"])
+def test_what_the_host_has_finished_is_no_longer_under_way(rich_options, tmp_path, way):
+    root = repository(tmp_path / "project", {"a": b""})
+    git(root, "branch", "other")
+    for name in ("main", "other"):
+        git(root, "checkout", "-q", name)
+        git(make(root, {"a": name.encode()}), "commit", "-qam", name)
+    with pytest.raises(AssertionError):
+        git(root, way, "main")  # It stops at the conflict.
+    with Sandbox(workspace=root, **rich_options) as box:
+        sh(box, "echo both >a; git add a")
+        box.apply()
+        git(root, "add", "a")
+        git(root, "-c", "core.editor=true", way, "--continue")
+        assert box.sync().conflicts == []
+        assert sh(box, "git status") == git(root, "status")

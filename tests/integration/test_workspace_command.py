@@ -196,6 +196,12 @@ def test_a_shell_ends_with_the_review(root):
     assert "withheld .env" in shown and found(root) == described(EDITED)
 
 
+def test_what_is_applied_is_not_said_to_be_waiting(root):
+    repository(root, {})
+    done = fumehood(*EXEC, "--apply", "--", "sh", "-c", "touch z; git add z; git commit -m Inside")
+    assert "--branch" in done.stderr and "changes kept" not in done.stderr
+
+
 def test_commits_come_back_as_a_bundle(root):
     repository(root, {})
     done = fumehood(*EXEC, "--json", "--", "git", "commit", "--allow-empty", "-m", "Inside")

@@ -58,7 +58,11 @@ if [ "$on" = "$1" ] && [ -n "$4" ] && [ "$1$3" != "$2$4" ]; then
     fi
 fi
 after=$(id_of HEAD)
-[ "$before" = "$after" ] || git read-tree -i -m $before "$after" || git reset --quiet
+[ "$before" != "$after" ] || exit 0
+git read-tree -i -m $before "$after" || git reset --quiet
+# The host has finished a merge or a rebase that was under way when it was copied.
+! git merge-base --is-ancestor MERGE_HEAD HEAD 2>/dev/null || git merge --quit
+[ -n "$on" ] || [ -z "$2" ] || git rebase --quit 2>/dev/null || :
 """
 
 

@@ -33,6 +33,7 @@ _BOUND = {
         ("gc.writeCommitGraph", "fetch.writeCommitGraph", "repack.updateServerInfo"), "0"
     ),
     "maintenance.auto": "0",  # It would fail at the other working trees, which are read-only too.
+    "sparse.expectFilesOutsideOfPatterns": "1",  # Or a withheld file would lose its mark.
     "safe.directory": "*",  # Our stand-in for a `.git` file is not the code's own.
 }
 
