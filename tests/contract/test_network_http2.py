@@ -4,17 +4,21 @@ import json
 import shutil
 import socketserver
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import h2.config
 import h2.connection
 import h2.events
+import h2.settings
 import pytest
 from network_servers import PINS, Web, host_network_variables, serving
+from support import eventually
 
 import fumehood
 from fumehood import Credential, Script
 from fumehood.client.handle import Handle
 from fumehood.firewall import http2
+from fumehood.firewall.pipes import Turns
 
 grpc = pytest.importorskip("grpc")
 
@@ -279,5 +283,46 @@ except OSError:
         assert [path for _, path, _, _ in web.seen if path != "/held"] == ["/"]
         reasons = [it.reason for it in run(box, web.port, flood).network]
         assert "too many HTTP/2 streams were reset" in reasons
-        box.update(max_connections=1)
-        assert run(box, web.port, f"{RAW}\nprint(ask())").stdout == "REFUSED_STREAM\n"
+
+
+def test_streams_count_in_the_place_of_their_connection(reach):
+    code = f"""{RAW}
+sock, peer = connect()
+request(peer, "/events")
+print(outcome(sock, peer))
+request(peer)
+print(outcome(sock, peer))
+"""
+    with serving(Web) as web:
+        box = reach(web.port, web.authority.certificate, max_connections=1)
+        eventually(lambda: not Handle.of(box).started().network.gate._connections)
+        assert run(box, web.port, code).stdout.split() == ["200", "REFUSED_STREAM"]
+        web.go_on.release(3)
+
+
+async def test_a_peer_does_not_choose_how_many_headers_are_remembered():
+    peer = h2.connection.H2Connection()
+    peer.initiate_connection()
+    for size in range(1 << 31, (1 << 31) + 50):
+        peer.update_settings({h2.settings.SettingCodes.HEADER_TABLE_SIZE: size})
+    pipe = mock.AsyncMock(**{"read.side_effect": [peer.data_to_send(), b""]})
+    link = http2.Link(pipe, Turns(), to_client=True)
+    await link.run()
+    assert link.h2.encoder.header_table_size == 64 << 10
+    assert link.h2.encoder.table_size_changes == [64 << 10]
+
+
+@pytest.mark.skipif(not shutil.which("curl"), reason="there is no curl")
+def test_events_and_large_bodies_pass_on_one_connection(reach):
+    with serving(Web) as web:
+        box = reach(web.port, web.authority.certificate)
+        url = f"https://{API}:{web.port}"
+        curl = "curl -sN --http2 -w '%{http_version}/%{num_connects}' --data-binary @-"
+        process = box.spawn(f"head -c 9000000 /dev/zero | {curl} {url}/events {url}/")
+        said = ""
+        for piece in process.stream():  # The server sends no event until the last has arrived.
+            said += piece.text
+            for _ in range(piece.text.count("data")):
+                web.go_on.release()
+        assert said == "data: 0\n\ndata: 1\n\ndata: 2\n\n2/1hello2/0"
+        assert [size for *_, size in web.seen] == [9000000] * 2

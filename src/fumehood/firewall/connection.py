@@ -25,7 +25,7 @@ from fumehood.wire.channels import Channel
 
 if TYPE_CHECKING:
     from fumehood.firewall.gate import Gate
-    from fumehood.firewall.http2 import ClientStream
+    from fumehood.firewall.http2 import ClientStream, Link
 
 _CLIENT_FIRST_SECONDS = 0.05  # After this, the server is given its chance to speak first.
 _OPENING_SECONDS = 0.25  # For the rest of an opening that could be HTTP's, and may not be.
@@ -54,6 +54,7 @@ class Connection:
         self._client = client
         self._route = Route(gate)
         self._relay: relay.Relay | None = None
+        self._link: Link | None = None
         self._tunnelled = False
         self._timer: asyncio.TimerHandle | None = None
         if place:
@@ -66,6 +67,11 @@ class Connection:
         connection = cls(gate, ChannelPipe(channel), place)
         channel.on_close = lambda: connection._client_left(properly=channel.reply == {})
         return connection
+
+    @property
+    def has_streams(self) -> bool:
+        """Then they count in its place."""
+        return bool(self._link and self._link.streams)
 
     def review(self) -> None:
         """Cut it, if the policy now in force would not allow it."""
@@ -239,8 +245,8 @@ class Connection:
         gate, place = self._gate, (self._route.host, self._route.port)
         self._route.hang_up()
         self._tunnelled = True  # A refusal cannot be put in words.
-        link = http2.Link(self._client, gate.turns, to_client=True)
-        await link.run(
+        self._link = http2.Link(self._client, gate.turns, to_client=True)
+        await self._link.run(
             lambda stream: gate.enlist(place, lambda: Stream(gate, stream, place, secure)),
             relay.HEAD_SECONDS,
         )

@@ -159,8 +159,9 @@ class Gate:
 
     def enlist(self, place: tuple[str, int] | None, begin: "Callable[[], Connection]") -> bool:
         """Begin a connection, or one stream of HTTP/2, if there is room for it."""
-        if len(self._connections) >= self._max_connections:
-            reason = f"the max_connections limit of {self._max_connections} was reached"
+        live, most = self._connections, self._max_connections
+        if len(live) >= most and sum(not it.has_streams for it in live) >= most:
+            reason = f"the max_connections limit of {most} was reached"
             self.log.add(Entry(*(place or ("proxy", 0)), False, reason))
             return False
         self._connections.add(connection := begin())

@@ -34,6 +34,7 @@ _RESETS_A_SECOND = 20
 _WINDOW = 256 << 10
 _MOST_UNREAD = 8 * _WINDOW  # Framing for each byte, or heads without end, which have no window.
 _PREFACE, _FRAME_HEAD, _LARGEST_FRAME = 24, 9, 16 << 10
+_LARGEST_TABLE = 64 << 10  # Of the headers that we have sent. Browsers ask for this much.
 _DATA, _HEADERS, _GOAWAY, _CONTINUATION = 0, 1, 7, 9
 _GOODBYE_SECONDS = 2.0
 _BODILESS = (204, 304)
@@ -172,6 +173,7 @@ class Link:
                 stream.reset(ErrorCodes.REFUSED_STREAM)
                 self._count_reset()
         elif isinstance(event, events.WindowUpdated | events.RemoteSettingsChanged):
+            self._bound_the_table()
             for waiting in [stream] if stream else self.streams.values():
                 waiting.may_send.set()
         elif isinstance(event, events.StreamReset):
@@ -182,6 +184,14 @@ class Link:
             stream.take(event)
         elif isinstance(event, events.DataReceived):
             self.h2.acknowledge_received_data(event.flow_controlled_length, event.stream_id)
+
+    def _bound_the_table(self) -> None:
+        """h2 takes any size that the peer offers, and keeps each to announce it."""
+        encoder = self.h2.encoder
+        if encoder.header_table_size > _LARGEST_TABLE:
+            encoder.header_table_size = _LARGEST_TABLE
+        if sizes := encoder.table_size_changes:
+            sizes[:] = sorted({min(sizes), sizes[-1]})
 
     def _count_reset(self) -> None:
         now = time.monotonic()
