@@ -3,6 +3,7 @@
 import glob
 import os
 import shutil
+import subprocess
 
 import pytest
 from network_servers import PINS, Web, host_network_variables, serving
@@ -10,6 +11,8 @@ from network_servers import PINS, Web, host_network_variables, serving
 import fumehood
 from fumehood import Credential
 from fumehood.firewall import dial
+from fumehood.firewall.authority import Authority
+from fumehood.guest import trust
 
 API, CDN, _ = PINS
 pytestmark = pytest.mark.backends("native")
@@ -83,6 +86,29 @@ def test_a_writable_root_has_them_for_programs_with_no_environment(options, web)
             assert result.stdout.count("hello") == 2, (client, result)
         box.update(trust=[])
         assert box.exec(f"{bare} curl -s https://{CDN}:{web.port}/").exit_code == 60
+
+
+@pytest.mark.skipif(not shutil.which("keytool"), reason="there is no keytool")
+def test_javas_own_certificates_stay_and_ours_go(tmp_path, monkeypatch):
+    root, own, first, second = (Authority().certificate for _ in range(4))
+    roots, store = tmp_path / "roots", tmp_path / "cacerts"
+    roots.write_bytes(root)
+    keytool = ["keytool", "-keystore", store, "-storepass", "changeit", "-noprompt"]
+    subprocess.run([*keytool, "-importcert", "-storetype", "JKS"], input=own, check=True)
+    places = {"_ROOTS": [roots], "_JAVA_STORES": [store], "_ANCHORS": [], "_BROWSERS": []}
+    for name, value in (places | {"_RECORD": str(tmp_path / "record")}).items():
+        monkeypatch.setattr(trust, name, value)
+    for extra in (first, b"", first, second):
+        trust.install(str(tmp_path), extra, in_system=True)
+    assert roots.read_bytes() == root + second
+    listed = subprocess.check_output([*keytool, "-list", "-rfc"])
+    assert sorted(trust._certificates(listed)) == sorted(trust._certificates(root + own + second))
+
+
+def test_a_withdrawn_ca_leaves_no_store_for_java(tmp_path):
+    for extra in (Authority().certificate, b""):
+        trust.install(str(tmp_path), extra, in_system=False)
+        assert (tmp_path / "java.p12").exists() == bool(extra)
 
 
 MIRRORED = {

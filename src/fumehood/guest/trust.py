@@ -24,6 +24,7 @@ _SEQUENCE, _SET, _EXPLICIT, _OCTETS, _UTF16 = 0x30, 0x31, 0xA0, 0x04, 0x1E
 _DATA = bytes.fromhex("06092a864886f70d010701")
 _CERTIFICATE_BAG = bytes.fromhex("060b2a864886f70d010c0a0103")
 _X509 = bytes.fromhex("060a2a864886f70d01091601")
+_JKS_X509 = b"\0\5X.509"
 _FRIENDLY_NAME = bytes.fromhex("06092a864886f70d010914")
 # Java's mark of a trusted certificate, for any use.
 _TRUSTED = bytes.fromhex("3016060c6086480186f966adca7b010131060604551d2500")
@@ -37,16 +38,23 @@ def install(folder: str, extra: bytes, in_system: bool) -> bool:
     replace(f"{folder}/apt.conf", os.fsencode(f'Acquire::https::CAInfo "{folder}/bundle.pem";\n'))
     replace(f"{folder}/wgetrc", os.fsencode(f"ca_certificate = {folder}/bundle.pem\n"))
     # A root that is kept still has those of its last start, which may no longer be trusted.
-    earlier = _certificates(_read(_RECORD)) if in_system else []
+    earlier = _certificates(_read(_RECORD))
+    # Processes that run have its name still. Without it, Java reads its own.
+    if os.path.isfile(java := f"{folder}/java.p12") and not extra:
+        os.unlink(java)
     if path and not (extra or earlier):
         replace(f"{folder}/bundle.pem", link=path)
         return True
     text = _read(path) if path else b""
     roots = [it for it in _certificates(text) if it not in earlier]
     added = [it for it in _certificates(extra) if it not in roots]
-    bundle, store = _pem(roots + added), _java_store(roots + added)
+    # keytool may have put some in Java's store alone.
+    javas = [it for place in _JAVA_STORES for it in _in_java_store(_read(place))]
+    javas = [it for it in javas if it not in earlier]
+    bundle = _pem(roots + added)
+    store = _java_store(list(dict.fromkeys(roots + javas + added)))
     replace(f"{folder}/bundle.pem", bundle)
-    _try_to_replace(f"{folder}/java.p12", store)
+    _try_to_replace(java, store)
     if in_system and path and _try_to_replace(_RECORD, _pem(added)):
         _try_to_replace(os.path.realpath(path), bundle)
         for place in filter(os.path.isfile, _JAVA_STORES):
@@ -87,6 +95,13 @@ def _pem(certificates: list[bytes]) -> bytes:
     for it in certificates:
         lines += [_BEGIN, *(it[start : start + 64] for start in range(0, len(it), 64)), _END]
     return b"\n".join([*lines, b""])
+
+
+def _in_java_store(data: bytes) -> list[bytes]:
+    """Those of a JKS store, or of one in PKCS #12 that is not encrypted."""
+    parts = [it[4:] for it in data.split(_JKS_X509)[1:]] + [it[8:] for it in data.split(_X509)[1:]]
+    found = (it[: 4 + int.from_bytes(it[2:4], "big")] for it in parts if it[:2] == b"\x30\x82")
+    return [binascii.b2a_base64(it, newline=False) for it in found]
 
 
 def _java_store(certificates: list[bytes]) -> bytes:
