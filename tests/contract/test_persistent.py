@@ -15,6 +15,7 @@ from support import eventually, python_output, python_process
 
 import fumehood
 from fumehood import AsyncSandbox, ConfigError, Sandbox, SandboxGone, SandboxPaused
+from fumehood.client.handle import Handle
 
 _names = (f"box-{os.getpid()}-{number}" for number in itertools.count())
 native = pytest.mark.backends("native")
@@ -480,3 +481,24 @@ def test_more_commands_at_once_frees_one_that_waits(opened):
         box.update(max_processes=2)
         assert first.result().ok
         assert second.result().ok
+
+
+@native
+def test_a_first_lifetime_counts_from_the_start(options):
+    with Sandbox(**options) as box:
+        Handle.of(box).started()._began -= 7200
+        box.update(lifetime=3600)
+        eventually(lambda: not box.alive)
+
+
+@native
+def test_a_later_mount_is_checked_with_the_clients_variables(opened, tmp_path, monkeypatch):
+    box = opened()
+    (tmp_path / "cluster").write_text("canary")
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "cluster"))
+    mounts = {tmp_path / "cluster": "/data"}
+    with pytest.raises(ConfigError, match="unsafe"):
+        box.update(mounts=mounts)
+    assert box.options.mounts == ()
+    box.update(unsafe_mounts=[tmp_path / "cluster"])
+    assert box.update(mounts=mounts).next_start == ["mounts"]

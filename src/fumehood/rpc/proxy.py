@@ -260,6 +260,12 @@ class Proxy:
             await self._answering.settle()
 
     async def _update(self, changes: Mapping[str, Any], adds: bool) -> sandbox.Updated:
+        if changes.get("mounts") and not self.endpoint.server:
+            # The mount policy reads this process's variables too, which the daemon does not have.
+            held = self.options.unsafe_mounts
+            unsafe = (*changes.get("unsafe_mounts", held), *held * adds)
+            mounted = Options(backend="native", mounts=changes["mounts"], unsafe_mounts=unsafe)
+            await asyncio.to_thread(self.endpoint.prepare, mounted)
         sent = codec.changes_to_wire(changes, self._answering.refer)
         described, updated = await self.perform(messages.Update(sent, adds))
         if self.endpoint.server:  # Our own `trust` is for reaching it.

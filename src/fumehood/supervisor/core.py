@@ -64,6 +64,7 @@ class Supervisor:
         self.keep: Callable[[Mapping[str, Any], bool], Awaitable[None]] | None = None
         """For a named one: stores each update, given its changes and whether it only adds."""
         self._below = boundary.protections
+        self._began = self.guest.loop.time()
 
     @property
     def protections(self) -> Protections:
@@ -107,7 +108,7 @@ class Supervisor:
     def expiry(self) -> "Expiry":
         from fumehood.supervisor.expiry import Expiry
 
-        return Expiry(self.guest, self.options)
+        return Expiry(self.guest, self.options, self._began)
 
     @property
     def paused(self) -> bool:
@@ -212,6 +213,7 @@ class Supervisor:
         return supervisor
 
     def begin_to_age(self) -> None:
+        self._began = self.guest.loop.time()
         if self.options.idle_timeout or self.options.lifetime:
             self.expiry.begin()
 

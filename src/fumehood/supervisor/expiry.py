@@ -28,13 +28,13 @@ _SLACK = 1 << 20
 class Expiry:
     """Ends a sandbox that has idled, or lived, too long."""
 
-    def __init__(self, guest: GuestConnection, options: Options) -> None:
+    def __init__(self, guest: GuestConnection, options: Options, began: float) -> None:
         self._guest = guest
         self._idle_timeout = options.idle_timeout
         self._lifetime = options.lifetime
         self._idling: Timer | None = None
         self._living: Timer | None = None
-        self._began = guest.loop.time()
+        self._began = began
         guest.after_end(self.suspend)
 
     def begin(self) -> None:
