@@ -90,6 +90,25 @@ async def test_a_private_mirror_is_followed_without_its_login(
     tomllib.loads(found.files.get(".cargo/config.toml", ""))
 
 
+@pytest.mark.parametrize(
+    "url",
+    [
+        "https://mirror.test/a?token=hunter2",
+        "https://mirror.test?token=hunter2",
+        "HTTPS://me:hunter2@mirror.test/a",
+        "https://me:hunter2/x@mirror.test/a",
+        "https://me:hunter2,x@mirror.test/a",
+    ],
+)
+def test_no_odd_url_brings_its_secret_in(url):
+    names = "PIP_INDEX_URL PIP_FIND_LINKS npm_config_registry GOPROXY HF_ENDPOINT CONDA_CHANNELS"
+    host = dict.fromkeys([*names.split(), "CONDA_CUSTOM_CHANNELS"], url)
+    host["CONDA_CUSTOM_CHANNELS"] += " x"
+    found = presets.expand(["@dev"], {}, host)
+    assert "hunter2" not in str([found.variables, found.files])
+    assert "registry.npmjs.org" not in found.rules
+
+
 async def test_a_preset_opens_only_a_private_address_and_only_to_download(reaches):
     for allow in (["@pip"], ["@pip", "*"]):
         assert await reaches("pypi.org", "10.0.0.5", allow=allow)

@@ -24,7 +24,9 @@ from fumehood.options.network_credentials import Credential
 Variables = Mapping[str, str]
 
 APT_FOLDER = "/etc/apt"
-_URL = re.compile(r"(https?://)(?:([^/\s]*)@)?([^/\s\"']+)([^\s\"']*)")
+# A query is left behind, since it may be a token.
+_URL = re.compile(r"(?i)(https?://)(?:([^/\s]*)@)?([^/?#\s\"']+)([^?#\s\"']*)[^\s\"']*")
+_CHANNEL = re.compile(r"[\w./-]+")
 _READING = ("GET", "HEAD")
 # A network may lead a public index's name to its own mirror. A blocklist leads it to loopback.
 _PRIVATE = ("a private", "a reserved")
@@ -136,17 +138,19 @@ class _Preset:
 
     def mirror(self, urls: str, *variables: str, git: bool = False) -> str:
         """Allow the hosts of `urls`. Returns them without logins, and sets `variables` to that."""
-        found = _URL.findall(urls)
-        for scheme, login, place, path in found:
-            with suppress(ValueError):
+        found = []
+        for scheme, login, place, path in _URL.findall(urls):
+            scheme = scheme.lower()
+            with suppress(ValueError):  # Such a host may be the start of a login.
                 # A mirror on a usual port may redirect from one scheme to the other.
                 rule = network_rules.parse(scheme + place if place[-1].isdigit() else place)
                 if not rule.host.startswith("*"):
+                    found.append(scheme + place + path)
                     self._allow(rule, (*_PRIVATE, "a loopback"))
                     self._add_login(str(rule), login, plain_http=scheme == "http://")
                     if git:
                         self.fetching(str(rule), path.rstrip("/"))
-        bare = " ".join(scheme + place + path for scheme, _, place, path in found)
+        bare = " ".join(found)
         self.variables |= dict.fromkeys(variables if found else (), bare)
         return bare
 
@@ -242,7 +246,7 @@ def _npm(preset: _Preset) -> None:
     bare = preset.mirror(registry, "npm_config_registry", "YARN_NPM_REGISTRY_SERVER")
     if bare:
         preset.variables["COREPACK_NPM_REGISTRY"] = bare.rstrip("/")
-    if not bare or "//registry.npmjs.org/" in f"{bare}/":
+    if not registry or "//registry.npmjs.org/" in f"{bare}/":
         preset.usual("registry.npmjs.org registry.yarnpkg.com repo.yarnpkg.com")
     for key, value in settings.items():
         if re.fullmatch(r"@[\w.-]+:registry", key):
@@ -317,7 +321,9 @@ def _go(preset: _Preset) -> None:
             pieces = re.split(r"([,| ])", value)
             if name == "GOPROXY":
                 pieces = [f"https://{it}" if "." in it and "://" not in it else it for it in pieces]
-            preset.variables[name] = "".join(preset.mirror(it) or it for it in pieces)
+            preset.variables[name] = "".join(
+                preset.mirror(it) if _URL.search(it) or "@" in it else it for it in pieces
+            )
     if "//proxy.golang.org" in preset.variables.get("GOPROXY", "//proxy.golang.org"):
         preset.usual("proxy.golang.org storage.googleapis.com/proxy-golang-org-prod/*")
     sums = preset.variables.get("GOSUMDB", "sum.golang.org")
@@ -362,7 +368,7 @@ def _maven(preset: _Preset) -> None:
 def _conda(preset: _Preset) -> None:
     def bare(text: str) -> str:
         url = preset.mirror(re.sub(r"/t/[^/]+", "", text))  # That part is a token.
-        return url or (text if re.fullmatch(r"[\w./-]+", text) else "")
+        return url or (text if _CHANNEL.fullmatch(text) else "")
 
     blocks: dict[str, str] = {}
     files = ("/etc/conda/.condarc", "/etc/conda/condarc", f"{preset.config_home}/conda/.condarc")
@@ -375,8 +381,8 @@ def _conda(preset: _Preset) -> None:
         block = preset.variable(f"CONDA_{key.upper()}") or blocks.get(key, "")
         words = [it for it in re.findall(r"[^\s,\[\]{}\"']+", block) if it != "-"]
         if key == "custom_channels":
-            pairs = zip(words[::2], words[1::2], strict=False)
-            settings[key] = {name.rstrip(":"): bare(url) for name, url in pairs}
+            pairs = zip((it.rstrip(":") for it in words[::2]), words[1::2], strict=False)
+            settings[key] = {name: bare(url) for name, url in pairs if _CHANNEL.fullmatch(name)}
         else:
             found = list(filter(None, map(bare, words)))
             settings[key] = "".join(found[:1]) if key == "channel_alias" else found
