@@ -8,7 +8,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Sequence
 
-from fumehood.errors import BackendUnavailable
+from fumehood import errors
 
 _pipes: set[int] = set()
 
@@ -26,7 +26,7 @@ class Watchdog:
             f"from {function.__module__} import {name}; {name}(*sys.argv[1:{end}])"
         )
         command = [sys.executable, "-I", "-c", start, *words]
-        command += map(os.path.abspath, filter(None, sys.path))
+        command += _search_path()
         if os.name == "posix":  # A shell waits at a hundredth of the cost.
             command = ["/bin/sh", "-c", 'read -r _; exec "$@"', "fumehood-watchdog", *command]
         theirs, self._pipe = os.pipe()
@@ -42,7 +42,7 @@ class Watchdog:
             )
         except OSError as error:
             os.close(self._pipe)
-            raise BackendUnavailable(
+            raise errors.BackendUnavailable(
                 f"cannot start a watchdog process: {error.strerror}; try again"
             ) from error
         finally:
@@ -55,6 +55,15 @@ class Watchdog:
             self._process.kill()
             self._process.wait()
             os.close(self._pipe)
+
+
+def _search_path() -> list[str]:
+    """Not the script's folder or a project's source, where code in a sandbox may have written."""
+    stdlib = os.path.dirname(os.__file__)
+    ours = os.path.dirname(os.path.dirname(os.path.abspath(errors.__file__)))
+    paths = [os.path.abspath(it) for it in sys.path if it]
+    own = [it for it in paths if it.startswith(stdlib) or it.endswith((".zip", "DLLs"))]
+    return [*own, *(it for it in paths if it == ours or it.endswith("-packages")), ours]
 
 
 def _close_pipes() -> None:
