@@ -96,6 +96,47 @@ def test_apply_merges_and_undo_leaves_the_users_edit_safe(options, tmp_path):
 
 
 @native
+@pytest.mark.parametrize("is_undone", [False, True])
+def test_changes_older_than_a_sync_leave_the_users_edit_theirs(options, tmp_path, is_undone):
+    root = make(tmp_path, {"a": TEXT})
+    with Sandbox(workspace=root, **options) as box:
+        box.files.write("a", edited(inside=2))
+        box.changes()
+        make(root, {"a": edited(host=19)})
+        box.sync()
+        box.apply()
+        assert (root / "a").read_bytes() == edited(inside=2, host=19)
+        if is_undone:
+            box.undo()
+        make(root, {"a": TEXT if is_undone else edited(inside=2)})  # The user thinks again.
+        assert box.sync().conflicts == []
+        box.changes()
+        box.apply()
+    assert (root / "a").read_bytes() == edited(inside=2)
+
+
+@native
+def test_a_restore_takes_back_no_edit_that_was_synced_since(rich_options, tmp_path):
+    root = repository(tmp_path / "project", {"a": TEXT, "gone": b"1", "early": b"1"})
+    with Sandbox(workspace=root, **rich_options) as box:
+        make(root, {"early": b"2"})
+        box.sync()
+        box.files.write("a", edited(inside=2))
+        snapshot = box.snapshot()
+        (make(root, {"a": edited(host=19), "new": b"1"}) / "gone").unlink()
+        git(root, "commit", "-qam", "Second")
+        box.sync()
+        box.restore(snapshot)
+        snapshot.delete()
+        assert [it.path for it in box.changes()] == ["a"]
+        assert {it.path for it in box.sync().changes} == {"a", "gone", "new"}
+        assert sh(box, "git rev-parse HEAD") == git(root, "rev-parse", "HEAD")
+        box.changes()
+        assert [it.path for it in box.apply()] == ["a"]
+    assert (root / "a").read_bytes() == edited(inside=2, host=19)
+
+
+@native
 def test_commits_and_a_checkout_go_in(rich_options, tmp_path):
     root = repository(tmp_path / "project", {"a": b"1\n", "b": b"1\n", ".npmrc": b"old"})
     state = "git status --short --branch; git log --format=%H; git tag"

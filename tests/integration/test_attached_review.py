@@ -109,6 +109,17 @@ def test_forks_and_restores_are_reviewed_and_applies_are_audited(where, root, tm
         assert '"apply"' in path.read_text()
 
 
+def test_a_restore_forgets_the_syncs_since_its_snapshot(where, root):
+    with Sandbox.open("rewound", workspace=root, **where) as box:
+        snapshot = box.snapshot("before")
+        (root / "a").write_text("the user's")
+        box.sync()
+        box.restore("before")
+        assert box.changes() == [] and paths(box.sync().changes) == ["a"]
+        box.destroy()
+        snapshot.delete()
+
+
 def test_a_failed_creation_leaves_no_baseline(where, root):
     before = stored()
     with pytest.raises(FumehoodError, match="exit 3"):

@@ -91,7 +91,8 @@ def apply_and_say(changes: ChangeSet, recorder: "Recorder | None") -> str | None
     from fumehood.workspace.baseline import baseline_of
 
     with baseline_of(changes) as baseline:
-        journal = (recorder.apply if recorder else apply)(changes)
+        rebased = baseline.rebased(changes) if baseline else changes
+        journal = (recorder.apply if recorder else apply)(rebased)
         if baseline:
             baseline.applied(changes.edits, journal)
     if journal:

@@ -20,6 +20,7 @@ from fumehood.store import LogEntry, check_name
 from fumehood.supervisor.core import Supervisor
 
 if TYPE_CHECKING:
+    from fumehood.supervisor.review import BaseReview
     from fumehood.workspace.baseline import Baseline
 
 
@@ -125,6 +126,11 @@ async def _fork(sandbox: Handle, name: str | None) -> Handle:
 async def restore(sandbox: Handle, snapshot: object) -> None:
     """An unnamed sandbox is replaced by a new one, once that has started."""
     reference, old = parse_option("snapshot", snapshot), sandbox.live()
+    # First, since the other way round a crash would leave a review that undoes the user's edits.
+    if old.review and await _has_synced(old.review):
+        for found in await stored.snapshots_of(sandbox.options).list():
+            if reference in (found.id, found.name):
+                await old.review.forget_syncs_since(found.created)
     if sandbox.proxy and sandbox.name:
         for line in await sandbox.proxy.perform(messages.Restore(reference)):
             warnings.warn(line, stacklevel=1)
@@ -139,6 +145,13 @@ async def restore(sandbox: Handle, snapshot: object) -> None:
         await _review_against(new, await old.review.baseline(), sandbox.options)
     sandbox.adopt(new)
     await old.close()
+
+
+async def _has_synced(review: "BaseReview") -> bool:
+    try:
+        return bool((await review.baseline()).syncs)
+    except ConfigError:  # A damaged baseline keeps no one from the files.
+        return False
 
 
 async def _review_against(new: Supervisor | Proxy, baseline: "Baseline", options: Options) -> None:

@@ -266,6 +266,14 @@ class BaseReview(ABC):
                 await inner_git.hide_withheld(self._way, await _to_the_end(record))
             return synced
 
+    async def forget_syncs_since(self, when: float) -> None:
+        def forget() -> None:
+            with self._changing() as baseline:
+                baseline.forget_syncs_since(when)
+
+        async with self._turn:
+            await _to_the_end(forget)
+
     async def _compare(self, named: Collection[str]) -> ChangeSet:
         baseline = await self.baseline()
         if self._last is not None and not self._life.alive:
@@ -320,7 +328,7 @@ class BaseReview(ABC):
             raise conflict(unseen, "changed in the sandbox after diff()", "read diff() again")
         recorder = self.recorder()
         with self._changing() as baseline:
-            if journal := (recorder.apply if recorder else apply)(chosen):
+            if journal := (recorder.apply if recorder else apply)(baseline.rebased(chosen)):
                 self._journals.append((journal, changes if changes is self._reviewed else None))
             baseline.applied(chosen.edits, journal)
         for edit in chosen.edits:

@@ -59,13 +59,12 @@ class Sync:
         """Another client may have moved it since it was read."""
         found, commits = self._files, self._commits
         done = [edit for edit in found.edits if edit.path not in self._conflicts]
-        baseline.advance([edit for edit in done if same(baseline.version(edit.path), edit.old)])
+        fresh = [edit for edit in done if same(baseline.version(edit.path), edit.old)]
+        baseline.synced(fresh, commits.refs, commits.branch, commits.bases)
         baseline.seen, baseline.unsynced = found.mark, self._conflicts
         baseline.withheld += tuple(found.withheld)
         baseline.hidden |= {item.path for item in found.withheld}
         baseline.all_links = sorted({*baseline.all_links, *found.links})
-        baseline.refs, baseline.branch, baseline.bases = commits.refs, commits.branch, commits.bases
-        baseline.commits.update(commits.refs.values())
         if self._has_moved or any(edit.path.endswith(".gitignore") for edit in done):
             baseline.read_ignored_again()
 

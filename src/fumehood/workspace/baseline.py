@@ -23,10 +23,11 @@ from fumehood.options.values import format_size
 from fumehood.wire import tree
 from fumehood.workspace import names
 from fumehood.workspace.changes import ChangeSet, Edit
-from fumehood.workspace.contents import Spool, Version
+from fumehood.workspace.contents import Spool, Version, same
 from fumehood.workspace.folder import checked_root, is_within, join, walk
 from fumehood.workspace.git_copy import GitCopy
 from fumehood.workspace.ignored import Ignored
+from fumehood.workspace.merge import merged
 from fumehood.workspace.withheld import Sieve, Withheld
 
 # Adding up sizes would slow every start, so it waits until this much has been sent.
@@ -70,6 +71,8 @@ class Baseline:
         """The same as `mark`, for the user's folder at the last `sync`."""
         self.unsynced: set[str] = set()
         """Paths that a `sync` must look at, touched or not."""
+        self.syncs: list[dict[str, Any]] = []
+        """What each has replaced, oldest first."""
         self.repositories: list[str] = []
         """The working trees and bare repositories."""
         self.all_links: list[str] = []
@@ -114,6 +117,7 @@ class Baseline:
             "private": sorted(self.private),
             "seen": self.seen._asdict(),
             "unsynced": sorted(self.unsynced),
+            "syncs": self.syncs,
             "repositories": self.repositories,
             "links": self.all_links,
             "withhold": self.withhold,
@@ -144,7 +148,7 @@ class Baseline:
         self.refs, self.branch = dict(stored.get("refs", {})), stored.get("branch")
         self.bases, self.private = list(stored.get("bases", ())), set(stored.get("private", ()))
         self.seen, self.unsynced = Mark(**stored.get("seen", {})), set(stored.get("unsynced", ()))
-        self.ignored = Ignored.from_json(stored["ignored"])
+        self.ignored, self.syncs = Ignored.from_json(stored["ignored"]), [*stored.get("syncs", ())]
         return self
 
     def contents(self) -> Iterator[bytes]:
@@ -238,15 +242,58 @@ class Baseline:
                 self.files[folder][name] = self._spool.add(stat.S_IFREG | 0o644, [data])
         return found
 
+    def rebased(self, changes: ChangeSet) -> ChangeSet:
+        """For `apply`. They may be older than a sync, whose edits must stay the user's own."""
+        spool = Spool.temporary()
+        pairs = ((edit, self._rebased(edit, spool)) for edit in changes.edits)
+        return changes.having(edit if same(it.old, it.new) else it for edit, it in pairs)
+
+    def _rebased(self, edit: Edit, spool: Spool) -> Edit:
+        if same(held := self.version(edit.path), edit.old) or not (held and edit.old and edit.new):
+            return edit
+        both = merged(edit.old, held, edit.new, spool)
+        return edit._replace(old=held, new=both) if both else edit
+
     def applied(self, edits: list[Edit], journal: str | None) -> None:
         self.journals += [journal] if journal else []
-        self.advance(edits)
+        spool = Spool.temporary()
+        self.advance([self._rebased(edit, spool) for edit in edits])
         self.unsynced.update(edit.path for edit in edits)  # The folder may have more, by a merge.
 
     def undone(self, back: list[Edit], journal: str) -> None:
         self.journals = [it for it in self.journals if it != journal]
         # The sandbox has not seen the user's part of a merge, and must not seem to take it back.
         self.advance([edit._replace(new=edit.base or edit.new) for edit in back])
+
+    def synced(
+        self, edits: list[Edit], refs: dict[str, str], branch: str | None, bases: list[str]
+    ) -> None:
+        held = {edit.path: self.version(edit.path) for edit in edits}
+        before = {
+            "files": {path: it and (it.mode, it.offset, it.size) for path, it in held.items()},
+            "refs": {name: self.refs.get(name) for name, _ in refs.items() ^ self.refs.items()},
+            "new_commits": sorted(set(refs.values()) - self.commits),
+        }
+        if any(before.values()) or branch != self.branch:
+            self.syncs.append({**before, "at": time.time(), "on": (self.branch, self.bases)})
+        self.advance(edits)
+        self.refs, self.branch, self.bases = refs, branch, bases
+        self.commits.update(refs.values())
+
+    def forget_syncs_since(self, when: float) -> None:
+        """For a sandbox that goes back to then, and must not seem to undo the user's edits."""
+        while self.syncs and self.syncs[-1]["at"] >= when:
+            before = self.syncs.pop()
+            self.advance(
+                [
+                    Edit(path, None, it and Version(it[0], self._spool, it[1], it[2]))
+                    for path, it in before["files"].items()
+                ]
+            )
+            self.unsynced.update(before["files"])
+            self.refs = {name: id for name, id in (self.refs | before["refs"]).items() if id}
+            self.branch, self.bases = before["on"]
+            self.commits.difference_update(before["new_commits"])
 
     def advance(self, edits: list[Edit]) -> None:
         """Both sides now have these edits, so changes are counted from them."""
