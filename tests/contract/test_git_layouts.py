@@ -10,7 +10,7 @@ import pytest
 from workspaces import Link, Program, found, git, make, repository
 
 from fumehood import ConfigError, FumehoodError, Sandbox
-from fumehood.workspace import git_traces
+from fumehood.workspace import git_settings, git_traces, gitfiles, host_git
 from fumehood.workspace.commits import Commits
 from fumehood.workspace.repository import Unproven, at
 
@@ -260,6 +260,75 @@ def test_a_git_folder_that_names_another_place_is_not_used(tmp_path, forged):
     make(root / ".git", forged)
     with pytest.raises(Unproven):
         at(str(root))
+
+
+def test_a_workspace_in_a_folder_called_worktrees_makes_no_repository_of_the_one_above(tmp_path):
+    root = tmp_path / "worktrees/topic"
+    own = {"HEAD": b"ref: refs/heads/main\n", "gitdir": f"{root}/sub/.git\n".encode()}
+    make(root, own | {"commondir": b"../..\n", "sub/.git": b"gitdir: ..\n"})
+    with pytest.raises(Unproven, match="is no repository"):
+        at(f"{root}/sub")
+
+
+@pytest.mark.parametrize("name", ["index", "config", "objects/pack/a.idx", "../included"])
+def test_the_hosts_git_is_not_run_where_it_would_wait_on_a_pipe(tmp_path, monkeypatch, name):
+    root, runs = plain(tmp_path), []
+    git(root, "config", "include.path", "../first")
+    make(root, {"first": b'[include]\npath = inc"lud"ed\n', ".git/fumehood-withheld-0": b"a\0"})
+    assert at(str(root))
+    (root / ".git" / name).unlink(missing_ok=True)
+    os.mkfifo(root / ".git" / name)
+    with pytest.raises(Unproven, match="pipe"):
+        at(str(root))
+    make(root, {".git/fumehood-config-0": b'[branch "a"]\nremote = .\nmerge = refs/heads/b\n'})
+    monkeypatch.setattr(git_traces, "git", lambda *words: runs.append(words) or b"")
+    git_traces.tidy(str(root / ".git"))
+    assert not runs and not (root / ".git/fumehood-config-0").exists()
+
+
+def test_a_repository_includes_a_name_from_the_host_and_no_more(tmp_path, monkeypatch):
+    root = plain(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    make(tmp_path, {"work": b'[user]\nname = At Work\n[filter "x"]\nclean = canary\n'})
+    git(root, "config", "filter.y.clean", "control")
+    git(root, "config", "include.path", "~/work")
+    config = git_settings.of(str(root), at(str(root)).git_dir)["config"]
+    assert b"At Work" in config and b"control" in config and b"canary" not in config
+    assert host_git.git(f"{root}/.git", "ls-files") == b"a\nd/b\n"
+
+
+def test_many_indexes_share_one_limit(tmp_path):
+    make(tmp_path, {f"sharedindex.{number}": bytes(40) for number in range(9)})
+    assert sum(map(len, gitfiles.read_indexes(str(tmp_path), 100))) == 100
+
+
+@native
+@pytest.mark.parametrize(
+    ("withhold", "move"),
+    [
+        ([], "mkdir -p x/.git/refs; mv d x/.git/refs"),
+        (["!open"], "mkdir open; mv d open"),
+        ([], "rm .bare/HEAD"),
+    ],
+)
+def test_one_sandbox_cannot_uncover_a_secret_for_the_next(rich_options, tmp_path, withhold, move):
+    root = repository(tmp_path / "project", TREE, f"--separate-git-dir={tmp_path}/bare")
+    (tmp_path / "bare").rename(root / ".bare")
+    make(root, {".git": b"gitdir: .bare\n", "d/.env": b"canary", "d/plain": b"control"})
+    git(root, "config", "http.extraHeader", "canary")
+    options = rich_options | {"workspace": root, "workspace_mode": "direct", "withhold": withhold}
+    with Sandbox(**options) as box:
+        box.exec(move)
+    with Sandbox(**options) as box:
+        seen = box.exec("grep -rsh -e canary -e control .").stdout
+    assert "control" in seen and "canary" not in seen
+
+
+@native
+def test_a_branch_may_be_named_like_a_secret(rich_options, tmp_path):
+    git(root := plain(tmp_path), "checkout", "-qb", "fix.env")
+    with Sandbox(workspace=root, **rich_options) as box:
+        assert not box.withheld and sh(box, "git log --format=%s") == "Begin\n"
 
 
 def test_a_subfolder_cannot_pass_itself_off_as_the_top(tmp_path):

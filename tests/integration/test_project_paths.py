@@ -11,7 +11,9 @@ from workspaces import Link, Program, make
 
 import fumehood
 from fumehood import Sandbox
+from fumehood.backends.native import host_path, view
 from fumehood.guest import state
+from fumehood.options import resolve
 
 modes = pytest.mark.parametrize("mode", ["review", "direct"])
 
@@ -67,6 +69,14 @@ def test_a_place_that_the_sandbox_needs_is_left_to_it(tmp_path):
     root = make(tmp_path / "project", {"a": b""})
     with Sandbox(backend="native", workspace=root, mounts=[tmp_path]) as box:
         assert sh(box, f"pwd -P; ls {root}") == "/workspace\na\n"
+
+
+def test_a_workspace_among_the_programs_must_cover_itself(tmp_path, monkeypatch):
+    root = make(tmp_path / "share/project", {".env": b"canary", "data/a": b""})
+    monkeypatch.setattr(view, "SYSTEM_PREFIXES", (str(tmp_path),))
+    assert host_path.of(resolve({"workspace": root})) == str(root)
+    with pytest.raises(fumehood.ConfigError, match="among the programs"):
+        host_path.of(resolve({"workspace": root, "mounts": [root / "data"]}))
 
 
 def test_a_renamed_parent_is_not_taken_for_a_deletion(tmp_path):

@@ -61,8 +61,9 @@ class BindPlan:
         self._add_inner_mounts()
         if len(self._by_target) > MAX_BINDS:
             raise ConfigError(
-                f"the sandbox would need over {MAX_BINDS} mounts, with one for each withheld file; "
-                "withhold whole folders with `withhold`, or use workspace_mode='review'"
+                f"the sandbox would need over {MAX_BINDS} mounts, with one for each withheld file "
+                "and up to 8 for each repository; withhold whole folders with `withhold`, or "
+                "use workspace_mode='review'"
             )
 
     def _checked(self, mount: Mount, options: Options) -> Bind:

@@ -109,8 +109,11 @@ class BoundWorkspace:
             raise ConfigError(
                 f"git takes hooks or settings from all of {root!r}; use workspace_mode='review'"
             )
-        # What is withheld for its own name or content would be found again after a move.
-        held_in_place = [it.path for it in withheld if it.reason not in (ENVIRONMENT, PRIVATE_KEY)]
+        # What is withheld for its own name or content would be found again after a move,
+        # unless that is to a place which is let in.
+        lets_in = any(it.startswith("!") for it in self._options.withhold)
+        movable = () if lets_in else (ENVIRONMENT, PRIVATE_KEY)
+        held_in_place = [it.path for it in withheld if it.reason not in movable]
         pinned = {up for path in (*read_only, *held_in_place) for up in parents(path) if up}
         for name in sorted(read_only | pinned if self._is_direct else ()):
             target = f"{top}/{name}"

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from fumehood.workspace import gitfiles
-from fumehood.workspace.folder import read_start
+from fumehood.workspace.folder import is_within, read_start
 from fumehood.workspace.host_git import GitFailed, git
 from fumehood.workspace.withheld import without_logins
 
@@ -25,6 +25,7 @@ _CARRIED = re.compile(
     |branch\.(autosetupmerge|autosetuprebase|sort)|tag\.sort|submodule\.recurse|alias\.[\w-]+""",
     re.VERBOSE,
 )
+_HARMLESS = ("user.", "core.")
 _FILES = {"core.excludesfile": "ignore", "core.attributesfile": "attributes"}
 _VARIABLES = "HOME XDG_CONFIG_HOME GIT_CONFIG_GLOBAL GIT_CONFIG_SYSTEM GIT_CONFIG_NOSYSTEM"
 _MOST_BYTES = 1 << 20
@@ -38,10 +39,16 @@ def of(root: str, git_dir: str | None) -> dict[str, bytes]:
     folder = os.environ.get("XDG_CONFIG_HOME") or "~/.config"
     paths = {name: f"{folder}/git/{name}" for name in _FILES.values()}
     carried: list[tuple[str, str | None]] = [*_DEFAULTS.items()]
+    common = os.path.realpath(gitfiles.common_folder(git_dir)) if git_dir else root
     for scope, origin, key, value in _listed(git_dir):
+        # Code may have made the repository, and had it include a file of the host's.
+        is_users = scope in ("system", "global")
+        is_own = is_within(os.path.realpath(origin), common)
+        if not (is_users or is_own or key.startswith(_HARMLESS)):
+            continue
         if _CARRIED.fullmatch(key) and not (key.startswith("alias.") and "!" in (value or "")):
             carried.append((key, value))
-        elif key in _FILES and scope in ("system", "global") and _is_outside(origin, root):
+        elif key in _FILES and is_users and _is_outside(origin, root):
             paths[_FILES[key]] = value or os.devnull
     found = {"config": without_logins(as_config(carried))}
     for name, path in paths.items():

@@ -10,7 +10,8 @@ import shutil
 from collections.abc import Collection
 from contextlib import suppress
 
-from fumehood.workspace import exact, git_settings
+from fumehood.errors import ConfigError
+from fumehood.workspace import exact, git_settings, repository
 from fumehood.workspace.folder import parents, read_start
 from fumehood.workspace.host_git import GitFailed, git, lines, update_index
 
@@ -54,7 +55,7 @@ def take_back_config(path: str) -> None:
         os.unlink(name, dir_fd=parent)
         if b"merge" in theirs and (more := _upstreams(theirs, f"{common}/config")):
             # Added in place: a file that is replaced loses its guard in every other sandbox.
-            flags = os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW
+            flags = os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW | os.O_NONBLOCK
             with open(os.open("config", flags, dir_fd=parent), "wb") as file:
                 file.write(b"\n" + more)
 
@@ -67,8 +68,12 @@ def tidy(common: str) -> None:
     for note in glob.glob(f"{top}/{_PASSED_OVER}*") + glob.glob(
         f"{top}/worktrees/*/{_PASSED_OVER}*"
     ):
-        with suppress(GitFailed, OSError), exact.parent_of(note) as (parent, name):
+        with (
+            suppress(GitFailed, OSError, ConfigError, repository.Unproven),
+            exact.parent_of(note) as (parent, name),
+        ):
             git_dir, noted = os.path.dirname(note), read_start(note, _MOST_BYTES).split(b"\0")
+            repository.checked_common(git_dir)
             still = set(git(git_dir, "ls-files", "-z").split(b"\0")).intersection(noted) - {b""}
             _update_index(git_dir, "--no-skip-worktree", b"".join(it + b"\0" for it in still))
             os.unlink(name, dir_fd=parent)
@@ -90,4 +95,6 @@ def _upstreams(theirs: bytes, config: str) -> bytes:
             remote = settings.get(name := f"branch.{match[1]}.remote", "")
             if name not in ours and (remote == "." or f"remote.{remote}.url" in ours):
                 found += [(name, remote), (key, value)]
-    return git_settings.as_config(found)
+    # A config is guarded and scrubbed only as far as it is read.
+    more = git_settings.as_config(found)
+    return more if os.path.getsize(config) + len(more) < _MOST_BYTES // 2 else b""

@@ -20,7 +20,8 @@ SHARED = """objects refs packed-refs reftable shallow config hooks info logs/ref
 OWN = """HEAD index sharedindex.* config.worktree info/sparse-checkout logs/HEAD *_HEAD
     MERGE_* BISECT_* rebase-merge rebase-apply sequencer"""
 
-_MOST_BYTES = 1 << 30
+INDEX_BYTES = 1 << 30
+
 _LONGEST_PATH = 4096  # Or names that each add to the last could fill the memory.
 _STAT_BYTES = 40
 _OBJECT_ID = re.compile(rb"^(?:[0-9a-f]{64}|[0-9a-f]{40})\b", re.MULTILINE)
@@ -62,17 +63,21 @@ def common_folder(folder: str) -> str:
 
 
 def read(folder: str, name: str) -> bytes:
-    return read_start(os.path.join(common_folder(folder), name), _MOST_BYTES)
+    return read_start(os.path.join(common_folder(folder), name), _CONFIG_BYTES)
 
 
-def read_indexes(folder: str) -> list[bytes]:
-    """The index, and the shared parts of a split one."""
+def read_indexes(folder: str, most: int = INDEX_BYTES) -> list[bytes]:
+    """The index, and the shared parts of a split one, up to `most` bytes in all."""
     try:
         names = os.listdir(folder)
     except OSError:
         return []
     wanted = [name for name in names if name == "index" or name.startswith("sharedindex.")]
-    return [read_start(os.path.join(folder, name), _MOST_BYTES) for name in wanted]
+    found, room = [], most
+    for name in sorted(wanted):
+        found.append(read_start(os.path.join(folder, name), room))
+        room -= len(found[-1])
+    return found
 
 
 def object_format(config: bytes) -> str:

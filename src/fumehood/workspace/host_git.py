@@ -25,12 +25,13 @@ _OFF = ("core.hooksPath=/dev/null", "core.fsmonitor=false", "core.bare=false", "
 _ENVIRONMENT = {
     "PATH": os.defpath,
     "LC_ALL": "C",
+    "HOME": os.devnull,  # With none, git stops at a config that includes a file of ~.
     "GIT_ALLOW_PROTOCOL": "",
     "GIT_NO_LAZY_FETCH": "1",
     "GIT_NO_REPLACE_OBJECTS": "1",
     "GIT_OPTIONAL_LOCKS": "0",
 }
-_NO_CONFIG = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_CONFIG_GLOBAL": os.devnull}
+NO_CONFIG = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_CONFIG_GLOBAL": os.devnull}
 # Against bombs: 2 GiB of memory, and no file over 2 GiB (or 4, where a block is 1 KiB).
 _BOUNDED = ("/bin/sh", "-c", 'ulimit -d 2097152; ulimit -f 4194304; exec "$@"', "git")
 _MOST_OUTPUT = 256 << 20
@@ -48,7 +49,7 @@ def git(
     folder: str | None,
     *words: str,
     stdin: bytes | IO[bytes] = b"",
-    config: Mapping[str, str] = _NO_CONFIG,
+    config: Mapping[str, str] = NO_CONFIG,
     bounded: bool = False,
     writes: bool = False,
 ) -> bytes:
@@ -103,7 +104,7 @@ def update_index(folder: str, flag: str, paths: bytes, copy: str | None = None) 
         settings.write_bytes(_config_for(gitfiles.object_format(gitfiles.read(folder, "config"))))
         for path in (common, f"{common}/refs", settings):
             os.chmod(path, 0o755)
-        config = {**_NO_CONFIG, "GIT_COMMON_DIR": common, "GIT_OBJECT_DIRECTORY": f"{real}/objects"}
+        config = {**NO_CONFIG, "GIT_COMMON_DIR": common, "GIT_OBJECT_DIRECTORY": f"{real}/objects"}
         config["GIT_INDEX_FILE"] = copy or f"{folder}/index"
         words = ("update-index", *["--no-split-index"] * bool(copy), flag, "-z", "--stdin")
         git(folder, *words, stdin=paths, config=config, writes=not copy)

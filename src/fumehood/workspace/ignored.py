@@ -183,7 +183,8 @@ class Ignored:
             object_format = gitfiles.object_format(gitfiles.read(git, "config"))
             if not inner:
                 self.object_format = object_format
-            for index in gitfiles.read_indexes(git):
+            room = gitfiles.INDEX_BYTES - sum(len(it[0]) for it in self._indexes)
+            for index in gitfiles.read_indexes(git, room):
                 self._indexes.append((index, object_format, outer, inner))
         return git
 

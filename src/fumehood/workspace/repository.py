@@ -7,16 +7,19 @@ What such a sandbox can forge then leads only to what it wrote itself.
 
 import os
 import re
+import stat
 from contextlib import suppress
 from typing import NamedTuple
 
 from fumehood.errors import ConfigError
 from fumehood.workspace import gitfiles
 from fumehood.workspace.folder import join, read_start, walk
-from fumehood.workspace.host_git import GitFailed, Scratch, git, lines
+from fumehood.workspace.host_git import NO_CONFIG, GitFailed, Scratch, git, lines
 
 _FOLLOWED = """HEAD commondir index objects objects/info objects/pack refs packed-refs
-    reftable logs shallow"""
+    reftable logs shallow""".split()  # noqa: SIM905
+_ALL_FOLLOWED = ("refs/", "logs/", "reftable/")
+_MOST_CONFIGS = 100
 _MOST_BYTES = 1 << 28
 # From git 2.54, this setting can name a folder too.
 _REFS_ELSEWHERE = re.compile(rb"(?im)\brefstorage[ \t]*=(?![ \t]*(?:files|reftable)[ \t\r]*$)")
@@ -95,6 +98,14 @@ def at(top: str) -> Repository | None:
     if not named or "\0" in named or not os.path.lexists(f"{named}/HEAD"):
         return None
     git_dir = os.path.realpath(named)
+    common = checked_common(git_dir)
+    if git_dir != f"{top}/.git" and not _names(git_dir, top):
+        raise Unproven(f"it leads to {git_dir!r}, which does not know this folder")
+    return Repository(top, git_dir, common)
+
+
+def checked_common(git_dir: str) -> str:
+    """Where that real path's objects are, if the host's git may be run there. Or `Unproven`."""
     # Git must not read either of these files otherwise than we do, or it could go elsewhere.
     if not re.fullmatch(rb"[^\0]{0,4000}", read_start(f"{git_dir}/commondir", 4096)):
         raise Unproven("its commondir holds no path")
@@ -104,11 +115,13 @@ def at(top: str) -> Repository | None:
         raise Unproven("its config may keep its refs elsewhere")
     if common != git_dir and f"{common}/worktrees" != os.path.dirname(git_dir):
         raise Unproven(f"it leads on to {common!r}, which has no such working tree")
-    if git_dir != f"{top}/.git" and not _names(git_dir, top):
-        raise Unproven(f"it leads to {git_dir!r}, which does not know this folder")
-    if link := next(filter(None, map(_link_in, {git_dir, common})), None):
-        raise Unproven(f"git would follow the link {link!r}")
-    return Repository(top, git_dir, common)
+    # Any folder may have one called `worktrees`, and a workspace in that.
+    if not (os.path.isfile(f"{common}/HEAD") and os.path.isdir(f"{common}/objects")):
+        raise Unproven(f"{common!r} is no repository")
+    for folder in {git_dir, common}:
+        _check_files(folder)
+    _check_includes([f"{common}/config", f"{git_dir}/config.worktree"])
+    return common
 
 
 def of(root: str) -> Repository | None:
@@ -149,13 +162,43 @@ def _names(git_dir: str, top: str) -> bool:
     return False
 
 
-def _link_in(folder: str) -> str | None:
-    for name in _FOLLOWED.split():
-        if os.path.islink(path := f"{folder}/{name}"):
-            return path
-    for name in ("refs", "logs", "reftable"):
-        for _, entries in walk(f"{folder}/{name}"):
-            for entry in entries or ():
-                if entry.is_symlink():
-                    return entry.path
-    return None
+def _check_files(git_dir: str) -> None:
+    for folder, entries in walk(git_dir):
+        for entry in entries or ():
+            path = join(folder, entry.name)
+            if entry.is_symlink() and (path in _FOLLOWED or path.startswith(_ALL_FOLLOWED)):
+                raise Unproven(f"git would follow the link {entry.path!r}")
+            if not entry.is_file(follow_symlinks=False):
+                _check_kind(entry.path)
+        if entries and not folder:
+            entries[:] = [it for it in entries if it.name in (*_FOLLOWED, "info")]
+
+
+def _check_includes(configs: list[str]) -> None:
+    for number, path in enumerate(configs):
+        if number > _MOST_CONFIGS:
+            raise Unproven(f"its config includes over {_MOST_CONFIGS} files")
+        _check_kind(path)
+        if b"include" in (config := read_start(os.path.realpath(path), _MOST_BYTES)).lower():
+            named = (os.path.join(os.path.dirname(path), it) for it in _includes(config))
+            configs += [it for it in dict.fromkeys(named) if it not in configs]
+
+
+def _includes(config: bytes) -> list[str]:
+    words = ("--file=-", "--no-includes", "--path", "-z", "--get-regexp", r"^include.*\.path$")
+    variables = {**NO_CONFIG, "HOME": os.path.expanduser("~")}
+    try:
+        rows = os.fsdecode(git(None, "config", *words, stdin=config, config=variables))
+    except GitFailed as error:
+        if error.code in (None, 1):  # There is no git, or no such setting.
+            return []
+        raise Unproven("git cannot read its config") from None
+    return [row.partition("\n")[2] for row in rows.split("\0")[:-1]][: _MOST_CONFIGS + 1]
+
+
+def _check_kind(path: str) -> None:
+    with suppress(OSError):
+        mode = os.stat(path).st_mode
+        is_device = stat.S_ISCHR(mode) or stat.S_ISBLK(mode)
+        if stat.S_ISFIFO(mode) or (is_device and os.path.realpath(path) != os.devnull):
+            raise Unproven(f"git would wait on the pipe or device {path!r}")

@@ -82,6 +82,8 @@ _TOKEN = re.compile(
 
 _GIT_SETTINGS = ("config", "FETCH_HEAD", "credentials", ".git-credentials")
 _GITS_OWN = ("objects", "refs", "logs", "hooks", "info", "modules", "worktrees", "lfs", "rr-cache")
+_OBJECT_NAME = re.compile("[0-9a-f]{38,64}")
+_REF_OR_LOG = re.compile(rb"[0-9a-f]{40}\n\Z|[0-9a-f]{40,64} [0-9a-f]{40,64} |ref: refs/|\Z")
 _GIT_BYTES = 16 << 20
 # Over HTTP the user's name alone is often the token. Over SSH it is needed, and harmless.
 _URL_LOGIN = re.compile(
@@ -151,7 +153,8 @@ class Sieve:
                 return True
             # A broad pattern such as "*.pack" or "config" must not break the repository.
             reason = BY_OPTION if verdict and not in_git else None
-        if in_git:
+        # Code in a `direct` workspace can move a folder of secrets into one that it calls .git.
+        if in_git and (is_folder or not _is_stray_secret(entry)):
             self._scrub(folder, entry)
             return True
         reason = reason or place.get(entry.name)
@@ -162,8 +165,9 @@ class Sieve:
         if reason is None and self._unreadable(entry):
             reason = UNREADABLE
         if reason is None:
-            if entry.name.startswith(_GIT_SETTINGS) and os.path.isfile(
-                f"{self._root}/{folder}/HEAD"
+            # Code can delete a HEAD, but not the other.
+            if entry.name.startswith(_GIT_SETTINGS) and any(
+                os.path.lexists(f"{self._root}/{folder}/{it}") for it in ("HEAD", "objects/info")
             ):
                 self._scrub(folder, entry)  # Git's folder, under another name.
             return True
@@ -230,6 +234,13 @@ def _private_places(root: str) -> dict[str, dict[str, str]]:
             folder, _, name = real[len(root) + 1 :].rpartition("/")
             places.setdefault(folder, {})[name] = reason
     return places
+
+
+def _is_stray_secret(entry: os.DirEntry[str]) -> bool:
+    """In git's folder, where a branch may have a name such as `fix.env`."""
+    if _OBJECT_NAME.fullmatch(entry.name) or _reason(entry) not in (ENVIRONMENT, PRIVATE_KEY):
+        return False
+    return not _REF_OR_LOG.match(read_start(entry.path, 256))
 
 
 def _reason(entry: os.DirEntry[str]) -> str | None:
