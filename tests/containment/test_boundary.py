@@ -159,7 +159,7 @@ def test_the_view_is_a_fixed_list(box):
     assert box.exec("cut -d: -f1 /etc/passwd").stdout.split() == ["root", "sandbox", "nobody"]
     assert box.exec("cat /proc/cmdline /proc/keys; ls /etc/shadow /run").stdout == ""
     assert box.exec("ls /sys /sys/devices/*").stdout.split() == [
-        *("/sys:", "devices", "fs", "/sys/devices/system:", "cpu")
+        *("/sys:", "class", "devices", "fs", "/sys/devices/system:", "cpu")
     ]
 
 

@@ -184,7 +184,7 @@ async def test_a_restart_keeps_the_network_as_it_was_updated(tmp_path, manager, 
     await box(managed).network.update(allow=[])
     await manager.shutdown()
     async with manager_in(tmp_path) as again:
-        with pytest.raises(ConfigError, match=r"allow=\[\], not.*network.update"):
+        with pytest.raises(ConfigError, match=r"allow=\[\], not.*fumehood update a"):
             await again.open("a", asked)
         managed = await again.open("a", said(**network))
         assert not (await box(managed).exec(["python3", "-c", fetch])).ok

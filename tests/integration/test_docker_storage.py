@@ -303,6 +303,7 @@ async def test_storage_outlives_gc_a_prune_and_a_restart_of_the_engine(options, 
             assert "fumehood.root." not in docker(*own, "ps", "-a")
             copy = replace(both[1], storage=uuid.uuid4().hex, capture="pruned")
             kept = [await output(each, "cat a ~/a /opt/a /tmp/a") for each in (*both, copy)]
-            assert kept == ["1\n" * 2, "1\n" * 3 + "2\n", "1\n"]
+            # Root's home is part of its root, and so of the capture.
+            assert kept == ["1\n" * 2, "1\n" * 3 + "2\n", "1\n" * 2]
     with pytest.raises(BackendUnavailable, match="is another"):
         await Supervisor.start(both[0])

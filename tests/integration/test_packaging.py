@@ -77,4 +77,5 @@ def test_a_third_partys_back_end_runs_the_shipped_suite(repository, tmp_path):
     (site / "other-1.dist-info/entry_points.txt").write_text("[fumehood.backends]\nother=other:B")
     check = ["venv/bin/fumehood", "check", "--backend", "other", "--suite"]
     printed = run(*check, "--", "-k", "test_processes or test_expiry", cwd=tmp_path)
-    assert re.search(r"\b\d\d passed, 1 skipped", printed), printed
+    assert re.search(r"\b\d\d passed", printed), printed
+    assert printed.count("back end cannot honour") == 1

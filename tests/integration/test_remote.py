@@ -356,6 +356,7 @@ async def test_no_call_reaches_another_keys_things(server):
     }
     notices = {"broken": {"how": ""}, "processes.forget": id, "cancel": {"number": 1}}
     notices["processes.unread"] = {**id, "reader": "r"}
+    notices["network.answer"] = {"rule": "example.com", "allows": True}
     served = Session(Service(Manager(server.folder / "unused")), SessionPolicy()).peer.handlers
     assert served.keys() == {*refused, *empty, *notices, "snapshots.import"}
 
