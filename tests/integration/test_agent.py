@@ -11,6 +11,7 @@ import pytest
 from attached import stop_daemon
 from mock_model import DONE, KEY, serving_model
 from network_servers import Web, serving
+from support import eventually
 from terminals import on_a_terminal
 from workspaces import git, make, repository
 
@@ -99,6 +100,18 @@ def test_several_work_on_one_project_and_each_project_has_its_own(root, monkeypa
     assert json.loads(fumehood("sync", name, "--json", code=1).stdout)["conflicts"] == ["one"]
     fumehood("sync", name, "--overwrite=one")
     assert fumehood("exec", f"--name={name}", "cat", "one", "one.sandbox").stdout == "mine"
+
+
+def test_the_sandbox_stops_with_its_last_command_even_if_that_is_killed():
+    words = [*COMMAND, "agent", "mine", "--", "echo started; sleep 999"]
+    with subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as first:
+        try:
+            assert first.stdout.readline() == b"started\n"
+            fumehood("agent", "mine", "--", "true")
+            assert [it.state for it in list_sandboxes()] == ["running"]
+        finally:
+            first.kill()
+    eventually(lambda: [it.state for it in list_sandboxes()] == ["stopped"], 120)
 
 
 def test_a_denied_host_is_told_off_screen_with_a_command_that_allows_it(root, tmp_path):

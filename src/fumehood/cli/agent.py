@@ -9,11 +9,14 @@ import re
 import shlex
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from fumehood import locks
+from fumehood.backends.watchdog import Watchdog
 from fumehood.cli import naming, refusals, showing
 from fumehood.cli.execution import limit_line, pass_through, session_flags, workspace_ending
 from fumehood.cli.flags import keywords_from, sandbox_flags
@@ -23,8 +26,10 @@ from fumehood.cli.terminal import Output, say
 from fumehood.client.background import call
 from fumehood.client.handle import Handle
 from fumehood.errors import ConfigError, ProtectionWarning, SandboxGone
+from fumehood.home import state_folder
 from fumehood.options import Options, agents, resolve
 from fumehood.rpc.messages import OWN, is_missing
+from fumehood.store import check_name
 from fumehood.workspace.folder import checked_root
 
 if TYPE_CHECKING:
@@ -56,23 +61,18 @@ def command(words: tuple[str, ...], **flags: Any) -> int:
     ending, networking = workspace_ending(options, flags), Networking(options, flags)
     assert ending
     is_attended = os.isatty(0) and os.isatty(1)
-    with _opened(name, options, keywords, agent) as box:
-        try:
-            with ending.collecting(box), networking.serving(box):
-                with refusals.told(box, has_screen=False):
-                    _install(box, agent)
-                script = f'{agent.prepare}\nexec {agent.command} "$@"'
-                argv, env = ["sh", "-c", script, label, *words[1:]], agent.variables()
-                env = {key: it for key, it in env.items() if key not in box.options.env}
-                with refusals.told(box, has_screen=is_attended):
-                    if is_attended:
-                        result = interact(box, argv, box.options.timeout, env)
-                    else:
-                        result = pass_through(box, argv, env=env)
-        finally:
-            # Or what the agent has left running would go on using its key, unwatched.
-            if box.alive and not box.processes():
-                box.stop()
+    with _in_use(name) as lock, _opened(name, options, keywords, agent) as box:
+        with _stopping(box, lock), ending.collecting(box), networking.serving(box):
+            with refusals.told(box, has_screen=False):
+                _install(box, agent)
+            script = f'{agent.prepare}\nexec {agent.command} "$@"'
+            argv, env = ["sh", "-c", script, label, *words[1:]], agent.variables()
+            env = {key: it for key, it in env.items() if key not in box.options.env}
+            with refusals.told(box, has_screen=is_attended):
+                if is_attended:
+                    result = interact(box, argv, box.options.timeout, env)
+                else:
+                    result = pass_through(box, argv, env=env)
         if result.limit and result.limit != "max_output":
             say(limit_line(result.limit, box))
         ending.conclude(result, {}, may_ask=True)
@@ -98,6 +98,38 @@ def _name_for(label: str, root: str) -> str:
     return "-".join(
         filter(None, (label, folder, hashlib.sha256(os.fsencode(root)).hexdigest()[:6]))
     )
+
+
+@contextmanager
+def _in_use(name: str) -> Iterator[int]:
+    """A lock that all who use one sandbox share, so that the last of them can tell."""
+    (folder := state_folder() / "agents").mkdir(exist_ok=True)
+    with locks.opened(folder / check_name(name)) as lock:
+        locks.lock(lock, shared=True, wait=True)
+        yield lock
+
+
+@contextmanager
+def _stopping(box: Sandbox, lock: int) -> Iterator[None]:
+    """Or what the agent has left running would go on using its key, unwatched."""
+    watchdog = None if naming.is_far(box.options) else Watchdog(_stop_if_unused, str(box.name))
+    try:
+        yield
+    finally:
+        locks.unlock(lock)
+        if locks.lock(lock) and box.alive and not box.processes():
+            box.stop()
+        locks.unlock(lock)
+        if watchdog:
+            watchdog.dismiss()
+
+
+def _stop_if_unused(name: str) -> None:
+    """After `kill -9`, when the agent itself still runs."""
+    with _in_use(name) as lock:
+        if locks.lock(lock):
+            with naming.opened(name, Options(), start=False) as box:
+                box.stop()
 
 
 def _opened(name: str, options: Options, given: Mapping[str, Any], agent: agents.Agent) -> Sandbox:
