@@ -15,6 +15,7 @@ LEFT_OUT_ON_PROVIDERS = {
         "a rented machine has none of the caller's files",
     ),
     "test_packages": "`packages` is refused",
+    "test_an_update_says_when_it_applies_and_is_stored": "a change of `memory` is refused",
     **dict.fromkeys(
         (
             *("test_memory", "test_memory_is_named", "test_a_memory_kill_never_takes_the_guest"),
