@@ -380,15 +380,16 @@ def test_a_limit_that_is_asked_for_later_must_hold_too(opened, monkeypatch):
         opened(pids=pids)
 
 
-def test_an_update_says_when_it_applies_and_is_stored(opened, backend):
+def test_an_update_says_when_it_applies_and_is_stored(opened, backend, monkeypatch):
+    monkeypatch.delenv("FUMEHOOD_TIMEOUT", raising=False)  # A client's own would come first.
     box, other = opened(env={"OLD": "1"}), opened()
-    updated = box.update(env={"NEW": "2"}, max_output=5, max_file=3, memory="600m", timeout=77)
+    updated = box.update(env={"NEW": "2"}, max_output=5, max_file=3, memory="600m", timeout=277)
     assert updated == fumehood.Updated(["env", "max_output", "max_file", "timeout"], ["memory"])
     result = other.exec("echo $OLD$NEW-456789")
     assert (result.stdout[:2], result.limit) == ("2-", "max_output")
     with pytest.raises(OSError, match="max_file"):
         other.files.write("a", "1234")
-    eventually(lambda: other.options.timeout == 77)
+    eventually(lambda: other.options.timeout == 277)
     for wrong in ({"image": "other"}, {"trust": ["/missing.pem"]}):
         with pytest.raises(ConfigError):
             box.update(max_file=9, **wrong)
