@@ -16,12 +16,13 @@ from workspace import make_project
 from fumehood.home import state_folder
 
 FILES = 50_000
-ROUNDS = 7
+ROUNDS = 5
 COMMAND = [sys.executable, "-m", "fumehood"]
 GIT = ["git", "-c", "user.name=A", "-c", "user.email=a@example.com", "-c", "gc.auto=0"]
 
 
 def until_it_starts(root: Path) -> float:
+    time.sleep(3)  # For the daemon to exit. Until then, an edit is also looked at again.
     began = time.perf_counter()
     words = [*COMMAND, "agent", "echo", f"--name=benchmark-{root.name}"]
     quiet = {"stdin": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
@@ -38,7 +39,12 @@ def status(root: Path) -> float:
 
 if __name__ == "__main__":
     harness.start()
-    times = {"git status": [], "its own start": [], "with no edit": [], "after one edit": []}
+    times = {
+        "git status": [],
+        "its own start": [],
+        "beyond that, with no edit": [],
+        "beyond that, after one edit": [],
+    }
     with tempfile.TemporaryDirectory(dir=state_folder().parent) as folder:
         large, empty, config = (Path(folder, it) for it in ("large", "empty", "config.toml"))
         config.write_text('[agents.echo]\ncommand = "echo started"\n')
@@ -49,16 +55,15 @@ if __name__ == "__main__":
             subprocess.run([*GIT, *words], cwd=large, check=True)
         try:
             for round in range(2 + ROUNDS):
-                time.sleep(3)  # Until then, an edit is looked at again.
                 times["git status"].append(status(large))
                 own = until_it_starts(empty)
                 times["its own start"].append(own)
-                times["with no edit"].append(until_it_starts(large) - own)
+                times["beyond that, with no edit"].append(until_it_starts(large) - own)
                 (large / "package0/part0/module0.py").write_text(f"{round}\n")
-                time.sleep(3)
-                times["after one edit"].append(until_it_starts(large) - own)
+                times["beyond that, after one edit"].append(until_it_starts(large) - own)
         finally:
-            subprocess.run([*COMMAND, "rm", "-f", "benchmark-large", "benchmark-empty"], check=True)
+            names = ("benchmark-large", "benchmark-empty")
+            subprocess.run([*COMMAND, "rm", "-f", *names], check=True, stdout=subprocess.DEVNULL)
     times = {name: samples[2:] for name, samples in times.items()}
-    targets = dict.fromkeys(("with no edit", "after one edit"), 3.0)
-    harness.report(f"An agent on {FILES:,} files, less its own start", times, "git status", targets)
+    targets = dict.fromkeys(("beyond that, with no edit", "beyond that, after one edit"), 3.0)
+    harness.report(f"An agent's start on {FILES:,} files", times, "git status", targets)

@@ -156,7 +156,8 @@ def test_root_cannot_take_over_what_drops_setuid_bits(options, tmp_path):
         import ctypes, os, struct, subprocess, sys
         libc, seccomp = ctypes.CDLL(None), {"x86_64": 317, "aarch64": 277}[os.uname().machine]
         for pid in (subprocess.Popen(["sleep", "99"]).pid, 2) if os.path.exists("/out") else ():
-            print(libc.syscall(438, os.pidfd_open(pid), 0, 0) >= 0, end=" ")  # pidfd_getfd
+            pidfd = libc.syscall(434, pid, 0)  # Conda's Python has no os.pidfd_open.
+            print(libc.syscall(438, pidfd, 0, 0) >= 0, end=" ")  # pidfd_getfd
             print(libc.ptrace(0x4206, pid, 0, 0) == 0, end=" ")  # PTRACE_SEIZE
             os.kill(pid, 9) if pid != 2 else None
         allow = ctypes.create_string_buffer(struct.pack("HBBI", 6, 0, 0, 0x7FFF0000))

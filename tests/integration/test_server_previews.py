@@ -1,6 +1,7 @@
 """Previews: who gets in, and what the sandbox gets to see."""
 
 import hashlib
+import time
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -104,7 +105,9 @@ def test_a_link_opens_one_port_of_one_sandbox_for_a_time(server, link):
     ):
         assert refused.status_code == 401
     brief = ok(api.post(PORTS, json={"port": 8000, "expires_in": 0.1}))
-    eventually(lambda: status(brief, brief["token"]).status_code == 401)
+    # Not before, since a request that is under way at that instant is cut off.
+    eventually(lambda: time.time() >= int(brief["token"].partition(".")[0]))
+    assert status(brief, brief["token"]).status_code == 401
 
 
 async def test_a_websocket_passes_until_the_port_is_closed(server, link):
