@@ -135,6 +135,8 @@ def test_a_tool_uses_the_hosts_private_mirror(options, web, program, tmp_path, m
         found := shutil.which(program, path=":".join([*toolchains, "/usr/bin:/usr/local/bin"]))
     ):
         pytest.skip(f"there is no {program}")
+    if program == "cargo" and int(subprocess.check_output([found, "-V"]).split(b".")[1]) < 68:
+        pytest.skip("before 1.68, cargo cannot read an index over HTTP")
     name, text, command = MIRRORED[program]
     (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
     (tmp_path / name).write_text(text.replace("URL", f"https://{CDN}:{web.port}/{program}"))
