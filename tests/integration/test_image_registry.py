@@ -301,6 +301,30 @@ async def test_a_cut_download_is_an_error_and_then_carries_on(registry, serve, h
     assert os.listdir(cache.folder() / "partial") == []
 
 
+async def test_a_layer_that_is_stored_as_another_fails_leaves_no_download(
+    registry, serve, monkeypatch
+):
+    stored, cancelled, add = threading.Event(), threading.Event(), client.layers.add
+
+    def add_and_linger(*arguments):
+        add(*arguments)
+        stored.set()
+        cancelled.wait(30)
+
+    def lose_the_big_one(request):
+        if not is_big(request):
+            return forward(request, registry)
+        stored.wait(30)
+        return 404, {}, b""
+
+    monkeypatch.setattr(client.layers, "add", add_and_linger)
+    monkeypatch.setattr(Work, "_cancel", lambda _: cancelled.set())
+    with pytest.raises(ConfigError, match="answered 404"):
+        await ensure(f"{serve(lose_the_big_one).host}/app:1")
+    assert cancelled.is_set()
+    assert os.listdir(cache.folder() / "partial") == []
+
+
 async def test_a_busy_registry_is_asked_again(registry, serve):
     refusals = [(429, {"Retry-After": "0"}, b""), (503, {}, b"<html>")]
     front = serve(lambda request: refusals.pop() if refusals else forward(request, registry))

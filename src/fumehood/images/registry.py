@@ -225,11 +225,10 @@ async def pull(reference: Reference, work: Work) -> tuple[str, tuple[str, ...]]:
             download = _Download(repository, blobs[position], diff_id, work)
             try:
                 await download.finish()
-                await work.in_thread(layers.add, download.path, diff_id, work, download.label)
+                await work.in_thread(download.unpack, diff_id)
             except BadImage:
                 download.path.unlink(missing_ok=True)
                 raise
-            download.path.unlink()
 
         await assemble(config, bring, work)
     return config.id, tuple(digests)
@@ -248,7 +247,7 @@ class _Download:
         self._repository = repository
         self._blob = blob
         self._work = work
-        self.label = blob.digest[7:19]
+        self._label = blob.digest[7:19]
         name = f"{cache.key(work.owner)}-{cache.key(diff_id, blob.digest)}"
         self.path = DOWNLOADS.folder / name
         while not (held := DOWNLOADS.find(name)):
@@ -267,6 +266,11 @@ class _Download:
             return await self.finish()
         return self._blob.check(digest, self._size())
 
+    def unpack(self, diff_id: str) -> None:
+        """One step, which a cancellation cannot split: no later pull looks at this file again."""
+        layers.add(self.path, diff_id, self._work, self._label)
+        self.path.unlink()
+
     async def _attempt(self) -> None:
         if (done := self._size()) >= (total := self._blob.size):
             return
@@ -284,7 +288,7 @@ class _Download:
                             "do not trust it"
                         )
                     file.write(piece)
-                    self._work.progress(self.label, "downloading", file.tell(), total)
+                    self._work.progress(self._label, "downloading", file.tell(), total)
         if self._size() < total:
             raise Interrupted("the download was cut short")
 
