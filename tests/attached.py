@@ -13,6 +13,7 @@ SLOW = {
     "test_audit",
     "test_bound_workspace",
     "test_files",
+    "test_grade",
     "test_host_functions",
     "test_interpreter",
     "test_kept_work",

@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from fumehood.client.files import Files as Files
     from fumehood.client.files import Listing as Listing
     from fumehood.client.files import Watcher as Watcher
+    from fumehood.client.grading import Grade as Grade
+    from fumehood.client.grading import agrade as agrade
+    from fumehood.client.grading import grade as grade
     from fumehood.client.network import AsyncNetwork as AsyncNetwork
     from fumehood.client.network import AsyncPort as AsyncPort
     from fumehood.client.network import Network as Network
@@ -70,6 +73,7 @@ _NAMES = {
     "client.blocking": "Sandbox",
     "client.commands": "Script",
     "client.files": "AsyncFiles AsyncWatcher FileEvent FileMatch Files Listing Watcher",
+    "client.grading": "Grade agrade grade",
     "client.network": "AsyncNetwork AsyncPort Network Port",
     "client.one_run": "run",
     "client.pool": "AsyncPool FailedJob Job Pool",

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from types import EllipsisType
 from typing import TYPE_CHECKING, Self, Unpack
 
-from fumehood.client import background, commands
+from fumehood.client import commands
 from fumehood.client.commands import Command, Data, Script
 from fumehood.client.handle import BaseSandbox, Handle
 from fumehood.client.process import AsyncProcess, Piece, begin, new_id
@@ -13,7 +13,6 @@ from fumehood.ops import processes
 from fumehood.ops.sandbox import Measure, Pause, Resume, Stats, Updated
 from fumehood.options import OptionKeywords, Options, resolve
 from fumehood.result import Result
-from fumehood.supervisor.core import Supervisor
 
 if TYPE_CHECKING:
     from fumehood.client.files import AsyncFiles
@@ -306,9 +305,8 @@ async def run_resolved(
         timeout=sandbox.options.timeout,
     )
     contents = commands.prepare_files(files, sandbox.options.max_file)
-    held = (await sandbox.start()).held()
+    await sandbox.start()
     try:
-        return await sandbox.execute_last(launch, contents)
+        return await sandbox.execute(sandbox.as_its_last(launch), contents)
     finally:
-        if not (background.is_here() and isinstance(held, Supervisor) and held.let_go()):
-            await held.close(hurry=True)
+        await sandbox.discard()

@@ -137,11 +137,17 @@ class Handle:
         await self.send_files(files)
         return await self.way().perform(processes.Execute(commands.beside(files, launch)))
 
-    async def execute_last(self, launch: Launch, files: dict[str, bytes]) -> Result:
+    def as_its_last(self, launch: Launch) -> Launch:
         """For a sandbox that is destroyed next, so the job need not tidy up."""
         if isinstance(held := self.held(), Supervisor) and held.guest.boundary.ends_unseen:
-            launch = replace(launch, last=self.options.pids >= _ROOMY)
-        return await self.execute(launch, files)
+            return replace(launch, last=self.options.pids >= _ROOMY)
+        return launch
+
+    async def discard(self) -> None:
+        """Close a sandbox that the caller never saw. Where that cannot be told, do not wait."""
+        held = self.supervisor
+        if held and not (background.is_here() and isinstance(held, Supervisor) and held.let_go()):
+            await held.close(hurry=True)
 
     async def send_files(self, files: dict[str, bytes]) -> None:
         if files:

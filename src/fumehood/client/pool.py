@@ -13,7 +13,7 @@ from collections.abc import (
     Mapping,
     Sized,
 )
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
 from types import EllipsisType
 from typing import Any, Literal, Self, Unpack
 
@@ -21,6 +21,7 @@ from fumehood.client.asynchronous import AsyncSandbox
 from fumehood.client.background import blocking, call
 from fumehood.client.blocking import Sandbox
 from fumehood.client.commands import Data, Script, prepare, prepare_files
+from fumehood.client.grading import Grade, judge, prepare_pair
 from fumehood.client.handle import Handle
 from fumehood.client.supply import Supply
 from fumehood.errors import ConfigError, FumehoodError, SandboxGone
@@ -177,6 +178,7 @@ class AsyncPool:
         # The pool is its own supply of spares, and more would live beyond `size`.
         self.options = dataclasses.replace(resolve(options), spares=0)
         self._supply = Supply(self.size, self.options)
+        self._pairing = asyncio.Lock()
         self._loop: asyncio.AbstractEventLoop | None = None
 
     async def start(self) -> Self:
@@ -229,6 +231,29 @@ class AsyncPool:
                 return await batch.results()
             finally:
                 await batch.abandon()
+
+    async def grade(
+        self,
+        solution: str | bytes,
+        tests: str | bytes,
+        entry_points: Iterable[str] | None = None,
+        *,
+        timeout: float | str | EllipsisType | None = ...,
+        tenant: str | int | None = None,
+    ) -> Grade:
+        """As `fumehood.grade`, in two of the pool's sandboxes."""
+        self._check_usable()
+        if self.size < 2:
+            raise ConfigError("a grade takes two sandboxes; give the pool a `size` of 2 or more")
+        seconds = self.options.timeout if timeout is ... else timeout
+        pair = prepare_pair(solution, tests, entry_points, self.options, seconds)
+        with ExitStack() as loans:
+            async with self._pairing:  # Or each caller could hold one, and wait for a second.
+                first = await self._supply.take(tenant, briefly=False)
+                loans.callback(self._supply.give_back, first)
+                second = await self._supply.take(tenant, briefly=True)
+                loans.callback(self._supply.give_back, second)
+            return await judge(pair, first, second)
 
     @asynccontextmanager
     async def sandbox(self, *, tenant: str | int | None = None) -> AsyncIterator[AsyncSandbox]:
@@ -296,6 +321,7 @@ class Pool:
             raise
 
     run = blocking(AsyncPool.run)
+    grade = blocking(AsyncPool.grade)
     close = blocking(AsyncPool.close)
 
     def map(self, jobs: Iterable[JobLike], *, progress: bool | None = None) -> list[Result]:

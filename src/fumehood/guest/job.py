@@ -183,7 +183,7 @@ def _read_exactly(size: int) -> bytes:
 
 
 def _run(job: dict[str, Any]) -> NoReturn:
-    if "driver" not in job:
+    if "driver" not in job and not job.get("control"):
         os.close(CONTROL_FD)
     if "call" in job:  # The guest's own work that may take for ever: "module.function".
         module, function = job["call"].split(".")

@@ -120,6 +120,8 @@ class Job:
             Output(channel, frames.STDOUT, child.stdout, request["room"]),
             Output(channel, frames.STDERR, child.stderr, request["room"]),
         ]
+        if request.get("control"):
+            self._outputs.append(Output(channel, frames.CONTROL, os.dup(child.control), None))
         self._tasks: list[loop.Task] = []
         if "script" in request:
             request["script"]["folder"] = scripts.folder_for(number)

@@ -33,6 +33,8 @@ class Launch:
     tty: tuple[int, int] | None = None
     last: bool = False
     """Whether the sandbox ends with it, and has room for one more process until then."""
+    control: bool = False
+    """Whether a script keeps descriptor 3, to tell its starter what is no output. See `Listen`."""
 
     def size(self) -> int:
         """Roughly, in bytes."""
@@ -87,6 +89,8 @@ def _checked(launch: Launch, name: str) -> Launch:
             words = [None]
     if not all(isinstance(word, str) for word in words):
         raise ConfigError("a program is of no known kind; give a command, a list or a Script")
+    if launch.control and "script" not in launch.program:
+        raise ConfigError("only a script can keep its control socket; give a Script")
     for size in launch.tty or ():
         Within(1, 65535)(size, "a terminal's size")
     timeout, env = seconds(launch.timeout), launch.env and parse_option("env", launch.env)
@@ -158,6 +162,13 @@ class Read(Operation[list[tuple[int, bytes, int]]]):
     op, follows_up = "processes.read", True
     id: Name
     reader: Name
+
+
+class Listen(Operation[bytes]):
+    """Wait for more of what a script writes to its control socket. Empty at the end."""
+
+    op, follows_up = "processes.listen", True
+    id: Name
 
 
 class Wait(Operation[Result]):

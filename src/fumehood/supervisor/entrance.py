@@ -184,6 +184,9 @@ class Entrance:
         held.readers.add(op.reader)
         return await held.process.read(self._reader(op.id, op.reader))
 
+    async def _listen(self, op: processes.Listen) -> bytes:
+        return await self._find(op.id).process.listen()
+
     async def _wait(self, op: processes.Wait) -> Result:
         return await self._find(op.id).process.wait()
 

@@ -182,8 +182,7 @@ class Output:
 
     async def read(self, reader: str) -> list[tuple[int, bytes, int]]:
         """What is new for `reader`, as (stream, data, bytes skipped). Empty after the end."""
-        offsets = self._readers.setdefault(reader, [0, 0])
-        self._expecting_reader = False
+        offsets = self.add_reader(reader)
         while True:
             pieces = []
             for stream, log in enumerate(self._logs):
@@ -195,6 +194,10 @@ class Output:
                 self._changed.set()
                 return pieces
             await self._change()
+
+    def add_reader(self, reader: str) -> list[int]:
+        self._expecting_reader = False
+        return self._readers.setdefault(reader, [0, 0])
 
     def drop_reader(self, reader: str) -> None:
         self._readers.pop(reader, None)

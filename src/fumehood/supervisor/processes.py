@@ -54,6 +54,9 @@ class Running:
         if options.owner:
             holding = Holding(options.owner, launch.size())
         self.output = Output(options.max_output, followable=followable, holding=holding)
+        self._said = Output(0, followable=True, holding=holding)
+        """On its control socket. None of that is dropped while the process lives."""
+        self._said.add_reader("")
         self._guest = guest
         self._options = options
         self._hits_before = {} if guest.untouched else guest.limit_hits()
@@ -75,6 +78,7 @@ class Running:
                 timeout=launch.timeout,
                 tty=launch.tty,
                 last=launch.last,
+                control=launch.control,
                 # One byte past the cap shows that there was more.
                 room=None if followable else options.max_output + 1,
                 **launch.program,
@@ -97,6 +101,13 @@ class Running:
         if not pieces:
             await asyncio.shield(self.result)  # So that a lost sandbox is not a quiet end.
         return pieces
+
+    async def listen(self) -> bytes:
+        return b"".join(data for _, data, _ in await self._said.read(""))
+
+    def drain(self) -> None:
+        self.output.drain()
+        self._said.drain()
 
     async def wait(self) -> Result:
         self.output.stop_expecting()
@@ -121,7 +132,7 @@ class Running:
 
     async def kill(self, signal: int) -> None:
         if signal == outcome.SIGKILL:
-            self.output.drain()
+            self.drain()
         if self._guest.paused:
             self._guest.tell("processes.kill", id=self.id, signal=signal)  # It acts at the resume.
             return
@@ -152,6 +163,8 @@ class Running:
                 lane, data = piece
                 if lane in _STREAMS:
                     await self.output.append(_STREAMS[lane], data)
+                elif lane == frames.CONTROL and self.launch.control and not self.is_cell:
+                    await self._said.append(0, data)
                 elif lane == frames.CONTROL:
                     self._hear_control(data)
                 elif lane == frames.MESSAGE and not self.started.is_set():
@@ -166,9 +179,10 @@ class Running:
             self._channel.close()
             self.started.set()
             self.output.end()
+            self._said.end()
 
     def _hear_control(self, data: bytes) -> None:
-        """Only an interpreter's cell has anything to say on this lane."""
+        """An interpreter's cell answers on this lane."""
 
     def _hear_start(self, message: bytes) -> None:
         with suppress(frames.ProtocolError):
@@ -189,7 +203,7 @@ class Running:
     def _time_is_up(self) -> None:
         """The guest should have acted by now. Tell it to, and then stop relying on it."""
         self._overdue = True
-        self.output.drain()
+        self.drain()
         if self._guest.alive and not self._channel.closed:
             self._guest.tell("processes.kill", id=self.id, limit="timeout")
             unconfirmed = Ending("it did not confirm a kill in time")
@@ -298,7 +312,7 @@ class ProcessTable:
     def _drain_all(self) -> None:
         """A paused reader must not keep the news of the sandbox's end from those who wait."""
         for process in self._live:
-            process.output.drain()
+            process.drain()
         self.unclaimed.clear()
 
     def start(

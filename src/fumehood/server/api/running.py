@@ -59,7 +59,7 @@ async def run_fresh(tenant: Tenant, body: dict[str, Any]) -> object:
     )
     files = commands.prepare_files(_files(body), options.max_file)
     async with tenant.fresh(options) as box:
-        return _shown(await box.execute_last(launch, files))
+        return _shown(await box.execute(box.as_its_last(launch), files))
 
 
 @route(
