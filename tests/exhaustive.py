@@ -6,7 +6,7 @@ Containment runs on every kind of boundary.
 
 _LANGUAGES = {"test_interpreter_languages", "test_python_fork"}
 _ON_THE_HOST = {"test_kept_work", "test_pool", "test_tokens", "test_tools", "test_workspace_review"}
-_ON_THE_HOST |= {"test_git_layouts", "test_sync"}
+_ON_THE_HOST |= {"test_git_layouts", "test_grade", "test_sync"}
 FILES = {
     "gvisor": {
         "test_any_image",

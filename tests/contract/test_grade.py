@@ -294,7 +294,7 @@ async def test_a_cancelled_grade_ends_both_sandboxes(options):
     [
         ((ADD, " \n"), {}, "tests are empty"),
         ((None, TESTS), {}, "solution must be Python code"),
-        ((ADD, "#" * (5 << 20)), {}, "may be 4m"),
+        ((ADD, "#" * (5 << 20)), {}, "may be 3m"),
         ((ADD, TESTS, ["a b"]), {}, "names of functions"),
         ((ADD, TESTS), {"workspace": "."}, "no `workspace` or `mounts`"),
         ((ADD, TESTS), {"mounts": [f"{__file__}:/data"]}, "no `workspace` or `mounts`"),

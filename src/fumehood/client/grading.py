@@ -8,11 +8,13 @@ and no code of the solution's runs there. The two drivers are in `guest/drivers`
 """
 
 import asyncio
+import marshal
 import re
 from collections.abc import Awaitable, Iterable
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import cache
+from importlib.util import MAGIC_NUMBER
 from typing import Any, Literal, NamedTuple, Unpack, cast
 
 from fumehood.client.background import call
@@ -30,7 +32,7 @@ from fumehood.tasks import discard
 
 Reason = Literal["passed", "wrong_answer", "timeout", "out_of_memory", "crash", "bad_tests"]
 
-_MOST_CODE = 4 << 20  # As a literal in its driver, it may take four times that.
+_MOST_CODE = 3 << 20  # As a literal in its driver, it may take four times that.
 _LONGEST_VERDICT = 20
 _ID = "graded"
 
@@ -112,7 +114,9 @@ def prepare_pair(
             raise ConfigError(f"the {side} may be {_MOST_CODE >> 20}m of code; make data in a loop")
         if side == "tests" and not code.strip():
             raise ConfigError("the tests are empty, and would pass any solution; give their code")
-        script = Script(f"{_driver(side)}\nmain(*{(code, *more)!r})\n", name="grader.py")
+        script = Script(
+            f"given = {(code, *more)!r}\n{_driver(side)}\nmain(*given)", name="grader.py"
+        )
         return replace(prepare(script, stdin=None, timeout=timeout), control=True)
 
     return Pair(launch("solution", solution), launch("tests", tests, _names(entry_points)))
@@ -198,4 +202,10 @@ def _names(entry_points: object) -> list[str] | None:
 def _driver(side: str) -> str:
     """One script, since a sandbox has nothing of ours to import."""
     head, _, rest = driver(f"grade_{side}.py").partition("from .plain_data import")
-    return head + driver("plain_data.py") + rest.partition("\n")[2]
+    source = head + driver("plain_data.py") + rest.partition("\n")[2]
+    # As with the guest, bytecode saves compiling it where the version is ours.
+    code = marshal.dumps(compile(source, "<fumehood>", "exec", dont_inherit=True, optimize=2))
+    return (
+        "import marshal, _frozen_importlib_external as pyc\n"
+        f"exec(marshal.loads({code!r}) if pyc.MAGIC_NUMBER == {MAGIC_NUMBER!r} else {source!r})"
+    )

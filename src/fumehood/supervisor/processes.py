@@ -91,7 +91,8 @@ class Running:
 
     async def write(self, data: bytes, *, last: bool = False) -> None:
         """Input for a process that has ended, or stopped reading, is dropped."""
-        await asyncio.wait([self._feeding])
+        if not self._feeding.done():
+            await asyncio.wait([self._feeding])
         await self._write(data, last=last)
         if not self._guest.alive:
             raise self._guest.gone()

@@ -3,7 +3,6 @@
 Whatever `decode` returns is made here from built-in types, so it compares as they do.
 """
 
-import builtins
 import json
 import os
 import sys
@@ -26,8 +25,8 @@ _BUILDERS = {
     "bytearray": bytearray.fromhex,
     "Decimal": lambda digits: __import__("decimal").Decimal(digits),
     "Fraction": lambda parts: __import__("fractions").Fraction(*parts),
-    **{kind: getattr(builtins, kind) for kind in ("tuple", "set", "frozenset", "dict")},
-}  # type: dict[str, object]
+    **{kind.__name__: kind for kind in (tuple, set, frozenset, dict)},
+}
 
 
 def encode(*parts: object) -> bytes:
