@@ -5,12 +5,16 @@ import sys
 
 from .plain_data import EXCEPTIONS, Peer, decode, encode, load, report
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
 
 def main(code: bytes) -> None:
     tests = Peer()
     try:
         names, program = load("solution", "solution.py", code)
-        exec(program, names)  # type: ignore[arg-type]
+        exec(program, names)
         tests.say(encode(*[name for name, it in names.items() if callable(it)]))
         while line := tests.hear():
             tests.say(answer(names, *decode(line)))
@@ -19,10 +23,9 @@ def main(code: bytes) -> None:
         sys.exit(1)
 
 
-def answer(names: "dict[str, object]", *call: object) -> bytes:
-    name, args, kwargs = call
+def answer(names: "dict[str, Any]", name: str, args: "Any", kwargs: "Any") -> bytes:
     try:
-        value = names[name](*args, **kwargs)  # type: ignore
+        value = names[name](*args, **kwargs)
     except MemoryError:
         raise
     except Exception as error:

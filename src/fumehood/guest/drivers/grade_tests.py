@@ -88,7 +88,7 @@ def main(code: bytes, entry_points: "list[str] | None") -> None:
     module = sys.modules["solution"] = type(sys)("solution")
     vars(module).update(functions, __all__=[])  # So that `import *` replaces nothing.
     try:
-        exec(program, names)  # type: ignore[arg-type]
+        exec(program, names)
     except SystemExit as request:
         if request.code not in (0, None):
             solution.conclude("wrong_answer", f"the tests exited with {request.code!r}")

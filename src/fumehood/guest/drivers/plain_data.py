@@ -7,6 +7,10 @@ import json
 import os
 import sys
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
 CONTROL_FD = 3
 MOST_BYTES = 16 << 20
 MOST_DEPTH = 200
@@ -18,7 +22,7 @@ EXCEPTIONS = """
     RuntimeError SyntaxError TimeoutError TypeError UnicodeDecodeError UnicodeEncodeError
     UnicodeError ValueError ZeroDivisionError
 """
-_BUILDERS = {
+_BUILDERS: "dict[str, Any]" = {
     "int": lambda digits: int(digits, 16),
     "complex": lambda parts: complex(*parts),
     "bytes": bytes.fromhex,
@@ -38,16 +42,16 @@ def encode(*parts: object) -> bytes:
     return line
 
 
-def decode(line: bytes) -> "list[object]":
+def decode(line: bytes) -> "list[Any]":
     return list(json.loads(line.decode(errors="surrogatepass"), object_hook=_built))
 
 
 def _built(tagged: "dict[str, object]") -> object:
     ((kind, content),) = tagged.items()
-    return _BUILDERS[kind](content)  # type: ignore[operator]
+    return _BUILDERS[kind](content)
 
 
-def _tagged(value: object, depth: int) -> object:
+def _tagged(value: "Any", depth: int) -> object:
     if depth > MOST_DEPTH:
         raise TypeError(f"data that is nested over {MOST_DEPTH} deep cannot cross")
     if value is None or isinstance(value, (bool, float, str)):
@@ -68,9 +72,9 @@ def _tagged(value: object, depth: int) -> object:
     if _is_a(value, "decimal", "Decimal"):
         return {"Decimal": str(value)}
     if _is_a(value, "fractions", "Fraction"):
-        return {"Fraction": _tagged(list(value.as_integer_ratio()), depth)}  # type: ignore[attr-defined]
+        return {"Fraction": _tagged(list(value.as_integer_ratio()), depth)}
     if _is_a(value, "numpy", "generic"):
-        return _tagged(value.item(), depth + 1)  # type: ignore[attr-defined]
+        return _tagged(value.item(), depth + 1)
     raise TypeError(f"a {type(value).__name__} is not plain data, and cannot cross")
 
 
@@ -95,7 +99,7 @@ class Peer:
         return self._input.readline(MOST_BYTES)
 
 
-def load(name: str, file: str, code: bytes) -> "tuple[dict[str, object], object]":
+def load(name: str, file: str, code: bytes) -> "tuple[dict[str, Any], Any]":
     """A new module's globals, and its code. It has a file, for tracebacks to quote."""
     sys.argv[:] = [path := f"/tmp/{file}"]
     with open(path, "wb") as saved:
