@@ -165,6 +165,10 @@ class Handle:
                 now = {name: getattr(held.network.options, name) for name in changes}
                 self.given = replace(self.given, **now)
 
+    async def join(self, peers: "Mapping[str, Handle]") -> None:
+        """Let its code reach `peers` by these names, which are canonical."""
+        await self.started().network.join({name: it.started().guest for name, it in peers.items()})
+
     def process(self, way: Way, id: str, pid: int, command: Command) -> AsyncProcess:
         """A process has only one, since a handle lets go of its process when it is dropped."""
         if self._processes is None:

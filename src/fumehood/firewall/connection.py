@@ -136,6 +136,12 @@ class Connection:
             await self._client.write(b"HTTP/1.1 200 Connected\r\n\r\n")
             self._relay = None
 
+        if route.is_peer and not self._must_open_tls():
+            # The checks below keep one name from standing for another, and a peer has no others.
+            route.tunnel = "other"
+            await route.open("bytes")
+            await self._tunnel(None)
+            return
         protocol = await self._protocol()
         if protocol == "other":
             if self._must_open_tls() and await self._opens_with_preface():

@@ -11,7 +11,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from fumehood.attempts import AttemptLog, Entry
-from fumehood.firewall.pipes import IdleConnections, Turns, seen_through
+from fumehood.firewall.pipes import IdleConnections, Pipe, Turns, seen_through
 from fumehood.firewall.policy import CappedPolicy, Policy, Unreachable
 from fumehood.options import Options
 from fumehood.options.network_credentials import Credential
@@ -40,6 +40,8 @@ class Gate:
         self.log = log
         self.policy = Policy()
         self.ask: Ask | None = None
+        self.peers: Mapping[str, Callable[[int], Pipe]] = {}
+        """How to reach a port of each sandbox that has a name here. `apply` allows them."""
         self.certificates = b""
         """All that the sandbox should trust beyond its own roots."""
         self.variables: dict[str, str] = {}
@@ -91,6 +93,7 @@ class Gate:
             denied = await asyncio.to_thread(expand, deny)
             allow, deny, files = allowed.allow, tuple(denied.rules), allowed.files
             variables, extra_files = allowed.variables, allowed.certificate_files
+        allow = [*allow, *(f"{name}:*" for name in self.peers)]
         if options.ceiling is None:
             policy = Policy(allow, deny, options.hosts, options.credentials)
         else:
@@ -172,6 +175,8 @@ class Gate:
         self, host: str, port: int, method: str, path: str, secure: bool
     ) -> tuple[list[tuple[bytes, bytes]], str]:
         """The credentials to add to a request, and a note for its entry in the log."""
+        if host in self.peers:  # It is another sandbox, whatever its name.
+            return [], ""
         while True:
             policy, headers, note = self.policy, [], ""
             # A request out of a credential's scope may bring its secret back all the same.

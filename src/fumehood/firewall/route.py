@@ -55,6 +55,10 @@ class Route:
         """What `upstream` is verified with, from the start of its handshake."""
         self._undecided: Entry | None = None
 
+    @property
+    def is_peer(self) -> bool:
+        return self.host in self.gate.peers
+
     def aim(self, host: str, port: int, entry: Entry | None = None) -> None:
         """Log the attempt at once, since the code may end before anything else is known."""
         self.close()
@@ -72,6 +76,8 @@ class Route:
         self._verdict = await self._settled(self.gate.policy.connection(self.host, self.port))
         self._asked = self._verdict is _APPROVED
         self.spend(b"")
+        if self.is_peer:
+            return
         if known := address_of(self._pin or self.host):
             found = [known]
         else:
@@ -233,6 +239,9 @@ class Route:
 
     async def _dial(self, carriage: Carriage) -> Pipe:
         host, port, addresses = self.host, self.port, self._addresses
+        if self.is_peer:
+            self.upstream = self.gate.peers[host](port)
+            return self.upstream
         scheme = "http" if carriage == "http" else "https"
         proxy = dial.proxy_for(self.gate.proxy_variables, scheme, host, port, addresses)
         # A proxy looks a name up for itself, so it gets only names that the owner chose.

@@ -52,7 +52,7 @@ class Listener:
         self._sock = sock = _socket.socket(self._family)
         try:
             sock.setsockopt(_socket.SOL_SOCKET, _socket.SO_REUSEADDR, 1)
-            if address.startswith(f"{_outside()}."):
+            if address.startswith(f"{state.outside()}."):
                 # This lets a server that sets it too have the same port on 0.0.0.0.
                 sock.setsockopt(_socket.SOL_SOCKET, _socket.SO_REUSEPORT, 1)
             sock.bind((address, port))
@@ -101,7 +101,7 @@ def stand_in_for(name: str, ports: list[int]) -> str:
     if name not in _names:
         _named += 1
         # Addresses come round again only after 64,000 names, long after any client has forgotten.
-        _names[name] = (f"{_outside()}.{1 + _named // 254 % 254}.{1 + _named % 254}", {})
+        _names[name] = (f"{state.outside()}.{1 + _named // 254 % 254}.{1 + _named % 254}", {})
     address, listeners = _names[name] = _names.pop(name)
     if len(_names) > _MOST_NAMES:
         for listener in _names.pop(next(iter(_names)))[1].values():
@@ -119,7 +119,7 @@ async def configure(channel: Channel, request: dict[str, Any]) -> dict[str, Any]
     """Open the proxy and the listeners for `loopback`, and trust the certificates that follow."""
     global _proxy
     certificates = await state.gathered(channel)
-    _proxy = _proxy or Listener(f"{_outside()}.0.1", 0, None)
+    _proxy = _proxy or Listener(f"{state.outside()}.0.1", 0, None)
     _listen_on_loopback([(host, port) for host, port in request["loopback"]])
     folder = f"{os.environ['HOME']}/.fumehood"
     from . import trust
@@ -128,15 +128,11 @@ async def configure(channel: Channel, request: dict[str, Any]) -> dict[str, Any]
     for name, note in _SETTINGS.items():
         _write_settings(f"{os.environ['HOME']}/{name}", note, request["files"].get(name))
     return {
-        "proxy": f"{_outside()}.0.1:{_proxy.port}",
+        "proxy": f"{state.outside()}.0.1:{_proxy.port}",
         "folder": folder,
         "roots": has_roots,
         "java": os.environ.get("JAVA_TOOL_OPTIONS", ""),
     }
-
-
-def _outside() -> str:
-    return str(state.setup.get("outside", "127.77"))
 
 
 def _listen_on_loopback(places: list[tuple[str, int]]) -> None:
@@ -205,5 +201,7 @@ async def _address_of(name: str) -> str | None:
     channel = state.switch.open("network.lookup", name=name)
     while await channel.receive():
         pass
-    ports = (channel.reply or {}).get("ports")
-    return stand_in_for(name, ports) if ports else None
+    reply = channel.reply or {}
+    if reply.get("own"):
+        return state.own_address()
+    return stand_in_for(name, reply["ports"]) if reply.get("ports") or reply.get("peer") else None

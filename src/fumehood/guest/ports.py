@@ -8,7 +8,7 @@ import os
 import struct
 
 from ..wire.channels import ChannelClosed
-from . import loop
+from . import loop, state
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 _READ_SIZE = 96 << 10  # One frame, on a channel with the smaller window.
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
+_LISTENING = "0A"
 _LOOPBACK = ((_socket.AF_INET, "127.0.0.1"), (_socket.AF_INET6, "::1"))
 
 
@@ -104,7 +105,25 @@ def _set(sock: _socket.socket, level: int, option: int, value: int | bytes) -> N
 
 
 async def connect(channel: Channel, request: dict[str, Any]) -> None:
-    await pump(await _dial(request["port"]), channel)
+    if request.get("from_peer"):
+        # As over a network, it misses a server on 127.0.0.1, and is not taken for a local client.
+        own, source = state.own_address(), f"{state.outside()}.0.2"
+        await pump(await _dial_address(_socket.AF_INET, own, request["port"], source), channel)
+    else:
+        await pump(await _dial(request["port"]), channel)
+
+
+async def served(channel: Channel, request: dict[str, Any]) -> dict[str, Any]:
+    """The lowest ports on which a peer would find a server."""
+    own = f"{struct.unpack('=I', _socket.inet_aton(state.own_address()))[0]:08X}"
+    ports = set()
+    for table in filter(os.path.exists, ("/proc/net/tcp", "/proc/net/tcp6")):
+        with open(table) as rows:
+            for _, local, _, status, *_ in map(str.split, rows):
+                address, _, port = local.partition(":")
+                if status == _LISTENING and (address.endswith(own) or not int(address, 16)):
+                    ports.add(int(port, 16))
+    return {"ports": sorted(ports)[:256]}
 
 
 async def probe(channel: Channel, request: dict[str, Any]) -> None:
@@ -128,15 +147,17 @@ async def _dial(port: int) -> _socket.socket:
     raise ConnectionRefusedError(errno.ECONNREFUSED, "nothing listens")
 
 
-async def _dial_address(family: int, address: str, port: int) -> _socket.socket:
+async def _dial_address(family: int, address: str, port: int, source: str = "") -> _socket.socket:
     sock = _socket.socket(family)
     try:
         sock.setblocking(False)
+        if source:
+            sock.bind((source, 0))
         failure = sock.connect_ex((address, port))
         if failure == errno.EINPROGRESS:
             await loop.writable(sock.fileno())
             failure = sock.getsockopt(_socket.SOL_SOCKET, _socket.SO_ERROR)
-        if not failure and sock.getsockname()[1] == port:
+        if not failure and not source and sock.getsockname()[1] == port:
             failure = errno.ECONNREFUSED  # The kernel chose that very port, and joined us to us.
         if failure:
             raise OSError(failure, os.strerror(failure))

@@ -69,3 +69,13 @@ async def gathered(channel: Channel) -> bytes:
     while (piece := await channel.receive()) and piece[1]:
         pieces.append(piece[1])
     return b"".join(pieces)
+
+
+def outside() -> str:
+    """The first half of the loopback addresses that stand for other machines."""
+    return str(setup.get("outside", "127.77"))
+
+
+def own_address() -> str:
+    """Where peers reach this sandbox."""
+    return f"{outside()}.0.3"

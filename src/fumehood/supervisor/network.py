@@ -12,11 +12,13 @@ from fumehood.errors import ConfigError
 from fumehood.options import Options, network
 from fumehood.protections import Protection
 from fumehood.supervisor.guest_connection import GuestConnection
+from fumehood.tasks import Tasks
 from fumehood.wire.channels import Channel
 
 if TYPE_CHECKING:
     from fumehood.firewall.gate import Ask, Gate
     from fumehood.supervisor.packages.installing import Installing
+    from fumehood.supervisor.peers import Peer
 
 _BUNDLE_VARIABLES = (
     "SSL_CERT_FILE",  # OpenSSL, and so Python, httpx and Ruby; also uv, Go and rustls.
@@ -53,6 +55,8 @@ class Network:
         """What tools need in their environment to find the proxy and the certificates."""
         self._guest = guest
         self.gate: Gate | None = None
+        self._peers: dict[str, Peer] = {}
+        self._lookups = Tasks()
         self._questions: dict[str, asyncio.Future[bool]] = {}
         self._updating = asyncio.Lock()
         self._telling = asyncio.Lock()
@@ -97,6 +101,14 @@ class Network:
             self.variables = self._guest_variables | gate.variables
             if {"@pip", "@dev"} & set(options.allow):
                 await self.installing.prepare(pip=True)
+
+    async def join(self, peers: Mapping[str, GuestConnection]) -> None:
+        """Let the code reach these sandboxes by name, on any port. Its own may be among them."""
+        from fumehood.supervisor.peers import Peer
+
+        self._peers = {name: Peer(guest) for name, guest in peers.items()}
+        self._open_gate().peers = {name: it.connect for name, it in self._peers.items()}
+        await self.update({})
 
     async def set_ask(self, ask: "Ask | None") -> None:
         """Have `ask` decide what no rule allows or denies. It cannot open a private address."""
@@ -155,6 +167,8 @@ class Network:
             openings.append(
                 ", ".join(allow[:_SHOWN_RULES]) + (f" and {more} more" if more > 0 else "")
             )
+        if self._peers:
+            openings.append(f"the sandboxes {', '.join(list(self._peers)[:_SHOWN_RULES])}")
         if self.gate and self.gate.ask:
             openings.append("what is approved when asked")
         if not openings:
@@ -183,11 +197,21 @@ class Network:
     def _look_up(self, channel: Channel, request: dict[str, Any]) -> None:
         name, ports = request.get("name"), []
         if isinstance(name, str) and re.fullmatch(r"[a-z0-9_.-]{1,253}", name):
+            if name in self._peers:
+                channel.on_close = self._lookups.start(self._look_up_peer(channel, name)).cancel
+                return
             if self.gate:
                 ports = self.gate.look_up(name)
             else:
                 self.log.add(Entry(name, 0, False, f"no rule allows {name}", rule=name))
         channel.close({"ports": ports})
+
+    async def _look_up_peer(self, channel: Channel, name: str) -> None:
+        """A guest cannot listen on every port, so it is told those that are in use just now."""
+        if (peer := self._peers[name]).guest is self._guest:
+            channel.close({"own": True})
+        else:
+            channel.close({"ports": await peer.ports(), "peer": True})
 
     async def _tell_guest(self, gate: "Gate") -> None:
         request = {

@@ -1,0 +1,34 @@
+"""Another sandbox, as one that may reach it by name sees it. No port of the host is involved."""
+
+import asyncio
+from contextlib import suppress
+
+from fumehood.errors import FumehoodError
+from fumehood.firewall.pipes import ChannelPipe, Pipe
+from fumehood.supervisor.guest_connection import GuestConnection
+
+_MOST_PORTS = 32  # As many as a guest stands in for.
+_ANSWER_SECONDS = 4.0  # A resolver gives up after five.
+
+
+class Peer:
+    """Its guest is hostile too, and can only mislead about its own ports."""
+
+    def __init__(self, guest: GuestConnection) -> None:
+        self.guest = guest
+        self._asking = asyncio.Lock()
+
+    async def ports(self) -> list[int]:
+        """Those on which it serves others just now."""
+        listed: object = None
+        with suppress(FumehoodError, OSError):
+            async with asyncio.timeout(_ANSWER_SECONDS), self._asking:
+                listed = (await self.guest.call("ports.served")).get("ports")
+        found = listed[:_MOST_PORTS] if isinstance(listed, list) else []
+        return [it for it in found if type(it) is int and 0 < it < 65536]
+
+    def connect(self, port: int) -> Pipe:
+        try:
+            return ChannelPipe(self.guest.open("ports.connect", port=port, from_peer=True))
+        except FumehoodError:
+            raise ConnectionRefusedError from None
