@@ -3,6 +3,8 @@
 # Names load at first use: helper processes start through this file, and must do so quickly.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from fumehood.builds.api import abuild_image as abuild_image
+    from fumehood.builds.api import build_image as build_image
     from fumehood.client.asynchronous import AsyncSandbox as AsyncSandbox
     from fumehood.client.asynchronous import arun as arun
     from fumehood.client.blocking import Sandbox as Sandbox
@@ -69,6 +71,7 @@ if TYPE_CHECKING:
     from fumehood.workspace.withheld import Withheld as Withheld
 
 _NAMES = {
+    "builds.api": "abuild_image build_image",
     "client.asynchronous": "AsyncSandbox arun",
     "client.blocking": "Sandbox",
     "client.commands": "Script",

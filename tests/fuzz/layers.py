@@ -63,7 +63,7 @@ def check(data):
         with opened(inside / "root") as root:
             for path, entry in tree.walk():
                 _check_on_disk(root, path, entry)
-        tree.write_tar(written := io.BytesIO())
+        tars.write(tree.walk(), written := io.BytesIO())
         assert _by_us(written.getvalue()) == _by_tarfile(written.getvalue())
         assert [it[0] for it in _by_us(written.getvalue())] == [path for path, _ in tree.walk()]
     return True

@@ -17,7 +17,7 @@ from registries import PACKERS, Made, digest, entry, folder, link, tar
 from support import python_output
 
 from fumehood import BackendUnavailable, ConfigError, PolicyDenied
-from fumehood.images import cache, context, sources, tars, tree, upkeep, work
+from fumehood.images import cache, sources, tars, tree, upkeep, work
 from fumehood.options import images as names
 from fumehood.options.layers import resolve
 from fumehood.storage.layers import pins_folder
@@ -366,20 +366,6 @@ async def test_a_cached_image_needs_no_heavy_import(load):
         print(json.dumps(list(sys.modules)))
     """)
     assert not {"aiohttp", "zstandard", "tarfile"} & set(json.loads(loaded))
-
-
-def test_a_build_context_follows_dockerignore(tmp_path):
-    files = "Dockerfile .env a.py x/.env x/a.pyc x/y/b.pyc logs/1 logs/keep t1 t22"
-    for name in files.split():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).touch()
-    (tmp_path / "out").symlink_to("x")
-    rules = "\ufeff/.env\r\n# a.py\r\n**/*.pyc\r\nlogs/\r\n!logs/keep\r\nt[0-9]\r\n"
-    (tmp_path / ".dockerignore").write_text(rules)
-    context.pack(tmp_path, tmp_path / "Dockerfile", buffer := io.BytesIO())
-    with tarfile.open(fileobj=io.BytesIO(buffer.getvalue())) as packed:
-        expected = "Dockerfile a.py logs/keep out t22 x x/.env x/y"
-        assert packed.getnames()[:-2] == expected.split()
 
 
 async def test_a_cache_that_a_power_cut_damaged_says_how_to_mend_it(load):

@@ -27,6 +27,7 @@ LAYERS = [
     {"rpc"},
     {"daemon"},
     {"client"},
+    {"builds"},
     {"__init__"},
     {"tools"},
     {"integrations", "server"},

@@ -142,6 +142,13 @@ class Boundary(ABC):
         """
         return None
 
+    async def write_changes(self, archive: str) -> bool:
+        """For a step of a build: write what it changed as a layer's tar archive.
+
+        Returns whether the owners in it are real.
+        """
+        raise ConfigError(f"the {self.protections.backend} back end cannot run a build")
+
     async def reopen(self) -> "Boundary | None":
         """After it has died, and before `destroy`: another that takes over its /workspace."""
         return None

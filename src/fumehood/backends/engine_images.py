@@ -34,13 +34,15 @@ async def ensure_image(options: Options) -> Image:
 
 async def name_in_engine(engine: Engine, options: Options) -> str | None:
     """What `engine` calls the image of `options`. What it may not get itself is loaded into it."""
-    if not sources.admit(options) and not (options.image and is_archive(options.image)):
+    architecture = sources.architecture_of(engine.report.architecture)
+    given = options.image
+    is_ours = given and (is_archive(given) or sources.is_built(given, architecture))
+    if not sources.admit(options) and not is_ours:
         # With its tag spelled out, a name that was let through cannot be taken for an image's id.
         is_restricted = options.allowed_images or options.owner
         return (
             sources.canonical(options.image) if options.image and is_restricted else options.image
         )
-    architecture = sources.architecture_of(engine.report.architecture)
     # No pin for storage, which keeps the engine's copy.
     image = await sources.ensure(
         replace(options, storage=None, image_holder=None), None, architecture

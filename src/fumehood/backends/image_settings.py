@@ -16,7 +16,7 @@ _SEARCH_PATHS = (
 
 def seeded(options: Options) -> list[str]:
     """The sandbox's own folders that start with the image's files, as under `docker run`."""
-    if options.image is None or options.readonly_root:
+    if options.image is None or options.readonly_root or options.step_layers is not None:
         return []
     is_new = not (options.workspace or options.snapshot or options.storage_exists)
     return ["/tmp", *[WORKSPACE] * is_new]

@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import asyncio
 import json
+import os
 import re
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
-from fumehood.backends import engine_builds
+from fumehood import durable
 from fumehood.backends.engine_images import forget
+from fumehood.builds import api as builds
 from fumehood.cli import terminal
-from fumehood.cli.flags import json_flag
+from fumehood.cli.flags import json_flag, keywords_from, sandbox_flags
 from fumehood.cli.gc import remover
 from fumehood.cli.terminal import printable, say
 from fumehood.errors import ConfigError
@@ -40,7 +43,7 @@ _config = click.option("--config", metavar="FILE", help="Read allowed_images fro
 
 @click.group("image")
 def command() -> None:
-    """Manage the images that sandboxes run in. Only `build` needs a container engine."""
+    """Manage the images that sandboxes run in. None of this needs a container engine."""
     cache.check_system()
 
 
@@ -52,38 +55,63 @@ def pull(name: str, config: str | None, as_json: bool) -> None:
     """Fetch NAME from its registry, or bring a cached tag up to date."""
     if is_archive(name := _admitted(name, config)):
         raise ConfigError(f"{name} is a path; use `fumehood image load`")
-    with _working() as (work, _):
+    with _working() as work:
         image = asyncio.run(sources.pull(sources.canonical(name), work))
     _print_images([image], as_json)
 
 
-@command.command(short_help="Build a Dockerfile, through an engine.")
-@click.argument(
-    "folder", default=".", type=click.Path(exists=True, file_okay=False, path_type=Path)
-)
-@click.option("-t", "--tag", required=True, metavar="NAME", help="The image's name.")
-@click.option("-f", "--file", type=Path, metavar="FILE", help="[default: FOLDER/Dockerfile]")
+@sandbox_flags(*builds.OPTIONS)
+@command.command(short_help="Build a Dockerfile, in sandboxes.")
+@click.argument("folder", default=".")
+@click.option("-t", "--tag", metavar="NAME", help="The image's name.  [default: made from its id]")
+@click.option("-f", "--file", metavar="FILE", help="[default: FOLDER/Dockerfile]")
 @click.option("--build-arg", multiple=True, metavar="NAME=VALUE", help="Set an ARG. Repeatable.")
 @click.option("--target", metavar="STAGE", help="Stop at this stage.")
+@click.option(
+    "--secret",
+    multiple=True,
+    metavar="FIELDS",
+    help="For RUN --mount=type=secret: id=NAME,src=FILE or id=NAME,env=VARIABLE.",
+)
+@click.option("--no-cache", is_flag=True, help="Run every step again.")
 @json_flag
 def build(
-    folder: Path,
-    tag: str,
-    file: Path | None,
+    folder: str,
+    tag: str | None,
+    file: str | None,
     build_arg: tuple[str, ...],
     target: str | None,
+    secret: tuple[str, ...],
+    no_cache: bool,
     as_json: bool,
+    **flags: Any,
 ) -> None:
-    """Build the Dockerfile in FOLDER on a Docker or Podman engine, and cache the image.
+    """Build the Dockerfile in FOLDER with no engine, and cache the image.
 
-    The build runs on the engine as `docker build` does, not in a sandbox.
+    Each RUN is a sandbox with root. It has no network but what --allow gives.
     """
     with values.called("--build-arg"):
         arguments = values.pairs(build_arg)
-    file = file or folder / "Dockerfile"
-    with _working() as (work, show):
-        image = asyncio.run(engine_builds.build(folder, file, tag, arguments, target, work, show))
-    _print_images([image], as_json)
+    secrets, options = dict(map(_secret, secret)), builds.for_steps(keywords_from(flags))
+    show = partial(click.echo, err=True)
+    job = builds.build(folder, tag, file, arguments, target, secrets, no_cache, show, options)
+    _print_images([asyncio.run(job)], as_json)
+
+
+@command.command(short_help="Write an image as an archive.")
+@click.argument("name")
+@click.option("-o", "--output", required=True, type=Path, metavar="FILE", help="The archive.")
+def save(name: str, output: Path) -> None:
+    """Write the cached image NAME as an OCI archive, which `docker load` and `image=` take."""
+    from fumehood.images import archives
+
+    image = upkeep.find(name)
+    tag = None if is_archive(image.name) or "@" in image.name else image.name
+    try:
+        with durable.drafted(output.absolute()) as draft, draft.open("w+b") as file:
+            archives.save(image, tag, file)
+    except OSError as error:
+        raise ConfigError(f"cannot write {output}: {error.strerror}; check its folder") from None
 
 
 @command.command(short_help="Cache the image in an archive.")
@@ -99,7 +127,7 @@ def load(
     if sha256 is not None:
         sha256 = OPTIONS["image_sha256"].parse(sha256, "--sha256")
     path = _admitted(Path(archive), config, sha256)
-    with _working() as (work, _):
+    with _working() as work:
         file = sys.stdin.buffer if archive == "-" else sources.open_archive(path)
         with file:
             images = asyncio.run(sources.load_as(file, list(tag), work, sha256))
@@ -119,7 +147,7 @@ def ls(as_json: bool) -> None:
     named = {record.id for record, _ in rows}
     total = snapshots + sum(it.size for it in found)
     sizes = {it.id: it.size for it in found}
-    parts = {id for it in found if it.kind is kinds.IMAGES for id in it.needs}
+    parts = {id for it in found if it.kind in (kinds.IMAGES, kinds.BUILD_STEPS) for id in it.needs}
     others = [
         {
             "kind": it.kind.name,
@@ -182,7 +210,7 @@ def rm(images: tuple[str, ...], as_json: bool) -> None:
 )
 @json_flag
 def prune(everything: bool, as_json: bool) -> None:
-    """Remove images that have no name and no sandbox, stray layers and unfinished downloads."""
+    """Remove images that have no name and no sandbox, builds' steps, and what pulls left."""
     _finish_removal(upkeep.prune(everything=everything, remover=remover()), as_json)
 
 
@@ -197,6 +225,24 @@ def _is_named(packages: collection.Stored, wanted: str) -> bool:
     return is_id or name(wanted) in map(name, packages.label.split())
 
 
+def _secret(text: str) -> tuple[str, bytes]:
+    fields = dict(part.strip().partition("=")[::2] for part in text.split(","))
+    name, path = fields.get("id"), fields.get("src") or fields.get("source")
+    if not name or fields.keys() - {"id", "src", "source", "env"}:
+        raise ConfigError("--secret must be id=NAME,src=FILE or id=NAME,env=VARIABLE")
+    try:
+        if not path:
+            return name, os.fsencode(os.environ[fields.get("env") or name])
+        with open(os.path.expanduser(path), "rb") as file:
+            return name, file.read(1 << 20)
+    except KeyError as error:
+        raise ConfigError(
+            f"--secret names the variable {error}, which is not set; set it"
+        ) from None
+    except OSError as error:
+        raise ConfigError(f"cannot read the secret {path}: {error.strerror}; check it") from None
+
+
 def _admitted(image: str | Path, config: str | None, sha256: str | None = None) -> str:
     options = replace(resolve({"image": image, "config": config}), image_sha256=sha256)
     sources.admit(options)
@@ -204,8 +250,8 @@ def _admitted(image: str | Path, config: str | None, sha256: str | None = None) 
 
 
 @contextmanager
-def _working() -> Iterator[tuple[Work, Callable[[str], None]]]:
-    """Bars on a terminal, and elsewhere a line for each step. Also gives a way to print a line."""
+def _working() -> Iterator[Work]:
+    """Bars on a terminal, and elsewhere a line for each step."""
     from rich import progress as bars
     from rich.console import Console
 
@@ -225,12 +271,8 @@ def _working() -> Iterator[tuple[Work, Callable[[str], None]]]:
             if step != last and not console.is_terminal:
                 say(f"{thing}: {step}")
 
-    def show(line: str) -> None:
-        if line:
-            console.print(line)
-
     with display if console.is_terminal else nullcontext():
-        yield Work(architecture_of(), progress=report), show
+        yield Work(architecture_of(), progress=report)
 
 
 def _print_images(images: list[Image], as_json: bool) -> None:

@@ -108,7 +108,7 @@ def can_start_directly(job: dict[str, Any]) -> bool:
     return (
         _can_spawn
         and "script" not in job
-        and not job["tty"]
+        and not (job["tty"] or job.get("user") or job.get("bare"))
         and state.setup.keys().isdisjoint(("join", "seccomp", "max_tasks", "agent", "sudo"))
         and job["env"].keys().isdisjoint(("PATH", "FUMEHOOD_FUNCTIONS_FOLDER"))
         # Code could stop the child before its exec, and with it the guest and its poll.
@@ -196,6 +196,15 @@ def _run(job: dict[str, Any]) -> NoReturn:
         name.startswith(_READ_AT_START) or (name in os.environ and name != "PATH")
         for name in job["env"]
     )
+    if job.get("bare"):
+        os.environ.clear()
+    if job.get("user"):
+        from . import users
+
+        try:
+            users.become(job["user"])
+        except LookupError as error:
+            _fail(CANNOT_RUN, str(error))
     os.environ.update(job["env"])
     os.chdir(job["cwd"])
     os.environ["PWD"] = os.getcwd()

@@ -13,7 +13,7 @@ from fumehood.images.cache import Image
 from fumehood.images.manifests import Descriptor, expect
 from fumehood.images.tree import assemble
 from fumehood.images.work import BadImage, Work, shown
-from fumehood.options.images import is_digest
+from fumehood.options.images import is_digest, reference
 from fumehood.storage.kinds import IMAGES
 
 _MOST_MEMBERS = 10_000
@@ -47,8 +47,8 @@ async def load(file: IO[bytes], work: Work, sha256: str | None = None) -> Loaded
     return Loaded(config.id, digest, names)
 
 
-def save(image: Image, name: str, file: IO[bytes]) -> None:
-    """As one layer, with only the settings that a sandbox uses."""
+def save(image: Image, name: str | None, file: IO[bytes]) -> None:
+    """An OCI archive of one layer, with the manifest that older engines look for too."""
     import tarfile
 
     def header(member: str, size: int) -> bytes:
@@ -56,24 +56,40 @@ def save(image: Image, name: str, file: IO[bytes]) -> None:
         info.size = size
         return info.tobuf(tarfile.GNU_FORMAT)  # One block, whatever the size.
 
-    file.write(header("layer.tar", 0))
+    def path_of(digest: object) -> str:
+        return f"blobs/{str(digest).replace(':', '/')}"
+
+    def described(kind: str, digest: str, size: int) -> dict[str, object]:
+        return {"mediaType": f"application/vnd.oci.image.{kind}", "digest": digest, "size": size}
+
+    def add(document: object, member: str = "", kind: str = "") -> dict[str, object]:
+        data = json.dumps(document).encode()
+        digest, padding = manifests.digest_of(data), bytes(-len(data) % tarfile.BLOCKSIZE)
+        file.write(header(member or path_of(digest), len(data)) + data + padding)
+        return described(kind, digest, len(data))
+
+    file.seek(tarfile.BLOCKSIZE)
     image.write_tar(file)
     size = file.tell() - tarfile.BLOCKSIZE
+    file.seek(tarfile.BLOCKSIZE)
+    diff_id = tars.Hashed(file, lambda _: None).finish()
     file.seek(0)
-    file.write(header("layer.tar", size))
-    config = {
-        "os": "linux",
-        "architecture": image.record.architecture,
-        "rootfs": {"type": "layers", "diff_ids": [tars.Hashed(file, lambda _: None).finish()]},
-        "config": {
-            "Env": [f"{key}={value}" for key, value in image.env.items()],
-            "WorkingDir": image.workdir or "",
-        },
-    }
-    manifest = [{"Config": "config.json", "RepoTags": [name], "Layers": ["layer.tar"]}]
-    for member, document in (("config.json", config), ("manifest.json", manifest)):
-        data = json.dumps(document).encode()
-        file.write(header(member, len(data)) + data + bytes(-len(data) % tarfile.BLOCKSIZE))
+    file.write(header(path_of(diff_id), size))
+    file.seek(0, os.SEEK_END)
+    platform = {"os": "linux", "architecture": image.record.architecture}
+    root = {"type": "layers", "diff_ids": [diff_id]}
+    config = add({**platform, "rootfs": root, "config": image.settings}, kind="config.v1+json")
+    parts = {"config": config, "layers": [described("layer.v1.tar", diff_id, size)]}
+    whole = {"schemaVersion": 2, "mediaType": manifests.MEDIA_TYPES[1], **parts}
+    manifest = add(whole, kind="manifest.v1+json")
+    if name:
+        registry, repository, tag, _ = reference(name)
+        names = (f"{registry}/{repository}:{tag}", tag)
+        manifest["annotations"] = dict(zip(_NAME_KEYS, names, strict=True))
+    add({"schemaVersion": 2, "manifests": [manifest]}, "index.json")
+    add({"imageLayoutVersion": "1.0.0"}, "oci-layout")
+    older = {"Config": path_of(config["digest"]), "Layers": [path_of(diff_id)]}
+    add([{**older, "RepoTags": [name] if name else []}], "manifest.json")
     file.write(bytes(2 * tarfile.BLOCKSIZE))
 
 

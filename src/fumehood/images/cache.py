@@ -37,7 +37,7 @@ class Record(NamedTuple):
     name: str
     id: str
     source: str
-    """"registry", "archive" or "engine"."""
+    """"registry", "archive", "engine" or "build"."""
     architecture: str
     owner: str = ""
     digests: tuple[str, ...] = ()
@@ -127,6 +127,10 @@ class Image:
         self.size: int = facts["size"]
         self.entries: int = facts["entries"]
         self.layers: list[str] = facts["layers"]
+        # Earlier releases kept only these three.
+        variables = [f"{name}={value}" for name, value in self.env.items()]
+        known = {"Env": variables, "WorkingDir": self.workdir or "", "User": self.user or ""}
+        self.settings: dict[str, Any] = facts.get("settings", known)
 
     @property
     def root(self) -> Path:
@@ -160,7 +164,9 @@ class Image:
 
     def write_tar(self, file: IO[bytes]) -> None:
         """All that `walk` gives, as one archive."""
-        self._tree().write_tar(file)
+        from fumehood.images import tars
+
+        tars.write(self.walk(), file)
 
     def pin(self, holder: str) -> None:
         """Keep the image, whatever becomes of this process, until `unpin(holder)`."""

@@ -44,8 +44,8 @@ def brought_by(owner: str) -> set[str]:
     return {diff_id for diff_id in every if _proof(diff_id, owner).exists()}
 
 
-def add(blob: Path, diff_id: str, work: Work, label: str) -> None:
-    """Unpack `blob`, and keep it if it expands to the digest `diff_id`."""
+def add(blob: Path, diff_id: str | None, work: Work, label: str) -> str:
+    """Unpack `blob`, and keep it under the digest that it expands to, which must be `diff_id`."""
     with blob.open("rb", buffering=0) as file, IMAGE_LAYERS.draft() as draft:
         total = os.fstat(file.fileno()).st_size
         packed = tars.Hashed(file, lambda _: work.progress(label, "unpacking", file.tell(), total))
@@ -59,23 +59,24 @@ def add(blob: Path, diff_id: str, work: Work, label: str) -> None:
                 entries += (cost := 1 + text // _TEXT_PER_ENTRY)
                 work.spend(entries=cost)
                 if entry.kind == "hard link":
-                    entry.target = _inside(entry.target)
-                rows.append([_inside(name), *_fields(entry)])
+                    entry.target = inside(entry.target)
+                rows.append([inside(name), *_fields(entry)])
                 if entry.kind == "file":
                     work.check(entry.size)
                     _write(files, str(number), entry, reader.content(entry.size))
         finally:
             os.close(files)
-        if (found := plain.finish()) != diff_id:
+        if diff_id not in (found := plain.finish(), None):
             raise BadImage(
                 f"a layer expands to {found}, not to the {diff_id} that its configuration names; "
                 "it is damaged or was altered, so get it again"
             )
         (draft.path / "index").write_text(json.dumps(rows))
         (draft.path / "cost").write_text(json.dumps([plain.size, entries]))
-        work.held.append(draft.publish(place(diff_id).name))
-    _proof(diff_id, work.owner).touch()
+        work.held.append(draft.publish(place(found).name))
+    _proof(found, work.owner).touch()
     work.progress(label, "done", total, total)
+    return found
 
 
 def entries(diff_id: str) -> Iterator[tuple[str, Entry]]:
@@ -97,7 +98,7 @@ def _proof(diff_id: str, owner: str) -> Path:
     return place(diff_id) / f"owner-{cache.key(owner)}"
 
 
-def _inside(name: str) -> str:
+def inside(name: str) -> str:
     """The path from the root, which is itself "". Builders write `a`, `./a` and `/a`."""
     path = posixpath.normpath(name.lstrip("/"))
     if path == ".." or path.startswith("../"):

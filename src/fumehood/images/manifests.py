@@ -16,7 +16,7 @@ MEDIA_TYPES = (
 )
 LONGEST_DOCUMENT = 4 << 20
 DEEPEST_INDEX = 4
-_MOST_LAYERS = 256
+MOST_LAYERS = 256
 _CONFIG_TYPES = (
     "application/vnd.oci.image.config.v1+json",
     "application/vnd.docker.container.image.v1+json",
@@ -48,6 +48,8 @@ class Config(NamedTuple):
     env: dict[str, str]
     workdir: str | None
     user: str | None
+    settings: dict[str, Any]
+    """All of its `config`, for a build or an archive that starts from it."""
 
 
 def digest_of(data: bytes) -> str:
@@ -125,8 +127,8 @@ def read_config(data: bytes, architecture: str, layer_count: int) -> Config:
         or not all(map(is_digest, layers))
     ):
         raise BadImage("its configuration does not list its layers; build it again")
-    if len(layers) > _MOST_LAYERS:
-        raise BadImage(f"it has more than {_MOST_LAYERS} layers; build it with fewer")
+    if len(layers) > MOST_LAYERS:
+        raise BadImage(f"it has more than {MOST_LAYERS} layers; build it with fewer")
     settings = expect(document.get("config"), dict)
     pairs = (_text(item).partition("=") for item in expect(settings.get("Env"), list))
     workdir = _text(settings.get("WorkingDir"))
@@ -136,6 +138,7 @@ def read_config(data: bytes, architecture: str, layer_count: int) -> Config:
         {name: value for name, equals, value in pairs if name and equals},
         posixpath.normpath(f"/{workdir.lstrip('/')}") if workdir else None,
         _text(settings.get("User")) or None,
+        settings,
     )
 
 

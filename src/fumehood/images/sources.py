@@ -19,7 +19,7 @@ from fumehood.options import Options
 from fumehood.options.images import Reference, is_archive, is_digest, matches, reference
 from fumehood.options.values import format_size
 from fumehood.storage.collection import size_setting
-from fumehood.storage.kinds import DOWNLOADS, IMAGES
+from fumehood.storage.kinds import DOWNLOADS, IMAGES, UNTAGGED
 
 if TYPE_CHECKING:
     from fumehood.images.archives import Loaded
@@ -175,6 +175,30 @@ async def copy(engine: LocalEngine, id: str, name: str, work: Work) -> Image:
         with (draft.path / "saved").open("rb", buffering=0) as file:
             loaded = await _load(file, work, None)
         return _record(name, loaded.id, "engine", work, stamp=id)
+
+
+async def keep_built(document: bytes, name: str | None, work: Work) -> Image:
+    """The image of this configuration, whose layers the work holds."""
+    from fumehood.images import manifests
+
+    count = len(manifests.parse(document)["rootfs"]["diff_ids"])
+    config = manifests.read_config(document, work.architecture, count)
+    name = name or f"{UNTAGGED}:{config.id[:32]}"
+    record = cache.read_record(cache.name_path(name, work.architecture, ""))
+    if record and (record.id, record.source) == (config.id, "build") and (image := held(record)):
+        return image
+    from fumehood.images.tree import lay_out
+
+    await lay_out(config, work)
+    return _record(name, config.id, "build", work)
+
+
+def is_built(name: str, architecture: str) -> bool:
+    """Whether only the cache has it, and no engine or registry."""
+    with suppress(ConfigError):
+        record = cache.read_record(cache.name_path(canonical(name), architecture, ""))
+        return record is not None and record.source == "build"
+    return False
 
 
 def open_archive(path: str) -> IO[bytes]:

@@ -1,4 +1,4 @@
-"""Reads a hostile tar stream, plain or compressed, in one pass and in bounded memory.
+"""Writes a tar stream, and reads a hostile one, plain or compressed, in bounded memory.
 
 `tarfile` reads an extended header of any size into memory, takes a damaged header for the end, and
 in versions that we support can be made to spin.
@@ -7,9 +7,9 @@ in versions that we support can be made to spin.
 import hashlib
 import io
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import IO, Any
 
 import zstandard
 
@@ -50,6 +50,7 @@ class Entry:
     """Bytes that are not UTF-8 are escaped, as in file names."""
     data: str = ""
     """The file on the host that has the content."""
+    offset: int = 0
 
 
 class Hashed(io.RawIOBase):
@@ -118,7 +119,7 @@ class _Gunzip:
 class Reader:
     """Gives each name and entry. A file's `content` must be read before the next."""
 
-    def __init__(self, source: Hashed) -> None:
+    def __init__(self, source: io.RawIOBase) -> None:
         self._stream = io.BufferedReader(source, PIECE)
 
     def __iter__(self) -> Iterator[tuple[str, Entry]]:
@@ -141,8 +142,14 @@ class Reader:
             yield piece
         self._stream.read(padding)  # Some builders leave it off the last file.
 
+    def skip(self, size: int) -> int:
+        """In place of `content`, in a file. Returns where that starts."""
+        start = self._stream.tell()
+        self._stream.seek(start + size + -size % _BLOCK)
+        return start
+
     def _parse(self, block: bytes, extended: dict[str, str]) -> tuple[str, Entry] | None:
-        if len(block) < _BLOCK or _number(block[148:156]) != _checksum(block):
+        if not is_header(block):
             raise ValueError
         flag, size = block[156:157], _number(block[124:136])
         if flag in b"xgLK":
@@ -183,6 +190,56 @@ class Reader:
         if least < 0 or too_large or "\0" in name + entry.target:
             raise ValueError
         return name, entry
+
+
+def stored(entry: Entry) -> IO[bytes]:
+    (file := open(entry.data, "rb")).seek(entry.offset)  # noqa: SIM115
+    return file
+
+
+def index(path: str) -> Iterator[tuple[str, Entry]]:
+    """The members of a plain archive, whose contents stay where they are."""
+    with open(path, "rb", buffering=0) as file:
+        for name, entry in (reader := Reader(file)):
+            entry.data, entry.offset = path, reader.skip(entry.size)
+            yield name, entry
+
+
+def write(
+    entries: Iterable[tuple[str, Entry]],
+    file: IO[bytes],
+    content: Callable[[Entry], IO[bytes]] = stored,
+) -> None:
+    """Names that share an entry become hard links."""
+    import tarfile
+
+    flags = {kind: flag for flag, kind in reversed(_KINDS.items())}
+    first: dict[Entry, str] = {}
+    for path, entry in entries:
+        info = tarfile.TarInfo(path)
+        info.mode, info.uid, info.gid, info.mtime = entry.mode, entry.uid, entry.gid, entry.mtime
+        info.devmajor, info.devminor = entry.major, entry.minor
+        info.pax_headers = {_XATTR + key: text for key, text in entry.xattrs.items()}
+        if entry.kind == "file" and first.setdefault(entry, path) != path:
+            info.type, info.linkname = tarfile.LNKTYPE, first[entry]
+        else:
+            info.type, info.linkname, info.size = flags[entry.kind], entry.target, entry.size
+        file.write(info.tobuf(tarfile.PAX_FORMAT, "utf-8"))
+        if left := info.size:
+            with content(entry) as source:
+                while left and (piece := source.read(min(left, PIECE))):
+                    left -= file.write(piece)
+            if left:
+                raise BadImage(f"{shown(path)!r} changed while it was read; try again")
+            file.write(bytes(-info.size % _BLOCK))
+    file.write(bytes(2 * _BLOCK))
+
+
+def is_header(block: bytes) -> bool:
+    try:
+        return len(block) == _BLOCK and _number(block[148:156]) == _checksum(block)
+    except ValueError:
+        return False
 
 
 def _checksum(block: bytes) -> int:

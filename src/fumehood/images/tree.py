@@ -1,4 +1,4 @@
-"""Lays layers over one another in memory, and writes the result as a folder or an archive.
+"""Lays layers over one another in memory, and writes the result as a folder.
 
 Links are followed only in memory. On the disk, each path is created once, in a folder that was
 itself just created, so nothing is ever written through a link.
@@ -12,7 +12,6 @@ import shutil
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO
 
 from fumehood.images import cache, layers
 from fumehood.images.cache import FACTS
@@ -21,12 +20,12 @@ from fumehood.images.tars import PIECE, Entry
 from fumehood.images.work import BadImage, Work, shown
 from fumehood.storage.kinds import IMAGE_LAYERS, IMAGES
 
-_WHITEOUT = ".wh."
-_OPAQUE = ".wh..wh..opq"
+WHITEOUT = ".wh."
+OPAQUE = ".wh..wh..opq"
 _MAX_LINK_HOPS = 40
 # For the whole image: chains of long links could otherwise take hours to follow.
 _MOST_LINK_STEPS = 20_000_000
-_DEEPEST = 200
+DEEPEST = 200
 _LONGEST_NAME = 255
 _LONGEST_PATH = 4095
 
@@ -51,7 +50,7 @@ class Tree:
         # A whiteout hides only what lower layers have, wherever it stands in its own.
         additions = []
         for path, entry in layer:
-            if f"/{_WHITEOUT}" in f"/{path}":
+            if f"/{WHITEOUT}" in f"/{path}":
                 self._hide(path)
             else:
                 additions.append((path, entry))
@@ -66,7 +65,7 @@ class Tree:
                 entry = child.entry if isinstance(child, _Folder) else child
                 path = prefix + name
                 if (
-                    depth > _DEEPEST
+                    depth > DEEPEST
                     or len(_bytes(name)) > _LONGEST_NAME
                     or max(len(_bytes(path)), len(_bytes(entry.target))) > _LONGEST_PATH
                 ):
@@ -74,6 +73,15 @@ class Tree:
                 yield path, entry
                 if isinstance(child, _Folder):
                     pending.append((f"{path}/", depth + 1, child))
+
+    def get(self, path: str) -> Entry | None:
+        """Follows no link."""
+        found = self._find(path)
+        return found.entry if isinstance(found, _Folder) else found
+
+    def names(self, path: str) -> list[str]:
+        found = self._find(path)
+        return sorted(found.children) if isinstance(found, _Folder) else []
 
     def write_folder(self, place: Path) -> tuple[int, int]:
         """Returns the size and the number of entries. Devices and FIFOs are left out: on the host
@@ -100,38 +108,11 @@ class Tree:
             os.close(root)
         return sum(entry.size for entry in files), count
 
-    def write_tar(self, file: IO[bytes]) -> None:
-        import tarfile
-
-        types = {
-            "file": tarfile.REGTYPE,
-            "folder": tarfile.DIRTYPE,
-            "link": tarfile.SYMTYPE,
-            "char": tarfile.CHRTYPE,
-            "block": tarfile.BLKTYPE,
-            "fifo": tarfile.FIFOTYPE,
-        }
-        first: dict[Entry, str] = {}
-        for path, entry in self.walk():
-            info = tarfile.TarInfo(path)
-            info.mode, info.uid, info.gid, info.mtime = (
-                entry.mode,
-                entry.uid,
-                entry.gid,
-                entry.mtime,
-            )
-            info.devmajor, info.devminor = entry.major, entry.minor
-            info.pax_headers = {f"SCHILY.xattr.{key}": text for key, text in entry.xattrs.items()}
-            if entry.kind == "file" and first.setdefault(entry, path) != path:
-                info.type, info.linkname = tarfile.LNKTYPE, first[entry]
-            else:
-                info.type, info.linkname, info.size = types[entry.kind], entry.target, entry.size
-            file.write(info.tobuf(tarfile.PAX_FORMAT, "utf-8"))
-            if info.size:
-                with open(entry.data, "rb") as content:
-                    shutil.copyfileobj(content, file, PIECE)
-                file.write(bytes(-info.size % tarfile.BLOCKSIZE))
-        file.write(bytes(2 * tarfile.BLOCKSIZE))
+    def _find(self, path: str) -> _Folder | Entry | None:
+        found: _Folder | Entry | None = self._root
+        for part in path.split("/") if path else ():
+            found = found.children.get(part) if isinstance(found, _Folder) else None
+        return found
 
     def _hide(self, path: str) -> None:
         """Follows no link: the layer may be about to put a folder in that link's place."""
@@ -141,10 +122,10 @@ class Tree:
             if not isinstance(child := folder.children.get(part), _Folder):
                 return
             folder = child
-        if name == _OPAQUE:
+        if name == OPAQUE:
             folder.children.clear()
         else:
-            folder.children.pop(name.removeprefix(_WHITEOUT), None)
+            folder.children.pop(name.removeprefix(WHITEOUT), None)
 
     def _add(self, path: str, entry: Entry) -> None:
         if not path:
@@ -243,8 +224,13 @@ async def assemble(config: Config, bring: Callable[[int], Awaitable[None]], work
                 group.create_task(ensure(position, diff_id))
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from None
+    await lay_out(config, work)
 
-    def lay_out(draft: Path) -> None:
+
+async def lay_out(config: Config, work: Work) -> None:
+    """Make the image, of layers that the work holds."""
+
+    def fill(draft: Path) -> None:
         tree = flatten(config.layers, lambda: work.spend(entries=1))
         size, entries = tree.write_folder(draft / "root")
         facts = {**config._asdict(), "size": size, "entries": entries}
@@ -252,5 +238,5 @@ async def assemble(config: Config, bring: Callable[[int], Awaitable[None]], work
 
     needs = [layers.place(diff_id).name for diff_id in config.layers]
     work.held.append(
-        await IMAGES.once(config.id, lambda draft: work.in_thread(lay_out, draft), needs=needs)
+        await IMAGES.once(config.id, lambda draft: work.in_thread(fill, draft), needs=needs)
     )

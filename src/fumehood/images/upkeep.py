@@ -13,7 +13,7 @@ from fumehood.options import images as names
 from fumehood.options import values
 from fumehood.storage import collection, layers
 from fumehood.storage.collection import Stored
-from fumehood.storage.kinds import DOWNLOADS, IMAGE_LAYERS, IMAGES
+from fumehood.storage.kinds import BUILD_STEPS, DOWNLOADS, IMAGE_LAYERS, IMAGES, UNTAGGED
 from fumehood.storage.layers import Remover, remove_tree
 
 
@@ -30,6 +30,13 @@ def listing() -> list[tuple[Record, int]]:
     """Each name, with the size of its image. It counts as no use."""
     facts = ((it, layers.read_json(IMAGES.folder / it.id / cache.FACTS)) for it in cache.records())
     return sorted((record, found["size"]) for record, found in facts if found)
+
+
+def find(text: str) -> cache.Image:
+    """By its name or id."""
+    if image := cache.held(_find(text, cache.records())[0]):
+        return image
+    raise ConfigError(f"the image {text} has left the cache; pull, load or build it again")
 
 
 def remove(wanted: Collection[str], remover: Remover = remove_tree) -> Removed:
@@ -49,12 +56,15 @@ def prune(*, everything: bool, remover: Remover = remove_tree) -> Removed:
     """What nothing uses: with `everything` all of it, and otherwise the images that have no name.
     The name of an archive that has gone does not count."""
     named = {
-        it.id for it in cache.records() if not names.is_archive(it.name) or os.path.exists(it.name)
+        it.id
+        for it in cache.records()
+        if not it.name.startswith(f"{UNTAGGED}:")
+        and (not names.is_archive(it.name) or os.path.exists(it.name))
     }
 
     def is_unwanted(it: Stored) -> bool:
         is_nameless = it.kind is IMAGES and it.id not in named
-        return everything or is_nameless or it.kind in (IMAGE_LAYERS, DOWNLOADS)
+        return everything or is_nameless or it.kind in (IMAGE_LAYERS, DOWNLOADS, BUILD_STEPS)
 
     return _collect(is_unwanted, (), remover)
 

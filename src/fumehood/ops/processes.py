@@ -35,6 +35,10 @@ class Launch:
     """Whether the sandbox ends with it, and has room for one more process until then."""
     control: bool = False
     """Whether a script keeps descriptor 3, to tell its starter what is no output. See `Listen`."""
+    user: str | None = None
+    """`USER[:GROUP]`, as the sandbox's own tables now have them. Only root can be another user."""
+    bare: bool = False
+    """Whether it starts with none of the guest's own variables."""
 
     def size(self) -> int:
         """Roughly, in bytes."""

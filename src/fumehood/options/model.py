@@ -134,6 +134,9 @@ class Internals:
     """For a back end: the name of its `Capture` that a new sandbox, or new storage, starts from."""
     image_holder: str | None = field(default=None, repr=False)
     """For a back end: the capture or storage that may have kept what `image` then stood for."""
+    step_layers: tuple[str, ...] | None = field(default=None, repr=False)
+    """For a back end: that this is a step of a build, and the layers that lie on its image. The
+    root then has none of the sandbox's own folders, and `write_changes` gives what was written."""
     replaces_workspace: bool = field(default=False, repr=False)
     """Whether a client's folder is about to fill /workspace, so that `snapshot` must not."""
     engine: str | None = field(default=None, repr=False)

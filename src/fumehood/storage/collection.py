@@ -104,9 +104,11 @@ def _choose(found: list[Stored], unwanted: Callable[[Stored], bool], room: int) 
 def _irreplaceable() -> set[str]:
     """The images that were loaded or built under a name, and so may exist nowhere else."""
     paths = kinds.IMAGES.folder.with_name("names").glob("[!.]*")
-    records = map(read_json, paths)
+    records, passing = map(read_json, paths), ("/", f"{kinds.UNTAGGED}:")
     return {
-        it["id"] for it in records if it and it["source"] != "registry" and it["name"][0] != "/"
+        it["id"]
+        for it in records
+        if it and it["source"] != "registry" and not it["name"].startswith(passing)
     }
 
 

@@ -5,10 +5,14 @@ from fumehood.storage.layers import Kind
 _HOUR = 3600
 _DAY = 24 * _HOUR
 
+UNTAGGED = "fumehood-build"
+"""The repository of images that were built with no tag. Whoever wants one builds it again."""
+
 IMAGES = Kind("image", "images-v1/images")
 # What no image needs is from a pull that was cut short, and may yet carry on.
 IMAGE_LAYERS = Kind("image layer", "images-v1/layers", idle=_DAY)
 DOWNLOADS = Kind("download", "images-v1/partial", idle=_DAY)
+BUILD_STEPS = Kind("build step", "builds-v1/steps", idle=30 * _DAY)
 PACKAGES = Kind("packages", "packages-v1")
 BASES = Kind("base", "layers-v1/bases", in_state=True, idle=7 * _DAY)
 CAPTURES = Kind("snapshot layer", "layers-v1/captures", in_state=True, idle=0)

@@ -99,7 +99,7 @@ class Network:
         async with self._telling:
             await self._tell_guest(gate)
             self.variables = self._guest_variables | gate.variables
-            if {"@pip", "@dev"} & set(options.allow):
+            if {"@pip", "@dev"} & set(options.allow) and options.step_layers is None:
                 await self.installing.prepare(pip=True)
 
     async def join(self, peers: Mapping[str, GuestConnection]) -> None:
@@ -217,7 +217,8 @@ class Network:
         request = {
             "loopback": gate.policy.loopback_targets(),
             "files": gate.files,
-            "in_system": not self.options.readonly_root,
+            # What a step of a build writes to its root is kept.
+            "in_system": not self.options.readonly_root and self.options.step_layers is None,
         }
         news = (request, certificates := gate.certificates)
         if news == self._told:

@@ -66,6 +66,9 @@ class Running:
         self._timer: Timer | None = None
         self._writing = asyncio.Lock()
         self._input_ended = False
+        env = guest.environment(own := {**options.env, **launch.env})
+        for name in guest.boundary.variables.keys() - own if launch.user else ():
+            del env[name]  # They describe the sandbox's usual user.
         # Queued before the request wakes the stream's writer, so that both leave in one write.
         self._feeding = guest.loop.create_task(self._feed())
         try:
@@ -74,11 +77,13 @@ class Running:
                 id=id,
                 cwd=launch.cwd or WORKSPACE,
                 workdir=None if launch.cwd or options.workspace else guest.boundary.workdir,
-                env=guest.environment({**options.env, **launch.env}),
+                env=env,
                 timeout=launch.timeout,
                 tty=launch.tty,
                 last=launch.last,
                 control=launch.control,
+                user=launch.user,
+                bare=launch.bare,
                 # One byte past the cap shows that there was more.
                 room=None if followable else options.max_output + 1,
                 **launch.program,

@@ -127,7 +127,7 @@ class NativeBackend(Backend):
             exposed = image.open_search_path(held, options, key.home)
             if exposed and key.agent:
                 raise image_settings.unfit_for_agent(held.name, exposed)
-            root = await image.with_python(held, probe)
+            root = await image.with_python(held, probe, lent=options.step_layers is not None)
             boundary = await self._create_on_storage(options, key._replace(root=root), held)
         except BaseException:
             held.release()
@@ -275,6 +275,8 @@ def _request(options: Options, monitor: Monitor, stack: "Stack | None") -> dict[
     }
     if stack:
         request["sandbox"]["root"] = stack.request()
+    if options.step_layers is not None:
+        guest["home"] = "/dev/shm/.home"
     if options.workspace:
         from fumehood.backends.native import host_path
 

@@ -8,6 +8,7 @@ import copy
 import hashlib
 import os
 import shutil
+import stat
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,13 +16,14 @@ from fumehood.backends import agent
 from fumehood.backends.base import SANDBOX_UID
 from fumehood.backends.native import all_ids, confine, garbage, host_system, identity, view
 from fumehood.errors import ConfigError
+from fumehood.images import layers
 from fumehood.images.cache import Image
 from fumehood.images.tars import Entry
-from fumehood.images.tree import flatten
-from fumehood.images.work import BadImage
+from fumehood.images.tree import OPAQUE, WHITEOUT, flatten
+from fumehood.images.work import BadImage, shown
 from fumehood.storage.collection import tidy
 from fumehood.storage.kinds import BASES
-from fumehood.storage.layers import Draft, Layer
+from fumehood.storage.layers import Draft, Layer, id_for
 
 Entries = list[tuple[str, Entry]]
 
@@ -50,6 +52,7 @@ class Recipe(NamedTuple):
     own: tuple[int, int]
     account: str
     home: str
+    """Empty for a build, whose root gets only what a sandbox cannot start without."""
 
 
 def accounts(image: Image | None) -> tuple[str, str]:
@@ -73,6 +76,25 @@ def ensure(recipe: Recipe, image: Image | None) -> Layer:
     return base
 
 
+def of_step(diff_id: str, recipe: Recipe) -> Layer:
+    """A build's layer, to lay on a base. It names each of its folders, parents first. It blocks."""
+    id = id_for(_VERSION, diff_id, recipe.ids, recipe.own)
+    if found := BASES.find(id):
+        return found
+    with BASES.draft(id, garbage.remove_folder) as draft:
+        if found := BASES.find(id):
+            return found
+        entries: dict[str, Entry] = {}
+        for name, entry in layers.entries(diff_id):
+            parent = name.rpartition("/")[0]
+            if parent and (parent not in entries or entries[parent].kind != "folder"):
+                raise BadImage(f"its layer has no folder {shown(parent)!r}; build it again")
+            entries[name] = entries[entry.target] if entry.kind == "hard link" else entry
+        kept = [it for it in entries.items() if f"/{it[0]}" not in view.NAMES]
+        size = all_ids.call(_write_all, draft.path, {"/": kept}, recipe)
+        return draft.publish(id, size=size, label="a step of a build")
+
+
 def _make(draft: Draft, id: str, recipe: Recipe, image: Image | None) -> Layer:
     passwd, group = accounts(image)
     if recipe.account:
@@ -80,24 +102,26 @@ def _make(draft: Draft, id: str, recipe: Recipe, image: Image | None) -> Layer:
         passwd, group = agent.accounts(
             recipe.account, SANDBOX_UID, SANDBOX_UID, passwd, group, shell
         )
-    texts = {**view.NAMES, "/etc/passwd": passwd, "/etc/group": group}
+    texts = view.NAMES | ({"/etc/passwd": passwd, "/etc/group": group} if recipe.home else {})
     texts |= {} if recipe.ids.first_uid else _APT_AS_ROOT
     texts |= {} if image else host_system.texts(passwd)
-    shown = [] if image else view.system_folders()
-    parts = {folder: list(host_system.folders_in(folder)) for folder in shown}
+    folders = [] if image else view.system_folders()
+    parts = {folder: list(host_system.folders_in(folder)) for folder in folders}
     parts["/"] = _root(image, texts, recipe.home, draft.path)
     size = all_ids.call(_write_all, draft.path, parts, recipe)
     label = image.name if image else "the host's system"
-    return draft.publish(id, size=size, label=label, of=image and image.id, folders=shown)
+    return draft.publish(id, size=size, label=label, of=image and image.id, folders=folders)
 
 
 def _root(image: Image | None, texts: dict[str, str], home: str, draft: Path) -> Entries:
     """Our files are laid over the rest in memory, so that no link can lead them astray."""
     tree = flatten(image.layers if image else ())
     tree.apply(() if image else host_system.entries())
-    folders = ["proc", "sys", "dev", "etc", "workspace", "home", home[1:]]
-    folders += [confine.FALLBACK[1:]] * bool(image)
-    ours = {name: Entry("folder") for name in folders} | {"tmp": Entry("folder", 0o1777)}
+    folders = ["proc", "sys", "dev", "etc", *[confine.FALLBACK[1:]] * bool(image)]
+    ours = {name: Entry("folder") for name in folders}
+    if home:
+        ours |= {name: Entry("folder") for name in ("workspace", "home", home[1:])}
+        ours["tmp"] = Entry("folder", 0o1777)
     for number, (path, text) in enumerate(texts.items()):
         (draft / str(number)).write_bytes(os.fsencode(text))
         mode = 0o755 if text.startswith("#!") else 0o640 if "shadow" in path else 0o644
@@ -126,6 +150,13 @@ def _write(top: str, entries: Entries, recipe: Recipe) -> int:
     made: dict[Entry, str] = {}
     for name, entry in (("", Entry("folder")), *entries):
         path, size = f"{top}/{name}", size + 4096
+        folder, _, last = path.rpartition("/")
+        if last == OPAQUE:
+            os.setxattr(folder, "user.overlay.opaque", b"y")
+            continue
+        if last.startswith(WHITEOUT):
+            os.mknod(f"{folder}/{last.removeprefix(WHITEOUT)}", stat.S_IFCHR)  # The device 0:0.
+            continue
         if entry.kind == "folder":
             os.mkdir(path)
         elif entry.kind == "link":

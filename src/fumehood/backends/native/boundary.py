@@ -27,6 +27,7 @@ from fumehood.errors import BackendUnavailable, ConfigError
 from fumehood.options import Options
 from fumehood.protections import Protection, Protections
 from fumehood.shared.linux import read_counter, read_file
+from fumehood.tasks import in_thread
 from fumehood.wire.frames import MAX_PAYLOAD
 
 if TYPE_CHECKING:
@@ -216,6 +217,11 @@ class NativeBoundary(Boundary):
             return None
         volume = self._stack.volume or f"{self._ticket.folder}/root"
         return Capture(size=await on_layers(self._stack.capture, name, volume))
+
+    async def write_changes(self, archive: str) -> bool:
+        assert self._stack
+        await in_thread(partial(self._stack.write_changes, f"{self._ticket.folder}/root", archive))
+        return not self._stack.has_one_id
 
     def hides_command(self, name: str) -> bool:
         import shutil

@@ -318,6 +318,8 @@ def enter_sandbox(request: dict[str, Any], shared: dict[str, Any]) -> None:
     changed, files = list(scratch.values()), ["/dev", "/proc"]  # Where Landlock allows writes.
     if root := request.get("root"):
         _stack_root(request, shared)
+        if root["is_step"]:
+            scratch, changed = {"workspace": "/"}, ["/dev/shm"]
         changed += ["/"] * root["writable"]
     if binds := request.get("binds"):
         # Earlier code may have left links in what is kept, and an image can have them anywhere.
@@ -357,6 +359,7 @@ def _stack_root(request: dict[str, Any], shared: dict[str, Any]) -> None:
     """Leave the zygote's root for overlays, and take along what was mounted for the sandbox."""
     root, beside = request["root"], shared["beside"]
     kept = ("/proc", "/sys", "/dev", *(it for it in shared["scratch"].values() if it != "/dev/shm"))
+    kept = kept[:3] if root["is_step"] else kept  # All that a build writes goes in its layer.
     trees = {path: kernel.copy_tree(path) for path in (*kept, *beside["binds"])}
     kernel.mount("tmpfs", _STAGE, NO_SETUID | NO_DEVICES, "mode=755,size=16m")
     os.chdir(_STAGE)
@@ -390,7 +393,8 @@ def _stack_root(request: dict[str, Any], shared: dict[str, Any]) -> None:
 
     # From here on, a link that earlier code left can lead only to another place in this root.
     workspace = shared["scratch"]["workspace"]
-    if os.path.islink(workspace) or (os.path.exists(workspace) and not os.path.isdir(workspace)):
+    is_odd = os.path.islink(workspace) or os.path.isdir(workspace) != os.path.exists(workspace)
+    if is_odd and workspace in kept:
         os.unlink(workspace)  # Our link to its host path, or what the code put in its place.
     seeds = {path: os.open(path, os.O_RDONLY | os.O_DIRECTORY) for path in root["seeded"]}
     for path, tree in (system | trees).items():
@@ -442,7 +446,7 @@ def _enter_with_users(root: dict[str, Any], guest: dict[str, Any]) -> None:
             guest["sudo"]["namespace"] = kernel.id_map(user[0], user[1], 0)
             os.set_inheritable(guest["sudo"]["namespace"], True)
     else:
-        same = [identity.table(it, it, 0) for it in root["user"][:2]]
+        same = [identity.table(it, it, 0) for it in root["own"]]
         if "max_tasks" in guest:
             # Each uid has its own count. A namespace's maker's limit bounds all of them together.
             kernel.prepare_user_namespace(same[0], same[1])(0)

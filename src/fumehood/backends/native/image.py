@@ -27,9 +27,18 @@ _MAX_ENVIRONMENT = 64 << 10
 _known: dict[Root, Root] = {}
 
 
-async def with_python(image: Image, probe: Callable[[Root], Awaitable[Boundary]]) -> Root:
-    """`probe` starts a sandbox in which the image's Python only tells whether it is fit."""
+async def with_python(
+    image: Image, probe: Callable[[Root], Awaitable[Boundary]], *, lent: bool = False
+) -> Root:
+    """`probe` starts a sandbox in which the image's Python only tells whether it is fit.
+
+    A build needs ours `lent`, since a step may replace the image's, which also leaves caches.
+    """
+    from fumehood.backends.native import fallback
+
     root = Root(image.id, str(image.root), tuple(image.env.items()), image.root.stat().st_ctime_ns)
+    if lent:
+        return root._replace(env=(), fallback=await asyncio.to_thread(fallback.ensure))
     known = _known.get(root)
     if known and os.path.exists(known.bundle or known.fallback):
         return known
@@ -42,8 +51,6 @@ async def with_python(image: Image, probe: Callable[[Root], Awaitable[Boundary]]
     if bundle.stat().st_size:
         _known[root] = root._replace(bundle=str(bundle))
     else:
-        from fumehood.backends.native import fallback
-
         _known[root] = root._replace(fallback=await asyncio.to_thread(fallback.ensure))
     return _known[root]
 

@@ -69,11 +69,18 @@ class Stack:
         # On a writable mount, another id would be a stranger's on the host.
         first = (0, 0) if any(bind.writable for bind in options.binds) else identity.ranges()
         self.ids = bases.Ids(self.user.uid, self.user.gid, *first) if first[0] else bases.Ids()
+        is_step = options.step_layers is not None
+        if is_step and first[0]:  # A base has no setuid file of our own id, so root is not that.
+            self.ids = bases.Ids(identity.RANGE - 1, identity.RANGE - 1, *first)
         host_id = identity.dedicated_id()
         own = (os.geteuid(), os.getegid()) if host_id is None else (host_id, host_id)
         system = image.id if image else host_system.stamp()
         self._origin = {"system": system, "ids": [*self.ids, *own]}
-        self._base = bases.ensure(bases.Recipe(system, self.ids, own, account, home), image)
+        recipe = bases.Recipe(system, self.ids, own, account, "" if is_step else home)
+        self._base = bases.ensure(recipe, image)
+        # An overlay takes no layer twice, and the upper of the two hides all of the lower.
+        steps = dict.fromkeys(reversed(options.step_layers or ()))
+        self._steps = [bases.of_step(it, recipe) for it in steps]
         self._capture = None if options.storage_exists else self._find_capture()
         self._latest: Layer | None = None
         self.volume = ""
@@ -129,7 +136,10 @@ class Stack:
         """For `confine`."""
         options = self._options
         return {
-            "layers": [*_files(self._capture), *_files(self._base)],
+            "layers": [
+                path for it in (self._capture, *self._steps, self._base) for path in _files(it)
+            ],
+            "is_step": options.step_layers is not None,
             # No spare fits that lies on a base which has since been removed, and made again.
             "made": (self._base.path / "files").stat().st_ctime_ns,
             "folders": self._base.facts["folders"],
@@ -138,6 +148,7 @@ class Stack:
             "seeded": image_settings.seeded(options),
             "room": options.disk,
             "user": self.user[1:4],
+            "own": self.ids[:2],
             "has_range": not self.has_one_id,
             "capabilities": root.mask(self.capabilities),
         }
@@ -166,8 +177,14 @@ class Stack:
         self._latest = layer
         return whole
 
+    def write_changes(self, volume: str, archive: str) -> None:
+        from fumehood.backends.native import changes
+
+        upper = f"{volume}/upper/{confine.part_of('/')}"
+        all_ids.call(changes.write, upper, archive, self.ids, self._options.disk)
+
     def release(self) -> None:
-        for layer in filter(None, (self._base, self._capture, self._latest)):
+        for layer in filter(None, (self._base, self._capture, self._latest, *self._steps)):
             layer.release()
 
     def _freeze(self, upper: str, draft: str, before: str, room: int) -> tuple[int, int]:
