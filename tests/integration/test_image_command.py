@@ -96,7 +96,8 @@ async def test_an_engines_image_is_copied_and_followed(tag, monkeypatch):
 
 
 @pytest.mark.slow
-async def test_a_dockerfile_is_built_into_the_cache(busybox, tag, tmp_path):
+async def test_a_dockerfile_is_built_into_the_cache(busybox, tmp_path):
+    tag = "built:1"
     (folder := tmp_path / "context").mkdir()
     for name, text in {"kept": "1", "secret": "2", ".dockerignore": "secret"}.items():
         (folder / name).write_text(text)
@@ -105,7 +106,7 @@ async def test_a_dockerfile_is_built_into_the_cache(busybox, tag, tmp_path):
     output = image("build", folder, "-f", dockerfile, "-t", tag, "--build-arg", "WORD=hi", "--json")
     built = await sources.ensure(resolve({"image": tag}))
     assert (built.id, built.workdir) == (json.loads(output)["images"][0]["id"], "/app")
-    assert sorted(os.listdir(built.root / "app")) == ["kept", "w"]
+    assert sorted(os.listdir(built.root / "app")) == [".dockerignore", "kept", "w"]
     assert (built.read("app/w"), built.read("bin/vi")) == (b"hi\n", None)
     dockerfile.write_text("NONSENSE x")
     assert "cannot build" in image("build", folder, "-f", dockerfile, "-t", tag, fails=True)

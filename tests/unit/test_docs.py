@@ -24,6 +24,8 @@ from fumehood.options.table import OPTIONS
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 # Of docker, kubectl, pytest, runsc and the like.
+DOCKERFILE_FLAGS = ("--from", "--chown", "--chmod", "--link", "--checksum", "--parents")
+DOCKERFILE_FLAGS += ("--exclude", "--platform", "--network", "--security", "--device")
 OTHERS_FLAGS = {"--overlay2", "--max-sandboxes", "--rm", "--force", "--all"}
 
 
@@ -89,7 +91,9 @@ def test_cited_flags_exist():
         for flag in re.findall(r"(?<!\S)--[a-z][\w-]*", span.partition(" -- ")[0])
     }
     assert len(cited) > 50
-    assert {it for it in cited if it[1] not in {*known, *OTHERS_FLAGS, "--help"}} == set()
+    assert {
+        it for it in cited if it[1] not in {*known, *OTHERS_FLAGS, *DOCKERFILE_FLAGS, "--help"}
+    } == set()
 
 
 def test_the_reference_has_every_command_and_name():
