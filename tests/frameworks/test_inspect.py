@@ -23,8 +23,8 @@ NEED_ROOT = {"test_exec_as_user", "test_read_file_as_user", "test_write_file_as_
 async def start(tmp_path):
     started = []
 
-    async def start(options=""):
-        (config := tmp_path / "options.toml").write_text(options)
+    async def start(options="", name="options.toml"):
+        (config := tmp_path / name).write_text(options)
         started.append(await FumehoodEnvironment.sample_init("task", str(config), {}))
         return started[-1]["default"]
 
@@ -34,12 +34,17 @@ async def start(tmp_path):
         assert not environments["default"].box.alive
 
 
-@pytest.fixture
+@pytest.fixture(params=["plain", "sudo", "Dockerfile"])
 async def sandbox_env(start, request):
-    if request.node.originalname in NEED_ROOT:
-        reason = "it adds a user as root, and a sandbox has one user"
+    """For Inspect's own checks. Three of them need a default user that is not root."""
+    if request.param == "Dockerfile":
+        base = request.getfixturevalue("images")["base"]
+        steps = f"FROM {base}\nRUN useradd -m agent\nUSER agent\nWORKDIR /home/agent"
+        return await start(steps, "Dockerfile")
+    if request.param == "plain" and request.node.originalname in NEED_ROOT:
+        reason = "it adds a user as root, and a sandbox with no options has one user"
         request.applymarker(pytest.mark.xfail(reason=reason, raises=SandboxUserUnsupportedError))
-    return await start()
+    return await start("sudo = true" if request.param == "sudo" else "")
 
 
 def test_the_entry_point_registers_it():
@@ -47,7 +52,8 @@ def test_the_entry_point_registers_it():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-async def test_only_the_sandboxs_own_user_is_accepted(sandbox_env):
+async def test_only_the_sandboxs_own_user_is_accepted(start):
+    sandbox_env = await start()
     for user in ("sandbox", "1000"):
         assert (await sandbox_env.exec(["whoami"], user=user)).stdout == "sandbox\n"
     with pytest.raises(SandboxUserUnsupportedError):
@@ -65,7 +71,8 @@ async def test_the_config_file_sets_the_limits(start):
     assert "sandbox" in await (await start()).read_file("/etc/passwd")
 
 
-async def test_failures_are_those_that_inspect_hands_to_the_model(sandbox_env):
+async def test_failures_are_those_that_inspect_hands_to_the_model(start):
+    sandbox_env = await start()
     assert "NUL" in (await sandbox_env.exec(["echo", "\0"])).stderr
     with pytest.raises(PermissionError):
         await sandbox_env.write_file("/etc/new", "")

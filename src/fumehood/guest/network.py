@@ -204,4 +204,9 @@ async def _address_of(name: str) -> str | None:
     reply = channel.reply or {}
     if reply.get("own"):
         return state.own_address()
-    return stand_in_for(name, reply["ports"]) if reply.get("ports") or reply.get("peer") else None
+    if not (reply.get("ports") or reply.get("peer")):
+        return None
+    address = stand_in_for(name, reply["ports"])
+    # If the code's own servers have all of a peer's ports, they would answer in its place.
+    is_taken = reply.get("peer") and reply["ports"] and not _names[name][1]
+    return None if is_taken else address

@@ -1,17 +1,22 @@
-"""Inspect's `sandbox="fumehood"`, or `("fumehood", "options.toml")`. An entry point loads this."""
+"""Inspect's `sandbox="fumehood"`, with a Dockerfile, a compose file or a file of options.
 
-import asyncio
+An entry point loads this.
+"""
+
 import errno
-import shlex
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Literal, overload
 
-from fumehood import AsyncSandbox, ConfigError, PolicyDenied, SandboxGone, Script
+from fumehood import AsyncSandbox, ConfigError, PolicyDenied, SandboxGone
+from fumehood.integrations._container import Container, NoSuchUser
 from fumehood.integrations._shared import for_model, needs, notices, refusal, stderr_of
 
 with needs("inspect"):
     from inspect_ai.util import (
+        ComposeConfig,
         ExecResult,
         OutputLimitExceededError,
         SandboxEnvironment,
@@ -22,30 +27,50 @@ with needs("inspect"):
         sandboxenv,
     )
 
+    from fumehood.integrations.compose import project, reading, services
+
 __all__ = ["FumehoodEnvironment"]
 
-_LONGEST_ARGV = 32 << 10  # Characters. Past this it goes as a script, which may be far longer.
 _SANDBOXES_AT_ONCE = 16
+_FOUND_BY_NAME = "compose.yaml compose.yml docker-compose.yaml docker-compose.yml Dockerfile"
+
+_images: dict[object, project.Images] = {}
+"""By config, while its tasks run."""
 
 
 @sandboxenv(name="fumehood")
 class FumehoodEnvironment(SandboxEnvironment):
     """One sample's sandbox. `sandbox().as_type(FumehoodEnvironment).box` is the `AsyncSandbox`."""
 
-    def __init__(self, box: AsyncSandbox) -> None:
+    def __init__(self, box: AsyncSandbox | Container) -> None:
         super().__init__()
-        self.box = box
+        self._container = box if isinstance(box, Container) else Container(box)
+        self.box = self._container.box
 
     @classmethod
     def default_concurrency(cls) -> int:
         return _SANDBOXES_AT_ONCE
 
     @classmethod
+    def config_files(cls) -> list[str]:
+        return _FOUND_BY_NAME.split()
+
+    @classmethod
+    async def task_init(cls, task_name: str, config: object) -> None:
+        _images[config] = project.Images()
+
+    @classmethod
+    async def task_cleanup(cls, task_name: str, config: object, cleanup: bool) -> None:
+        _images.pop(config, None)
+
+    @classmethod
     async def sample_init(
         cls, task_name: str, config: object, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
-        if not isinstance(config, str | None):
-            raise ConfigError('give options as a file, as in sandbox=("fumehood", "options.toml")')
+        if wanted := _services(config, metadata):
+            first = _default_of(wanted)
+            started = await project.start(wanted, _images.get(config) or project.Images())
+            return {name: cls(started[name]) for name in dict.fromkeys([first, *started])}
         options: dict[str, Any] = {"config": config}
         # Inspect's tools and setup scripts keep files outside the working folder.
         if not AsyncSandbox(**options).options.file_roots:
@@ -60,8 +85,7 @@ class FumehoodEnvironment(SandboxEnvironment):
         environments: dict[str, SandboxEnvironment],
         interrupted: bool,
     ) -> None:
-        for environment in environments.values():
-            await asyncio.shield(environment.as_type(cls).box.close())
+        await project.stop(it.as_type(cls)._container for it in environments.values())
 
     def default_polling_interval(self) -> float:
         return 0.2
@@ -77,16 +101,11 @@ class FumehoodEnvironment(SandboxEnvironment):
         timeout_retry: bool = True,
         concurrency: bool = True,
     ) -> ExecResult[str]:
-        command: list[str] | Script = cmd
-        if sum(map(len, cmd)) > _LONGEST_ARGV:
-            # The empty first line keeps a CR in an argument from passing for a line ending.
-            command = Script(f"\nexec {shlex.join(cmd)}", "bash")
         seconds = timeout or self.box.options.timeout
         with _translated():
-            await self._check_user(user)
             try:
-                result = await self.box.exec(
-                    command, stdin=input, cwd=cwd or ".", env=env, timeout=seconds
+                result = await self._container.exec(
+                    cmd, user=user, cwd=cwd, env=env, stdin=input, timeout=seconds
                 )
             except ConfigError as error:
                 result = refusal(error)
@@ -96,7 +115,9 @@ class FumehoodEnvironment(SandboxEnvironment):
             raise SandboxTimeoutError(message, stdout + stderr, reason="command")
         if result.truncated:
             raise OutputLimitExceededError(f"{self.box.options.max_output} bytes", stdout + stderr)
-        if result.exit_code == 126 and stderr == f"fumehood: {cmd[0]}: Permission denied\n":
+        if result.exit_code == 126 and stderr in (
+            f"{by}: {cmd[0]}: Permission denied\n" for by in ("fumehood", "sudo")
+        ):
             raise PermissionError(errno.EACCES, "Permission denied", cmd[0])
         return ExecResult(result.ok, result.exit_code, stdout, stderr + notices(result))
 
@@ -104,8 +125,7 @@ class FumehoodEnvironment(SandboxEnvironment):
         self, file: str, contents: str | bytes, *, user: str | None = None
     ) -> None:
         with _translated(file):
-            await self._check_user(user)
-            await self.box.files.write(file, contents)
+            await self._container.write(file, contents, user)
 
     @overload
     async def read_file(
@@ -122,9 +142,8 @@ class FumehoodEnvironment(SandboxEnvironment):
     ) -> str | bytes:
         most = SandboxEnvironmentLimits.MAX_READ_FILE_SIZE
         with _translated(file):
-            await self._check_user(user)
             try:
-                content = await self.box.files.read(file, size=most + 1)
+                content = await self._container.read(file, most + 1, user)
             except OSError as error:
                 if error.errno != errno.EFBIG:
                     raise
@@ -133,12 +152,42 @@ class FumehoodEnvironment(SandboxEnvironment):
             raise OutputLimitExceededError(SandboxEnvironmentLimits.MAX_READ_FILE_SIZE_STR, None)
         return content.decode() if text else content
 
-    async def _check_user(self, user: str | None) -> None:
-        # A false answer gains nothing: there is no other user to become.
-        if user is not None and user not in (await self.box.exec("id -u; id -un")).stdout.split():
-            raise SandboxUserUnsupportedError(
-                f"a fumehood sandbox has one user, and it is not {user!r}; see the option `user`"
-            )
+
+def _services(config: object, metadata: dict[str, str]) -> list[services.Service]:
+    """Empty for a plain sandbox."""
+    try:
+        if isinstance(config, ComposeConfig):
+            document = config.model_dump(mode="json", by_alias=True, exclude_none=True)
+            document = reading.filled(document, os.environ)
+            return services.of_document(document, Path.cwd(), os.environ)
+        if isinstance(config, str):
+            path = Path(config).absolute()
+            if path.suffix.lower() in (".yaml", ".yml"):
+                more = {
+                    f"SAMPLE_METADATA_{name.replace(' ', '_').upper()}": str(value)
+                    for name, value in metadata.items()
+                }
+                document, variables = reading.read(path, more)
+                return services.of_document(document, path.parent, variables)
+            is_one = "dockerfile" in path.name.lower().split(".")
+            return services.of_dockerfile(path) if is_one and path.suffix != ".toml" else []
+    except ValueError as error:
+        name = config if isinstance(config, str) else "the ComposeConfig"
+        raise ConfigError(f"cannot use {name}: {error}") from None
+    if config is not None:
+        raise ConfigError('give options as a file, as in sandbox=("fumehood", "options.toml")')
+    return []
+
+
+def _default_of(wanted: list[services.Service]) -> str:
+    marked = [it.name for it in wanted if it.is_default]
+    if not (
+        found := marked or [it.name for it in wanted if it.name == "default" or len(wanted) < 2]
+    ):
+        raise ConfigError(
+            "no service is the default; call one `default`, or mark it `x-default: true`"
+        )
+    return found[0]
 
 
 @contextmanager
@@ -146,6 +195,8 @@ def _translated(file: str | None = None) -> Iterator[None]:
     """Raises fumehood's errors as the types that Inspect hands to the model."""
     try:
         yield
+    except NoSuchUser as error:
+        raise SandboxUserUnsupportedError(str(error)) from None
     except SandboxGone as error:
         raise SandboxUnavailableError(for_model(error)) from error
     except PolicyDenied as error:
