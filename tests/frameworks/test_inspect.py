@@ -34,7 +34,7 @@ async def start(tmp_path):
         assert not environments["default"].box.alive
 
 
-@pytest.fixture(params=["plain", "sudo", "Dockerfile"])
+@pytest.fixture(params=["plain", "sudo", pytest.param("Dockerfile", marks=pytest.mark.exhaustive)])
 async def sandbox_env(start, request):
     """For Inspect's own checks. Three of them need a default user that is not root."""
     if request.param == "Dockerfile":

@@ -25,10 +25,9 @@ ANSWERS = "{test: 'wget -qO- http://127.0.0.1'}"
 
 @pytest.fixture
 async def up(tmp_path, images, monkeypatch):
-    """Starts a compose file, in which $BUSYBOX and $BASE are images."""
+    """Starts a compose file, in which $BUSYBOX is an image."""
     started = []
-    for name, image in images.items():
-        monkeypatch.setenv(name.upper(), image)
+    monkeypatch.setenv("BUSYBOX", images["busybox"])
 
     async def up(config, **metadata):
         if isinstance(config, str):
@@ -161,15 +160,12 @@ async def test_a_service_is_built_and_set_up_as_the_file_says(up, tmp_path, imag
 
 
 async def test_the_default_user_cannot_become_root(up):
-    config = ComposeConfig(services={"default": ComposeService(image="$BASE", user="nobody")})
+    config = ComposeConfig(services={"default": ComposeService(image="$BUSYBOX", user="7:7")})
     [service] = (await up(config)).values()
     await service.write_file("/flag", "secret", user="root")
     await service.exec(["chmod", "600", "/flag"], user="0:0")
     assert await service.read_file("flag", user="root") == "secret"
-    assert (
-        await said(service, "id -un; grep CapEff /proc/self/status")
-        == "nobody\nCapEff:\t" + "0" * 16
-    )
+    assert await said(service, "id -u; grep CapEff /proc/self/status") == "7\nCapEff:\t" + "0" * 16
     assert await said(service, "cat /flag || sudo -n cat /flag || su -c 'cat /flag'") is None
     for refused in (service.read_file("/flag"), service.write_file("/etc/new", "")):
         with pytest.raises(PermissionError):
