@@ -26,7 +26,7 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 # Of docker, kubectl, pytest, runsc and the like.
 DOCKERFILE_FLAGS = ("--from", "--chown", "--chmod", "--link", "--checksum", "--parents")
 DOCKERFILE_FLAGS += ("--exclude", "--platform", "--network", "--security", "--device")
-OTHERS_FLAGS = {"--overlay2", "--max-sandboxes", "--rm", "--force", "--all"}
+OTHERS_FLAGS = {"--overlay2", "--max-sandboxes", "--rm", "--force", "--all", "--ek"}
 
 
 @each_page

@@ -14,6 +14,7 @@ PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text
     ("adapter", "framework", "extra"),
     [
         ("deepagents", "deepagents", "deepagents"),
+        ("harbor", "harbor", "harbor"),
         ("inspect_ai", "inspect_ai", "inspect"),
         ("openai_agents", "agents", "openai-agents"),
         ("pydantic_ai", "pydantic_ai", "pydantic-ai"),

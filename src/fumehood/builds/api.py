@@ -28,8 +28,8 @@ OPTIONS = (
 """Those that mean something to a build."""
 
 # A step may compile for a long time, on every core.
-_ROOMY: dict[str, Any] = {name: PROFILES["dev"][name] for name in ("memory", "cpus", "pids")}
-_ROOMY |= {"timeout": 3600.0, "disk": 32 * GIB}
+ROOMY: dict[str, Any] = {name: PROFILES["dev"][name] for name in ("memory", "cpus", "pids")}
+ROOMY |= {"timeout": 3600.0, "disk": 32 * GIB}
 _LARGEST_SECRET = 500 << 10  # As in Docker.
 
 Path = str | os.PathLike[str]
@@ -103,7 +103,7 @@ def for_steps(keywords: Mapping[str, object]) -> Options:
             "a build runs on the native back end, which may be a weaker boundary than the one"
             " asked for; give it backend='native' and isolation='process'"
         )
-    roomy = {name: it for name, it in _ROOMY.items() if name not in given.asked}
+    roomy = {name: it for name, it in ROOMY.items() if name not in given.asked}
     kept = given.only(OPTIONS)
     return replace(kept, backend="native", user="0", readonly_root=False, spares=0, **roomy)
 

@@ -108,7 +108,7 @@ class Copy(Addition):
                 parents = {"": top}
             if parent not in parents:
                 parents[parent] = files.resolve(self, files.join(top, parent))
-            self.put(files.join(parents[parent], name), entry, self.like)
+            self.put(files.join(parents[parent], name), entry, Entry("folder"))
 
     def _members(self, archive: str, work: Work) -> Iterator[tuple[str, Entry]]:
         found: dict[str, Entry] = {}

@@ -111,7 +111,6 @@ class Runner:
 
     async def _in_sandbox(self, root: Root, run: Run, mounted: list[str], archive: Path) -> bool:
         from fumehood.client.handle import Handle
-        from fumehood.client.process import AsyncProcess
         from fumehood.ops import processes
 
         options = replace(
@@ -140,8 +139,7 @@ class Runner:
                 await guest.send(
                     "users.give_file", data, path=path, owner=(it.uid, it.gid), mode=it.mode
                 )
-            pid, _ = await box.way().perform(processes.Spawn("step", launch))
-            process = AsyncProcess(box, box.way(), "step", pid, run.argv)
+            process = await box.spawn(launch)
             async for piece in process.stream():
                 output.add(piece.stream, piece.text)
             result = await process.wait()

@@ -12,7 +12,7 @@ from fumehood.builds.words import Refused
 from fumehood.images.manifests import expect
 from fumehood.images.work import shown
 
-_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _NANOSECONDS = {"ns": 1, "us": 1e3, "ms": 1e6, "s": 1e9, "m": 60e9, "h": 3600e9}
 _MOST_VARIABLES = 1 << 20
 
@@ -24,7 +24,7 @@ class Settings:
         """`arguments` are the values for ARG: those given, and those from before any FROM."""
         self._config, self.arguments = copy.deepcopy(dict(config)), arguments
         self._env = dict(it.partition("=")[::2] for it in self._get("Env", list))
-        self._env.setdefault("PATH", _PATH)
+        self._env.setdefault("PATH", DEFAULT_PATH)
         self.variables = dict(self._env)
         """What ENV and ARG have set. Of the two, the later one counts."""
         self._has_command = False

@@ -23,7 +23,6 @@ from fumehood.images.manifests import MOST_LAYERS
 from fumehood.images.tars import Entry
 from fumehood.images.work import shown
 from fumehood.options import Options
-from fumehood.options.images import reference
 
 _MOST_STAGES = 100
 _PROXIES = re.compile("(http|https|ftp|all|no)_proxy", re.IGNORECASE)
@@ -155,12 +154,12 @@ class Build:
     async def _image(self, name: str) -> Image:
         if name not in self._images:
             if name.lower() == "scratch":
-                self._images[name] = await self._keep([], {}, None)
+                self._images[name] = await self._keep([], {"WorkingDir": "/"}, None)
             else:
                 try:
-                    reference(name)  # Never a path, which could be any archive of the host's.
-                    self._images[name] = await ensure_image(replace(self.options, image=name))
-                except (ValueError, ConfigError) as error:
+                    options = replace(self.options, image=sources.by_name_only(name))
+                    self._images[name] = await ensure_image(options)
+                except ConfigError as error:
                     raise Refused(str(error)) from None
                 for diff_id in self._images[name].layers:
                     layers.reuse(diff_id, self.steps.work)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Self, Unpack
 from fumehood.client import commands
 from fumehood.client.commands import Command, Data, Script
 from fumehood.client.handle import BaseSandbox, Handle
-from fumehood.client.process import AsyncProcess, Piece, begin, new_id
+from fumehood.client.process import AsyncProcess, Piece
 from fumehood.ops import processes
 from fumehood.ops.sandbox import Measure, Pause, Resume, Stats, Updated
 from fumehood.options import OptionKeywords, Options, resolve
@@ -190,10 +190,7 @@ class AsyncSandbox(BaseSandbox):
         await self._handle.send_files(
             contents := commands.prepare_files(files, self.options.max_file)
         )
-        launch = commands.beside(contents, launch)
-        way, id = self._handle.way(), new_id()
-        pid, _ = await begin(way, processes.Spawn(id, launch), id, lambda: self.alive)
-        return self._handle.keep_running([self._handle.process(way, id, pid, command)])[0]
+        return await self._handle.spawn(commands.beside(contents, launch), command)
 
     async def processes(self, *, ended: bool = False) -> list[AsyncProcess]:
         """What `spawn` has started and is still running, oldest first, for any client.

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from fumehood.client import background, commands, endpoints
 from fumehood.client.commands import Command
-from fumehood.client.process import AsyncProcess, check_loop
+from fumehood.client.process import AsyncProcess, begin, check_loop, new_id
 from fumehood.errors import ConfigError, SandboxGone
 from fumehood.ops import Way, processes
 from fumehood.ops.processes import Launch
@@ -148,6 +148,12 @@ class Handle:
         held = self.supervisor
         if held and not (background.is_here() and isinstance(held, Supervisor) and held.let_go()):
             await held.close(hurry=True)
+
+    async def spawn(self, launch: Launch, command: Command | None = None) -> AsyncProcess:
+        way, id = self.way(), new_id()
+        pid, _ = await begin(way, processes.Spawn(id, launch), id, lambda: self.alive)
+        process = self.process(way, id, pid, command or commands.command_of(launch))
+        return self.keep_running([process])[0]
 
     async def send_files(self, files: dict[str, bytes]) -> None:
         if files:

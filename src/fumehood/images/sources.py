@@ -136,6 +136,11 @@ def canonical(name: str) -> str:
     return name if is_archive(name) or is_digest(name) else str(_reference(name))
 
 
+def by_name_only(name: str) -> str:
+    """For a name that a stranger gave. A path could be any archive of the host's."""
+    return str(_reference(name))
+
+
 async def pull(name: str, work: Work) -> Image:
     from fumehood.images import registry
 

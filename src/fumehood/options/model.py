@@ -135,8 +135,8 @@ class Internals:
     image_holder: str | None = field(default=None, repr=False)
     """For a back end: the capture or storage that may have kept what `image` then stood for."""
     step_layers: tuple[str, ...] | None = field(default=None, repr=False)
-    """For a back end: that this is a step of a build, and the layers that lie on its image. The
-    root then has none of the sandbox's own folders, and `write_changes` gives what was written."""
+    """For `native`: the layers of a build's steps, to lay on the image. Unless it is None, the root
+    has none of the sandbox's own folders, and `write_changes` gives all that was written."""
     replaces_workspace: bool = field(default=False, repr=False)
     """Whether a client's folder is about to fill /workspace, so that `snapshot` must not."""
     engine: str | None = field(default=None, repr=False)

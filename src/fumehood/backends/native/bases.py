@@ -162,6 +162,8 @@ def _write(top: str, entries: Entries, recipe: Recipe) -> int:
         elif entry.kind == "link":
             os.symlink(entry.target, path)
             entry = copy.copy(entry)  # Each name of a link is made apart.
+        elif entry.kind == "fifo" and not recipe.home:
+            os.mkfifo(path)  # Each overlay makes a pipe of its own of it.
         elif entry.kind != "file":
             continue
         elif entry in made:
