@@ -12,10 +12,9 @@ from fumehood.builds import dockerfile, files
 from fumehood.builds.ignore import Place, Rules
 from fumehood.builds.words import Refused
 from fumehood.images.tars import Entry
+from fumehood.images.tree import DEEPEST
 from fumehood.images.work import Work, shown
 
-_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
-_FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 _KINDS = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
 _WORTH_REMEMBERING = 1 << 20
 _SETTLED_NS = 2_000_000_000  # A later write could leave a newer file's times as they are.
@@ -62,7 +61,7 @@ class Context:
         """What was looked at, since that is what a step is cached under."""
         parent, _, name = entry.data.rpartition("/")
         with self._opened(parent) as folder:
-            file = os.open(name, _FILE, dir_fd=folder)
+            file = _open(name, folder)
         if _stamp(os.fstat(file)) != self._stamps[entry.data]:
             os.close(file)
             raise Refused(f"{shown(entry.data)!r} changed during the build; try again")
@@ -94,9 +93,9 @@ class Context:
     def _opened(self, path: str) -> Iterator[int]:
         folder = -1
         try:
-            folder = os.open(self.folder, _FOLDER)
+            folder = _open(self.folder, None, os.O_DIRECTORY)
             for name in path.split("/") if path else ():
-                above, folder = folder, os.open(name, _FOLDER, dir_fd=folder)
+                above, folder = folder, _open(name, folder, os.O_DIRECTORY)
                 os.close(above)
             yield folder
         except OSError as error:
@@ -126,6 +125,8 @@ class Context:
         place: Place = rules.below(self._places[parent], name)
         if not (rules.keeps(place) or rules.may_keep_below(place)):
             return
+        if path.count("/") >= DEEPEST:
+            raise Refused(f"{shown(path, 60)!r} is over {DEEPEST} deep; list it in .dockerignore")
         try:
             info = os.stat(name, dir_fd=folder, follow_symlinks=False)
         except FileNotFoundError:
@@ -137,6 +138,10 @@ class Context:
             elif kind == "link":
                 entry.target = os.readlink(name, dir_fd=folder)
             self._entries[path], self._places[path] = entry, place
+
+
+def _open(name: str, folder: int | None, flags: int = 0) -> int:
+    return os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | flags, dir_fd=folder)
 
 
 def _stamp(info: os.stat_result) -> Stamp:

@@ -91,7 +91,7 @@ class Copy(Addition):
         if like.kind == "folder":
             self.entries[f"{path}/{OPAQUE}"] = Entry("file")
         for name, entry in files.walk(origin, real) if origin else ():
-            self.entries[f"{path}/{name}"] = self._copy(place, entry)
+            self._set(f"{path}/{name}", self._copy(place, entry))
 
     def _file(self, name: str, entry: Entry, target: str) -> None:
         path = files.resolve(self, target)
@@ -121,7 +121,7 @@ class Copy(Addition):
             else:
                 raise Refused(f"the archive's {shown(name)!r} links to no file; pack it again")
             found[path := layers.inside(name)] = entry
-            if path or entry.kind == "folder":
+            if path:
                 yield path, entry
 
     def _copy(self, place: object, entry: Entry) -> Entry:

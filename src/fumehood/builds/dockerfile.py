@@ -66,6 +66,8 @@ class Instruction(NamedTuple):
             if isinstance(found := json.loads(self.rest), list):
                 if not all(isinstance(it, str) for it in found):
                     raise Refused("a JSON list takes only strings; put each in double quotes")
+                if re.search("[\0\ud800-\udfff]", "".join(found)):
+                    raise Refused("its JSON has a NUL, or text that is not UTF-8; remove that")
                 return found
         return None
 

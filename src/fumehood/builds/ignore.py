@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 from fumehood.builds.words import Refused
 
-_MOST_PARTS = 10_000
+_MOST_PARTS = 2000
 
 Pattern = re.Pattern[str]
+Begun = frozenset[tuple[int, int]]
 
 
 def pattern(name: str) -> Pattern:
@@ -32,7 +33,7 @@ class Place(NamedTuple):
 
     rule: int
     """The last that matches it or a folder above. -1 for none."""
-    begun: frozenset[tuple[int, int]]
+    begun: Begun
     """Each rule that may yet match below, and how many of its parts have matched."""
 
 
@@ -41,9 +42,10 @@ class Rules:
 
     def __init__(self, text: str) -> None:
         self._keeps: list[bool] = []
+        self._shared: dict[Begun, Begun] = {}
         self._parts: list[list[Pattern | None]] = []
         if (
-            text.count("\n") + text.count("/") > _MOST_PARTS
+            len(re.findall(r"(?m)^[^#\n]|/", text)) > _MOST_PARTS
             or max(map(len, text.split("\n"))) > 4096
         ):
             raise Refused(
@@ -77,9 +79,9 @@ class Rules:
     def may_keep_below(self, place: Place) -> bool:
         return any(self._keeps[rule] for rule, _ in place.begun)
 
-    def _closed(self, begun: set[tuple[int, int]]) -> frozenset[tuple[int, int]]:
+    def _closed(self, begun: set[tuple[int, int]]) -> Begun:
         """`**` also matches no name at all."""
         for rule, at in list(begun):
             while self._parts[rule][at] is None and (rule, at := at + 1) not in begun:
                 begun.add((rule, at))
-        return frozenset(begun)
+        return self._shared.setdefault(frozenset(begun), frozenset(begun))

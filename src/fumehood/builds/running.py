@@ -18,7 +18,7 @@ from fumehood.builds import files
 from fumehood.builds.copying import Copy, Source
 from fumehood.builds.steps import Root, Steps
 from fumehood.builds.words import Refused
-from fumehood.errors import SandboxGone
+from fumehood.errors import ConfigError, SandboxGone
 from fumehood.images import layers, tars
 from fumehood.images.tars import Entry
 from fumehood.images.tree import OPAQUE, WHITEOUT, flatten
@@ -69,7 +69,8 @@ class Run:
         from fumehood.backends.native import identity
 
         mounts = [
-            (it.target, repr(it.like), it.source and it.source.recipe()) for it in self.mounts
+            (it.target, repr(it.like), it.cache, it.source and it.source.recipe())
+            for it in self.mounts
         ]
         secrets = self.secrets.values()
         scripts = [it for it, _ in self.given.values() if it not in secrets]
@@ -149,7 +150,7 @@ class Runner:
             await process.kill()  # What it left running.
             output.end()
             return await guest.boundary.write_changes(str(archive))
-        except SandboxGone as error:
+        except (SandboxGone, ConfigError) as error:
             raise output.failure(str(error)) from None
         except OSError as error:
             where = f" ({shown(error.filename, 100)!r})" if error.filename else ""

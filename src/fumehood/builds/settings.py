@@ -14,7 +14,7 @@ from fumehood.images.work import shown
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _NANOSECONDS = {"ns": 1, "us": 1e3, "ms": 1e6, "s": 1e9, "m": 60e9, "h": 3600e9}
-_MOST_VARIABLES = 1 << 20
+_MOST_TEXT = 2 << 20
 
 
 class Settings:
@@ -27,7 +27,7 @@ class Settings:
         self._env.setdefault("PATH", DEFAULT_PATH)
         self.variables = dict(self._env)
         """What ENV and ARG have set. Of the two, the later one counts."""
-        self._has_command = False
+        self._has_command, self._room = False, _MOST_TEXT
 
     @property
     def config(self) -> dict[str, Any]:
@@ -44,8 +44,9 @@ class Settings:
     def take_triggers(self) -> list[str]:
         return [expect(it, str) for it in expect(self._config.pop("OnBuild", None), list)]
 
-    def expand(self, text: str, step: Instruction) -> str:
-        return words.expand(text, self.variables, step.escape)
+    def expand(self, text: str, step: Instruction, *, quotes: bool = True) -> str:
+        self._spend(len(expanded := words.expand(text, self.variables, step.escape, quotes=quotes)))
+        return expanded
 
     def listed(self, step: Instruction) -> list[str]:
         return [self.expand(it, step) for it in step.as_list() or step.rest.split()]
@@ -61,16 +62,15 @@ class Settings:
         for word in words.split(step.rest, step.escape):
             name, has_default, default = word.partition("=")
             if name in given:
-                self._set(name, given[name])
+                self.variables[name] = given[name]
             elif has_default:
-                self._set(name, self.expand(default, step))
+                self.variables[name] = self.expand(default, step)
             elif name in self.arguments:
-                self._set(name, self.arguments[name])
+                self.variables[name] = self.arguments[name]
 
     def env(self, step: Instruction) -> None:
         for name, value in list(self._pairs(step)):
-            self._set(name, value)
-            self._env[name] = value
+            self.variables[name] = self._env[name] = value
 
     def label(self, step: Instruction) -> None:
         self._add("Labels", dict(self._pairs(step)))
@@ -104,6 +104,7 @@ class Settings:
             if not found or not int(found[1]) <= int(found[2] or found[1]) < 1 << 16:
                 raise Refused(f"{shown(word, 40)!r} is no port; write one such as 80 or 53/udp")
             ports = range(int(found[1]), int(found[2] or found[1]) + 1)
+            self._spend(10 * len(ports))
             self._add("ExposedPorts", {f"{port}/{found[3] or 'tcp'}": {} for port in ports})
 
     def volume(self, step: Instruction) -> None:
@@ -135,16 +136,17 @@ class Settings:
                 raise Refused(f"{shown(part, 40)!r} is not NAME=VALUE; quote a value with spaces")
             yield self.expand(name, step), self.expand(value, step)
 
-    def _set(self, name: str, value: str) -> None:
-        self.variables[name] = value
-        if sum(map(len, self.variables.values())) > _MOST_VARIABLES:
-            raise Refused("its variables are over 1m together; keep such data in a file")
+    def _spend(self, size: int) -> None:
+        self._room -= size
+        if self._room < 0:
+            raise Refused("the stage expands past 2m; keep such data in a file")
 
     def _get(self, name: str, kind: type) -> Any:
         return expect(self._config.get(name), kind)
 
     def _add(self, name: str, more: dict[str, Any]) -> None:
-        self._config[name] = self._get(name, dict) | more
+        self._config[name] = self._get(name, dict)
+        self._config[name].update(more)
 
 
 def _number(flag: str, text: str) -> int:

@@ -9,7 +9,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from fumehood.backends.engine_images import ensure_image
-from fumehood.builds import dockerfile, files, mounts, words
+from fumehood.builds import dockerfile, files, mounts
 from fumehood.builds.context import Context
 from fumehood.builds.copying import Copy, Source
 from fumehood.builds.dockerfile import Failed, Instruction, at_line
@@ -18,7 +18,7 @@ from fumehood.builds.settings import Settings
 from fumehood.builds.steps import Root, Steps
 from fumehood.builds.words import Refused
 from fumehood.errors import ConfigError
-from fumehood.images import Image, layers, sources
+from fumehood.images import Image, sources
 from fumehood.images.manifests import MOST_LAYERS
 from fumehood.images.tars import Entry
 from fumehood.images.work import shown
@@ -35,7 +35,7 @@ try:
         shutil.copyfileobj(reply, file)
         file.seek(0)
         found = "sha256:" + hashlib.file_digest(file, "sha256").hexdigest()
-except OSError as error:
+except Exception as error:
     sys.exit(f"cannot download it: {error}")
 os.chmod("/download", 0o600)
 sys.exit(f"its checksum is {found}" if wanted not in ("", found) else 0)
@@ -161,8 +161,6 @@ class Build:
                     self._images[name] = await ensure_image(options)
                 except ConfigError as error:
                     raise Refused(str(error)) from None
-                for diff_id in self._images[name].layers:
-                    layers.reuse(diff_id, self.steps.work)
         return self._images[name]
 
     async def _keep(self, diff_ids: list[str], config: object, name: str | None) -> Image:
@@ -258,11 +256,9 @@ class Build:
         if heredoc := step.heredocs.get(word):
             text = heredoc.text
             if heredoc.expands:
-                text = words.expand(text, settings.variables, step.escape, quotes=False)
+                text = settings.expand(text, step, quotes=False)
             return Source(text.encode(errors="surrogateescape"), _name(heredoc.name))
         path = settings.expand(word, step)
-        if "\0" in path:
-            raise Refused("a path has a NUL in it; remove that")
         if not re.match(r"[a-z]+://|git@", path, re.IGNORECASE):
             if step.flag("checksum"):
                 raise Refused("--checksum is for a URL; leave it out")
@@ -309,7 +305,9 @@ class Build:
         return run
 
     async def _run(self, root: Root, run: Run, title: str) -> None:
-        recipe = await self.steps.work.in_thread(run.recipe)
+        # What a login fetched is not for a build that has none, even if it copies the step.
+        logins = sorted(it.host for it in self.options.credentials)
+        recipe = (await self.steps.work.in_thread(run.recipe), logins)
         await self._lay(root, recipe, title, lambda it: self._runner.run(root, run, it))
 
 

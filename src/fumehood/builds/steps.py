@@ -123,7 +123,6 @@ class Steps:
     def find(self, key: str) -> list[str] | None:
         if not (step := BUILD_STEPS.find(key)):
             return None
-        self.work.held.append(step)
         found = [f"sha256:{it}" for it in step.facts.get("needs", ())]
         is_whole = "needs" in step.facts and all(layers.reuse(it, self.work) for it in found)
         return found if is_whole else None
@@ -132,7 +131,7 @@ class Steps:
         """In place of what the key had. It blocks."""
         BUILD_STEPS.remove(key)
         needs = [layers.place(it).name for it in made]
-        self.work.held.append(draft.publish(key, label=label, needs=needs))
+        draft.publish(key, label=label, needs=needs).release()
 
     def store(
         self, entries: dict[str, Entry], scratch: Path, content: Content = tars.stored

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
 LONGEST = 128 << 10  # The most that exec takes in one argument or variable.
-_LONGEST_TRIMMED = 4096
+_LONGEST_TRIMMED = 1024
 _DEEPEST = 32
 _NAME = re.compile(r"\d+|[@*#?$!-]|\w+")
 _OPERATOR = re.compile(r":?[-+?]|##?|%%?|//?")
@@ -97,7 +97,7 @@ class _Reader:
 
 def _trimmed(value: str, operator: str, pattern: str) -> str:
     if len(value + pattern) > _LONGEST_TRIMMED:
-        raise Refused(f"${{NAME{operator}...}} takes at most 4k; do that in a RUN")
+        raise Refused(f"${{NAME{operator}...}} takes at most 1k; do that in a RUN")
     pattern, cuts = pattern.replace("[", "[[]"), range(len(value) + 1)
     for cut in cuts if operator in ("#", "%%") else reversed(cuts):
         head, tail = value[:cut], value[cut:]
