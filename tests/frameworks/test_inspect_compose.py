@@ -159,9 +159,13 @@ async def test_a_service_is_built_and_set_up_as_the_file_says(up, tmp_path, imag
     assert (service.box.options.memory, service.box.options.cpus) == (300 << 20, 0.5)
 
 
-async def test_the_default_user_cannot_become_root(up):
+@pytest.mark.filterwarnings("ignore::fumehood.ProtectionWarning")
+@pytest.mark.parametrize(("asked", "backend"), [("auto", "native"), ("docker", "docker")])
+async def test_the_default_user_cannot_become_root(up, monkeypatch, asked, backend):
+    monkeypatch.setenv("FUMEHOOD_BACKEND", asked)
     config = ComposeConfig(services={"default": ComposeService(image="$BUSYBOX", user="7:7")})
     [service] = (await up(config)).values()
+    assert service.box.protections.backend == backend
     await service.write_file("/flag", "secret", user="root")
     await service.exec(["chmod", "600", "/flag"], user="0:0")
     assert await service.read_file("flag", user="root") == "secret"

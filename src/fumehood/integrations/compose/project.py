@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import sys
 from collections import defaultdict
 from collections.abc import Awaitable, Iterable
 from typing import Any
@@ -14,11 +15,12 @@ from fumehood.client.handle import Handle
 from fumehood.integrations._container import Container
 from fumehood.integrations.compose.services import Build, Service
 from fumehood.options import resolve
+from fumehood.options.layers import STORED_DISK
 from fumehood.options.table import PROFILES
 from fumehood.tasks import discard, uninterrupted
 
 # Unless the user says otherwise. A container has no deadline, and Inspect keeps 10m of output.
-_ROOMY = {"timeout": None, "max_output": "10m", "max_processes": 64, "pids": 1024, "disk": "10g"}
+_ROOMY = {"timeout": None, "max_output": "10m", "max_processes": 64, "pids": 1024}
 _BUILDS_REACH = ("@dev", "@github")
 _LIMITS = ("resources", "timeout", "memory", "cpus", "pids", "disk")
 _DOCKERS_HEALTH = {"Interval": 30e9, "Timeout": 30e9, "StartPeriod": 0, "Retries": 3}
@@ -94,7 +96,13 @@ async def stop(containers: Iterable[Container]) -> None:
 def _options(service: Service, image: str) -> dict[str, Any]:
     options = dict(service.options)
     given = resolve(options)
-    roomy = {name: it for name, it in _ROOMY.items() if name not in given.asked}
+    backend = given.backend
+    is_plain = given.isolation == "process" and not given.runtime
+    if backend == "auto" and is_plain and sys.platform == "linux":
+        options["backend"] = backend = "native"  # For a `user`, auto would prefer an engine.
+    # An engine cannot cap a root, and so refuses a `disk` that is asked for.
+    roomy = _ROOMY if backend in ("auto", "docker") else {**_ROOMY, "disk": STORED_DISK}
+    roomy = {name: it for name, it in roomy.items() if name not in given.asked}
     options = {**roomy, "readonly_root": False, "file_roots": ["/"], **options}
     if service.is_shut:
         options |= {"allow": [], "credentials": []}
