@@ -32,7 +32,8 @@ CHECKOUT = Path(__file__).parent.parent
 KEYWORDS = {
     "native": {"backend": "native"},
     "docker": {"backend": "docker"},
-    "gvisor": {"backend": "docker", "runtime": "runsc"},
+    "gvisor": {"backend": "gvisor"},
+    "runsc": {"backend": "docker", "runtime": "runsc"},
     "attached": {"backend": "attached"},
 }
 # Each is a module with keywords(), why_unavailable() and LEFT_OUT. They run only in the slow tier,
@@ -145,7 +146,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def backend(request):
-    """Each of "native", "docker" and "gvisor", or those that a `backends` marker names."""
+    """Each of KNOWN, or those that a `backends` marker names. "runsc" is gVisor under Docker."""
     if request.param == "attached":
         _require_backend("native")
         return attached.NATIVE
@@ -169,7 +170,7 @@ def options(backend):
 @pytest.fixture(scope="session")
 def rich_options(backend, options):
     """Like `options`, with gcc, make, git, curl, pip, npm, numpy, pandas, matplotlib and Pillow."""
-    if backend in ("native", "e2b"):  # The tests' server of E2B's API makes native sandboxes.
+    if backend in ("native", "gvisor", "e2b"):  # The tests' E2B makes native sandboxes.
         return dict(options)
     return {**options, "image": _testbed("IMAGE")}
 
@@ -190,7 +191,9 @@ def _is_slow(item):
         return True
     if _backend_of(item) == "attached" and item.path.stem not in attached.ALWAYS:
         return True
-    on_gvisor = _backend_of(item) == "gvisor" and item.path.stem not in ALWAYS_ON_GVISOR
+    on_gvisor = _backend_of(item) == "runsc" or (
+        _backend_of(item) == "gvisor" and item.path.stem not in ALWAYS_ON_GVISOR
+    )
     slow = item.iter_markers("slow")
     return on_gvisor or any(not it.args or _backend_of(item) in it.args for it in slow)
 
@@ -250,7 +253,9 @@ def _why_unavailable(name):
     """Asks the machine and starts no sandbox, so that a bug of ours cannot become a skip."""
     if name in SLOW_BACKENDS:
         return SLOW_BACKENDS[name].why_unavailable()
-    if name == "native":
+    if name == "gvisor" and not shutil.which("runsc"):
+        return f"runsc is not on PATH: {START_ENGINES}"
+    if name in ("native", "gvisor"):
         if sys.platform != "linux":
             return "it needs Linux"
         probe = ["unshare", "--user", "--map-root-user", "--mount", "--net", "true"]
@@ -260,7 +265,7 @@ def _why_unavailable(name):
     runtimes, failure = _engine_runtimes()
     if failure:
         return f"{failure} (or, {START_ENGINES})"
-    if name == "gvisor" and "runsc" not in runtimes:
+    if name == "runsc" and "runsc" not in runtimes:
         return f"the engine has no runsc runtime: {START_ENGINES}"
     return None
 

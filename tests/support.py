@@ -7,6 +7,8 @@ import textwrap
 import time
 from pathlib import Path
 
+ON_GVISOR = ("gvisor", "runsc")
+
 
 def eventually(check, seconds=30):
     """Wait until `check()` is true, and return what it gave."""

@@ -114,7 +114,7 @@ def test_the_code_inherits_no_descriptor(box):
     assert inside(box, code) == "[0, 1, 2]\n"
 
 
-@pytest.mark.backends("native", "docker", "microvm")  # Not promised under gVisor.
+@pytest.mark.backends("native", "docker", "gvisor", "microvm")  # Not promised under gVisor.
 def test_the_code_cannot_look_into_the_guest(box):
     attempts = [
         "[os.readlink(f'/proc/PID/fd/{fd}') for fd in os.listdir('/proc/PID/fd')[:3]]",

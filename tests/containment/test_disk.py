@@ -121,7 +121,7 @@ def room_made(box):
     return box.exec("chmod -R u+rwx .; rm -rf ./*").ok
 
 
-@pytest.mark.backends("native", "docker", "gvisor")
+@pytest.mark.backends("native", "docker", "gvisor", "runsc")
 @pytest.mark.parametrize("way", [way for way in WAYS if "socket" not in way])
 def test_a_disk_larger_than_memory_is_guarded(options, way):
     code = WRITER.format(keep=WAYS[way])
@@ -193,7 +193,7 @@ def test_volumes_that_the_user_cannot_watch_are_not_claimed(as_nobody, testbed):
     assert python_output(code, **as_nobody) == "False True\ndisk 8\ndisk None\n"
 
 
-@pytest.mark.backends("native", "docker")
+@pytest.mark.backends("native", "docker", "gvisor")
 def test_empty_files_count(options):
     code = "import sys\nfor n in range(int(sys.argv[1])): open(str(n), 'w').close()"
     with fumehood.Sandbox(**options, disk="33m", memory="64m") as box:
@@ -201,7 +201,7 @@ def test_empty_files_count(options):
         assert box.exec(Script(code, args=["9000"])).limit == "disk"
 
 
-@pytest.mark.backends("native", "docker", "gvisor")
+@pytest.mark.backends("native", "docker", "gvisor", "runsc")
 def test_nothing_takes_space_faster_than_writing_or_out_of_sight(options):
     code = """if 1:
         import ctypes, errno, os, struct
@@ -221,7 +221,7 @@ def test_nothing_takes_space_faster_than_writing_or_out_of_sight(options):
     assert fumehood.run(code, **options).stdout.startswith("False\n")
 
 
-@pytest.mark.backends("native", "docker")
+@pytest.mark.backends("native", "docker", "gvisor")
 def test_commands_that_each_write_a_little_more_end_the_sandbox(options):
     with fumehood.Sandbox(**options, disk="33m", memory="64m") as box:
         for number in range(600):  # One that is killed at once gets only a little further.
@@ -231,7 +231,7 @@ def test_commands_that_each_write_a_little_more_end_the_sandbox(options):
         assert not box.alive
 
 
-@pytest.mark.backends("native", "docker")
+@pytest.mark.backends("native", "docker", "gvisor")
 def test_the_limit_that_was_hit_is_named(options):
     with fumehood.Sandbox(**options, **STORED) as box:
         result = box.exec("truncate -s 141M a")
@@ -240,7 +240,7 @@ def test_the_limit_that_was_hit_is_named(options):
         assert (result.status, result.exit_code, result.limit) == ("exited", 1, "memory")
 
 
-@pytest.mark.backends("native", "docker")
+@pytest.mark.backends("native", "docker", "gvisor")
 def test_a_count_does_not_wake_a_paused_sandbox(options, tmp_path):
     beat = "head -c 139M /dev/zero >a; while :; do echo >>/out/beats; sleep 0.01; done"
     tmp_path.chmod(0o777)
@@ -256,7 +256,7 @@ def test_a_count_does_not_wake_a_paused_sandbox(options, tmp_path):
         eventually(lambda: (tmp_path / "beats").stat().st_size > before)
 
 
-@pytest.mark.backends("native", "docker")
+@pytest.mark.backends("native", "docker", "gvisor")
 def test_a_sandbox_ends_with_its_guard(options):
     with fumehood.Sandbox(**options, **STORED) as box:
         assert box.exec("touch guarded /tmp/guarded").ok

@@ -36,7 +36,7 @@ def box(options):
         yield sandbox
 
 
-@pytest.mark.backends("native", "docker")
+@pytest.mark.backends("native", "docker", "gvisor")
 def test_no_namespace_is_shared_with_the_host_or_a_neighbour(box, options, backend):
     kinds = ["cgroup", "ipc", "mnt", "net", "pid", "uts", *["user"] * (backend == "native")]
     paths = [f"/proc/self/ns/{kind}" for kind in kinds]
@@ -47,7 +47,7 @@ def test_no_namespace_is_shared_with_the_host_or_a_neighbour(box, options, backe
     assert len({*found, *map(os.readlink, paths)}) == 3 * len(kinds)
 
 
-@pytest.mark.backends("native", "docker", "gvisor")
+@pytest.mark.backends("native", "docker", "gvisor", "runsc")
 def test_the_filter_is_ours(box, options):
     """An engine's own filter allows ptrace. No process has this id."""
     code = """if 1:
@@ -59,7 +59,7 @@ def test_the_filter_is_ours(box, options):
     assert fumehood.run(code, **options, syscalls=["ptrace"]).stdout == "ESRCH\n"
 
 
-@pytest.mark.backends("native", "docker")
+@pytest.mark.backends("native", "docker", "gvisor")
 def test_a_crash_cannot_start_the_hosts_core_handler(box):
     code = "import resource; print(max(resource.getrlimit(resource.RLIMIT_CORE)))"
     assert box.exec(Script(code)).stdout in ("0\n", "1\n")

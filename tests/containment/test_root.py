@@ -11,7 +11,7 @@ from support import python_output, succeeded
 
 from fumehood import Sandbox
 
-pytestmark = pytest.mark.backends("native", "docker", "gvisor", "microvm")
+pytestmark = pytest.mark.backends("native", "docker", "gvisor", "runsc", "microvm")
 ROOTS = 0x4FB  # CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID and NET_BIND_SERVICE.
 
 
@@ -173,7 +173,7 @@ def test_root_cannot_take_over_what_drops_setuid_bits(options, tmp_path):
         assert as_root(box, code).stdout == "True True False False Operation not permitted\n"
 
 
-@pytest.mark.backends("native", "docker", "microvm")  # Under gVisor `pids` rests on the guest.
+@pytest.mark.backends("native", "docker", "gvisor", "microvm")
 def test_memory_and_pids_hold(options):
     fill = "held = b'1' * (%d << 20)"
     # Each uid has a count of its own, where no cgroup counts them all.

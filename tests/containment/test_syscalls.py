@@ -12,6 +12,7 @@ import sys
 
 import pytest
 from on_any import ON_PODMAN
+from support import ON_GVISOR
 
 import fumehood
 from fumehood.backends.seccomp import allowlist
@@ -138,7 +139,7 @@ def test_a_refused_call_never_reaches_the_kernel(backend, by_default, when_added
     assert by_default[label] == "EPERM"
     if (backend == "kubernetes" or ON_PODMAN) and when_added[label] == "EPERM":
         return  # The runtime's filter refuses it too. The calls that it allows are the control.
-    if label not in (GVISOR_MAY_REFUSE if backend == "gvisor" else KERNEL_MAY_REFUSE):
+    if label not in (GVISOR_MAY_REFUSE if backend in ON_GVISOR else KERNEL_MAY_REFUSE):
         assert when_added[label] != "EPERM"
     elif when_added[label] == "EPERM":
         pytest.skip("refused, but this kernel refuses it without the filter too")
@@ -146,7 +147,7 @@ def test_a_refused_call_never_reaches_the_kernel(backend, by_default, when_added
 
 def test_permitted_arguments_reach_the_kernel(backend, by_default, when_added):
     expected = {label: answer for label, (_, answer) in PERMITTED.items()}
-    if backend == "gvisor":  # It may not implement this call.
+    if backend in ON_GVISOR:  # It may not implement this call.
         expected["personality query"] = when_added["personality query"]
     assert {label: by_default[label] for label in PERMITTED} == expected
 
@@ -166,7 +167,7 @@ def test_rare_protocols_of_ip_are_refused(options):
 
 def test_clone3_and_unknown_calls_look_absent(backend, by_default, when_added):
     assert (by_default["clone3"], by_default["unknown"]) == ("ENOSYS", "ENOSYS")
-    if backend not in ("gvisor", "kubernetes"):  # It, or a pod's runtime, may lack clone3.
+    if backend not in (*ON_GVISOR, "kubernetes"):  # It, or a pod's runtime, may lack clone3.
         assert when_added["clone3"] == "EINVAL"
 
 
@@ -187,7 +188,7 @@ def test_a_filter_of_the_codes_own_cannot_widen_ours(options, by_default):
     assert json.loads(result.stdout) == by_default
 
 
-@pytest.mark.backends("native", "docker")
+@pytest.mark.backends("native", "docker", "gvisor")
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86-64")
 def test_a_32_bit_call_kills_the_process(options):
     outside = subprocess.run([sys.executable, "-c", I386_GETPID], capture_output=True, text=True)

@@ -155,7 +155,7 @@ def test_the_last_sandbox_to_end_leaves_the_repository_as_it_was(options, tmp_pa
     assert ours == []
 
 
-@pytest.mark.backends("native", "docker", "gvisor")
+@pytest.mark.backends("native", "docker", "gvisor", "runsc")
 def test_a_killed_owner_leaves_the_repository_as_it_was(options, tmp_path):
     root = repository(tmp_path / "a project")
     before, bound = set(root.rglob("*")), {**options, "workspace": str(root)}

@@ -31,7 +31,7 @@ def check(box, path):
     assert (result.exit_code, result.stdout.splitlines()) == (0, expected), result.stderr
 
 
-@pytest.mark.backends("native", "docker")
+@pytest.mark.backends("native", "docker", "gvisor")
 @pytest.mark.parametrize("path", PROGRAMS, ids=lambda path: path.name)
 def test_program(box, path):
     check(box, path)

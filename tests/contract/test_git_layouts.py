@@ -15,7 +15,7 @@ from fumehood.workspace.commits import Commits
 from fumehood.workspace.repository import Unproven, at
 
 native = pytest.mark.backends("native")
-local = pytest.mark.backends("native", "docker")
+local = pytest.mark.backends("native", "docker", "gvisor")
 TREE = {"a": b"1\n", "d/b": b"2\n"}
 ASKED = ("status --short --branch", "log --format=%H", "diff", "diff --cached", "tag")
 FILES = ("-c", "protocol.file.allow=always")

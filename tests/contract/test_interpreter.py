@@ -6,6 +6,7 @@ import threading
 
 import pytest
 from on_microvm import stretch
+from support import ON_GVISOR
 
 import fumehood
 from fumehood import AsyncSandbox, ConfigError, Sandbox, SandboxGone
@@ -174,7 +175,7 @@ def test_a_reset_ends_a_running_cell(box, language):
     assert (result.ok, result.state_lost) == (False, True)
 
 
-@pytest.mark.backends("native", "docker")
+@pytest.mark.backends("native", "docker", "gvisor")
 async def test_cancelling_stops_the_cell_and_the_next_tells_of_any_loss(options):
     async def cancel(code):
         begun = asyncio.Event()
@@ -217,7 +218,7 @@ def test_memory_is_named(options, backend):
         assert box.run("x = b'x' * (16 << 20)").ok
         result = box.run("y = [b'x' * (1 << 20) + bytes(n) for n in range(2000)]")
         assert (result.status, result.limit, result.state_lost) == ("out_of_memory", "memory", True)
-        if backend != "gvisor":  # There, the kill may take the whole sandbox.
+        if backend not in ON_GVISOR:  # There, the kill may take the whole sandbox.
             assert box.run(SHOW["python"]).stdout == "unset\n"
 
 

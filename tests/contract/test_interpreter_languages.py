@@ -136,7 +136,7 @@ def test_a_package_installed_meanwhile_can_be_imported(box):
     assert result.value == "42", result
 
 
-@pytest.mark.backends("native", "docker")
+@pytest.mark.backends("native", "docker", "gvisor")
 def test_preload_and_variables_that_python_reads_at_start(options):
     code = "import sys; 'wave' in sys.modules, sys.flags.optimize"
     with Sandbox(**options, preload=["wave"]) as box:

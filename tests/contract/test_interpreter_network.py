@@ -14,7 +14,7 @@ SHOW = {
 }
 
 
-@pytest.mark.backends("native", "docker")
+@pytest.mark.backends("native", "docker", "gvisor")
 def test_a_running_interpreter_follows_the_networks_variables(options, tmp_path, monkeypatch):
     for name in host_network_variables():
         monkeypatch.delenv(name)

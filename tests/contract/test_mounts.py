@@ -117,7 +117,7 @@ def test_protections_say_what_a_mount_gives_up(box):
     assert "mount is not counted" in box.protections["disk"].by
 
 
-@pytest.mark.backends("native", "docker")
+@pytest.mark.backends("native", "docker", "gvisor")
 def test_a_socket_in_a_read_only_mount_accepts_connections(box, host, monkeypatch):
     monkeypatch.chdir(host / "data")
     with socket.socket(socket.AF_UNIX) as server:
@@ -150,7 +150,7 @@ def test_roots_private_files_in_a_public_folder_stay_private(options, tmp_path):
 
 
 @needs_root
-@pytest.mark.backends("native", "docker")
+@pytest.mark.backends("native", "docker", "gvisor")
 def test_a_file_system_inside_the_source_is_read_only_too(options, tmp_path):
     (inner := tmp_path / "in ner").mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", inner], check=True)

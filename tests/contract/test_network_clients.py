@@ -122,7 +122,7 @@ def test_npm_installs_globally(box, index):
     ],
     ids=["pip", "uv"],
 )
-@pytest.mark.backends("native", "docker")
+@pytest.mark.backends("native", "docker", "gvisor")
 def test_an_environment_of_the_codes_own_gets_the_install(box, index, name, command):
     add_wheel(index, name)
     output(box, f"mkdir own-{name} && cd own-{name} && {command}")
@@ -132,7 +132,7 @@ def test_an_environment_of_the_codes_own_gets_the_install(box, index, name, comm
 
 @slow
 @pytest.mark.parametrize("image", ["default", "busybox"])
-@pytest.mark.backends("docker", "gvisor")
+@pytest.mark.backends("docker", "runsc")
 def test_an_image_without_pip_is_lent_one(options, index, testbed, image):
     add_source(index, "built", "pass")
     chosen = {"image": testbed("BUSYBOX_IMAGE")} if image == "busybox" else {}
@@ -175,7 +175,7 @@ def test_git_clones(box, index, origin, route, tmp_path):
 
 
 @slow
-@pytest.mark.backends("docker", "gvisor")
+@pytest.mark.backends("docker", "runsc")
 def test_apt_installs(options, testbed, index, origin, route, tmp_path, monkeypatch):
     add_deb(index, route)
     source = f"deb [trusted=yes] {origin}/{route} /"

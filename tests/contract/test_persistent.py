@@ -403,7 +403,7 @@ def test_an_update_says_when_it_applies_and_is_stored(opened, backend, monkeypat
         opened(memory="1g")
 
 
-@pytest.mark.backends("native", "docker")
+@pytest.mark.backends("native", "docker", "gvisor")
 @pytest.mark.parametrize("sudo", [False, True])
 def test_mounts_change_at_the_next_start(opened, tmp_path, sudo, backend):
     tmp_path.chmod(0o755)

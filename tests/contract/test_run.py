@@ -169,9 +169,8 @@ def test_a_missing_command_or_folder_is_a_result(box):
 def test_protections_are_all_named_and_hold(box, backend):
     names = "files network processes privileges syscalls memory cpus pids disk timeout max_output"
     assert set(names.split()) <= set(box.protections)
-    assert box.protections.isolation == {"gvisor": "gvisor", "microvm": "vm"}.get(
-        backend, "process"
-    )
+    kinds = {"gvisor": "gvisor", "runsc": "gvisor", "microvm": "vm"}
+    assert box.protections.isolation == kinds.get(backend, "process")
     assert box.protections["files"].enforced
     assert box.protections.fingerprint.startswith("sha256:")
 
@@ -181,7 +180,7 @@ def test_protections_are_all_named_and_hold(box, backend):
     [
         ({"language": "cobol"}, "use python, javascript or bash"),
         ({"backend": "dokcer"}, "unknown back end 'dokcer'; use auto, native, docker"),
-        ({"backend": "native", "runtime": "runsc"}, "use backend='docker'"),
+        ({"backend": "native", "runtime": "runsc"}, "use backend='gvisor' or 'docker'"),
         ({"memory": "lots"}, "memory"),
         ({"memroy": "1g"}, "memory"),
         ({"stdin": 5}, "stdin must be text or bytes"),

@@ -283,7 +283,7 @@ async def test_a_damaged_earlier_snapshot_is_not_built_on(options, start, store,
         assert (await take(supervisor)).size == 4
 
 
-@pytest.mark.backends("docker", "gvisor")
+@pytest.mark.backends("docker", "runsc")
 @pytest.mark.slow
 async def test_with_an_agent_user(options, start):
     async with start(options, agent_user="agent") as (supervisor, box):
@@ -295,7 +295,7 @@ async def test_with_an_agent_user(options, start):
         assert json.loads(await python(copy, DESCRIBE)) == before
 
 
-@pytest.mark.backends("native", "docker", "attached", "microvm", "remote")
+@pytest.mark.backends("native", "docker", "gvisor", "attached", "microvm", "remote")
 @pytest.mark.slow("docker")
 @pytest.mark.filterwarnings("error:the snapshot's")
 def test_a_reviewed_workspace_takes_the_place_of_a_snapshots(backend, options, tmp_path):

@@ -4,11 +4,12 @@ import itertools
 import signal
 
 import pytest
+from support import ON_GVISOR
 
 import fumehood
 from fumehood import Sandbox
 
-pytestmark = pytest.mark.backends("native", "docker", "gvisor", "microvm")
+pytestmark = pytest.mark.backends("native", "docker", "gvisor", "runsc", "microvm")
 _names = (f"sudo-{number}" for number in itertools.count())
 
 
@@ -58,7 +59,7 @@ def test_other_users_are_real(box, with_users, backend):
         said(box, "sudo -u nobody id -un; sudo su -s /bin/sh nobody -c 'id -u'")
         == "nobody\n65534\n"
     )
-    if backend != "gvisor":  # It does not tell who is at the other end of a socket.
+    if backend not in ON_GVISOR:  # It does not tell who is at the other end of a socket.
         assert "may not run sudo" in box.exec("sudo -u nobody sudo true").stderr
     assert "Permission denied" in box.exec("touch /etc/mine").stderr
     assert (
@@ -93,7 +94,7 @@ def test_a_root_shell_has_a_terminal_with_job_control(box, backend):
         seen[0] = seen[0].partition(text)[2]
 
     read_until("# ")
-    terminal = "" if backend == "gvisor" else ">/dev/tty"  # It has no such device.
+    terminal = "" if backend in ON_GVISOR else ">/dev/tty"  # It has no such device.
     shell.write(f"sh -c 'echo asleep$(id -u) {terminal}; exec sleep 99'\n")
     read_until("asleep0")
     shell.write("\x03")

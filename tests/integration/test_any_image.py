@@ -10,7 +10,7 @@ import fumehood
 from fumehood.backends.docker import fallback
 from fumehood.backends.docker.images import our_image
 
-pytestmark = pytest.mark.backends("docker", "gvisor")
+pytestmark = pytest.mark.backends("docker", "runsc")
 
 SCRIPT = """
 import ctypes, multiprocessing, sqlite3, ssl, zlib

@@ -9,7 +9,7 @@ from docker_engine import Mark, docker
 import fumehood
 from fumehood.backends.docker.images import our_image
 
-pytestmark = pytest.mark.backends("docker", "gvisor")
+pytestmark = pytest.mark.backends("docker", "runsc")
 
 MIB = 1 << 20
 # The size of each mount that takes a new file, even after a chmod.
@@ -55,7 +55,7 @@ def test_the_engine_holds_a_hardened_container(box, mark, backend):
     assert "no-new-privileges" in host["SecurityOpt"]
     assert container["LogPath"] == ""
     assert "canary" not in json.dumps(container)
-    assert box.protections.isolation == ("gvisor" if backend == "gvisor" else "process")
+    assert box.protections.isolation == ("gvisor" if backend == "runsc" else "process")
     assert all(protection.enforced for protection in box.protections.values())
 
 
@@ -128,7 +128,7 @@ def test_a_writable_root_is_reported_as_uncapped(options):
         assert not box.protections["disk"].enforced
 
 
-@pytest.mark.backends("gvisor")
+@pytest.mark.backends("runsc")
 @pytest.mark.slow
 def test_gvisor_has_room_for_every_process_that_pids_allows(options):
     code = """

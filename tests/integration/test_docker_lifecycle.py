@@ -154,7 +154,7 @@ def open_sockets():
     return {link for link in links if "socket:" in link}
 
 
-@pytest.mark.backends("docker", "gvisor")
+@pytest.mark.backends("docker", "runsc")
 def test_the_container_ends_with_its_owner(mark, options):
     with start_owner(mark, "started", options.get("runtime", "runc")) as owner:
         assert len(mark.containers()) == 1
@@ -177,7 +177,7 @@ async def test_a_container_that_never_started_is_collected(mark, monkeypatch, by
         await (await started(mark)).destroy()
 
 
-@pytest.mark.backends("docker", "gvisor")
+@pytest.mark.backends("docker", "runsc")
 async def test_a_memory_kill_of_the_whole_container_names_the_limit(mark, options, monkeypatch):
     hog = "sys.stdin.buffer.read(1); print(1); b'x' * (512 << 20)"
     monkeypatch.setattr(launch, "BOOTSTRAP", hog)

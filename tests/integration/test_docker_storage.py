@@ -23,7 +23,7 @@ from fumehood.options import resolve
 from fumehood.supervisor.core import Supervisor
 
 pytestmark = [
-    pytest.mark.backends("docker", "gvisor"),
+    pytest.mark.backends("docker", "runsc"),
     pytest.mark.filterwarnings("ignore::fumehood.ProtectionWarning"),
 ]
 only_runc = pytest.mark.backends("docker")

@@ -40,7 +40,7 @@ def check_the_essentials(box):
         assert fork.commands.run("cat ~/d/f; id -un").stdout == "textuser\n"
 
 
-@pytest.mark.backends("docker", "gvisor")
+@pytest.mark.backends("docker", "runsc")
 def test_a_template_names_an_image_of_the_hosts_engine(backend, testbed, tmp_path):
     (config := tmp_path / "config.toml").write_text(f'[templates.a]\nimage = "{testbed("IMAGE")}"')
     flags = [
@@ -48,7 +48,7 @@ def test_a_template_names_an_image_of_the_hosts_engine(backend, testbed, tmp_pat
         "docker",
         "--config",
         config,
-        *["--runtime", "runsc"] * (backend == "gvisor"),
+        *["--runtime", "runsc"] * (backend == "runsc"),
     ]
     with serving_e2b(tmp_path, *flags) as server:
         with Sandbox.create("a", api_key=server.new_key("plain")) as box:

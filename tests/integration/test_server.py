@@ -295,7 +295,7 @@ def _self_signed():
 
 
 @pytest.mark.slow
-@pytest.mark.backends("docker", "gvisor")
+@pytest.mark.backends("docker", "runsc")
 def test_it_serves_containers(tmp_path, options):
     flags = [word for name, value in options.items() for word in (f"--{name}", value)]
     with serving(tmp_path, *flags) as server:

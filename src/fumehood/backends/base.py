@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 WORKSPACE = "/workspace"
 SANDBOX_UID = 1000
+MONITORED = ("native", "gvisor")
+"""The back ends that have the host's own programs, folders and layers."""
 LIMITS = frozenset({"profile", "memory", "cpus", "pids", "disk"})
 """A back end honours these by enforcing them, or by saying in `protections` that it cannot."""
 
@@ -104,6 +106,10 @@ class Boundary(ABC):
     """Whether nothing on the host could show that `release` has yet to be done."""
     disk: "Watch | None" = None
     """The guard of its folders, where they have no hard cap and the host can see them."""
+    secret: bytes = b""
+    """The supervisor's own, which is kept with a copy of the memory, and is there again in one."""
+    memory_left_out: str | None = None
+    """Why it started without the memory that was kept for it, or why `capture` kept none."""
 
     def limit_hits(self) -> Mapping[str, int] | None:
         """How often `memory` and `pids` were hit so far, or None where only the guest can tell."""
@@ -148,6 +154,10 @@ class Boundary(ABC):
         Returns whether the owners in it are real.
         """
         raise ConfigError(f"the {self.protections.backend} back end cannot run a build")
+
+    async def hibernate(self) -> None:
+        """Just before `destroy`: keep the memory for the next start on this `Options.storage`."""
+        raise BackendUnavailable(f"the {self.protections.backend} back end cannot keep them")
 
     async def reopen(self) -> "Boundary | None":
         """After it has died, and before `destroy`: another that takes over its /workspace."""

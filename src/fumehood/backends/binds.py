@@ -22,7 +22,7 @@ _ABSENT = ("openat2", "io_uring_setup")
 _SET_ID = 0o6000
 _CREATING = 0o100 | 0o20000000  # O_CREAT and O_TMPFILE's own bit, on both architectures.
 _LOAD, _IF_EQUAL, _IF_ANY, _RETURN = 0x20, 0x15, 0x45, 0x06
-_ALLOW, _HOLD, _EPERM, _ENOSYS = 0x7FFF0000, 0x7FC00000, 0x50001, 0x50026
+_ALLOW, _HOLD, _EPERM, _EINVAL, _ENOSYS = 0x7FFF0000, 0x7FC00000, 0x50001, 0x50016, 0x50026
 _NEW_LISTENER = 8
 
 
@@ -59,7 +59,8 @@ def set_id_filter(machine: str, *, holds: bool = False) -> bytes:
     for name, flags in _FLAGS_ARGUMENT.items():
         checks[name] = [load(flags), (_IF_ANY, 0, 3, _CREATING), load(flags + 1), *verdict()]
     if holds:  # Or, with ours gone, the code could listen itself and let the call through.
-        checks["seccomp"] = [load(1), *verdict(bits=_NEW_LISTENER)]
+        # The error is that of a kernel with no listeners, which gVisor can do without.
+        checks["seccomp"] = [load(1), *verdict(_EINVAL, _NEW_LISTENER)]
     rows = [(_LOAD, 0, 0, 0)]
     for name, check in checks.items():
         if name in numbers:

@@ -12,8 +12,9 @@ Make = Callable[[str, Options], Awaitable[Boundary]]
 
 STRENGTHS = ("process", "gvisor", "vm")
 
+_LIGHTEST_FIRST = {"gvisor": ("gvisor", "docker", "microvm"), "vm": ("microvm", "docker")}
 _REMEDIES = {
-    "gvisor": "use backend='docker' with runtime='runsc', or backend='microvm'",
+    "gvisor": "use backend='gvisor' or 'microvm', or backend='docker' with runtime='runsc'",
     "vm": "use backend='microvm', or backend='docker' with a Kata runtime",
     "kubernetes": "set `runtime` to a RuntimeClass of gVisor or Kata that you may read",
 }
@@ -36,24 +37,22 @@ async def create(options: Options, make: Make) -> Boundary:
     if options.backend != "auto":
         return await _create_on(options.backend, options, make)
     if options.runtime:
-        return await _create_on("docker", options, make)
+        return await _create_on("gvisor" if "/" in options.runtime else "docker", options, make)
 
     failures = []
-    # The lightest that is enough comes first.
-    for name in ("docker", "microvm") if options.isolation == "gvisor" else ("microvm", "docker"):
+    for name in _LIGHTEST_FIRST[options.isolation]:
         try:
             return await _create_on(name, options, make)
         except (BackendUnavailable, ConfigError) as error:
             failures.append(error)
     kind = ConfigError if all(type(it) is ConfigError for it in failures) else BackendUnavailable
-    raise kind(
-        f"no back end gives isolation={options.isolation!r} here: {failures[0]}. And {failures[1]}"
-    )
+    causes = ". And ".join(map(str, failures))
+    raise kind(f"no back end gives isolation={options.isolation!r} here: {causes}")
 
 
 async def _create_on(name: str, options: Options, make: Make) -> Boundary:
-    if name == "native":
-        raise _too_weak(name, "process", options)
+    if name == "native" or (name, options.isolation) == ("gvisor", "vm"):
+        raise _too_weak(name, "process" if name == "native" else name, options)
     if name == "docker" and options.runtime is None:
         options = replace(options, runtime=await _runtime_for(options))
     boundary = await make(name, options)

@@ -4,7 +4,7 @@ import importlib
 import sys
 import time
 
-from fumehood.backends.base import Backend, Boundary, container_options
+from fumehood.backends.base import MONITORED, Backend, Boundary, container_options
 from fumehood.errors import BackendUnavailable, ConfigError, FumehoodError
 from fumehood.options import Options
 
@@ -12,6 +12,7 @@ ENTRY_POINT_GROUP = "fumehood.backends"
 
 _BUILT_IN = {
     "native": "fumehood.backends.native.backend:NativeBackend",
+    "gvisor": "fumehood.backends.gvisor.backend:GVisorBackend",
     "docker": "fumehood.backends.docker:DockerBackend",
     "microvm": "fumehood.backends.microvm.backend:MicroVMBackend",
     "kubernetes": "fumehood.backends.kubernetes.backend:KubernetesBackend",
@@ -30,12 +31,11 @@ def names() -> list[str]:
 
 def get(name: str) -> Backend:
     if name not in _loaded:
-        if name == "native" and sys.platform != "linux":
-            raise BackendUnavailable("the native back end needs Linux; use backend='docker'")
+        if name in MONITORED and sys.platform != "linux":
+            raise BackendUnavailable(f"the {name} back end needs Linux; use backend='docker'")
         target = _BUILT_IN.get(name) or _plugins().get(name)
         if target is None:
-            hint = "; for gVisor, use runtime='runsc'" if name in ("gvisor", "runsc") else ""
-            raise ConfigError(f"unknown back end {name!r}; use auto, {', '.join(names())}{hint}")
+            raise ConfigError(f"unknown back end {name!r}; use auto, {', '.join(names())}")
         module, _, attribute = target.partition(":")
         _loaded[name] = getattr(importlib.import_module(module), attribute)()
     return _loaded[name]
@@ -55,6 +55,8 @@ async def create(options: Options) -> Boundary:
         return await isolation.create(options, create_on)
     if options.backend != "auto":
         return await create_on(options.backend, options)
+    if options.hibernate or "/" in (options.runtime or ""):
+        return await create_on("gvisor", options)
     if container_options(options):
         try:
             return await create_on("docker", options)

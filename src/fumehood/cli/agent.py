@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from fumehood import locks
+from fumehood.backends.base import MONITORED
 from fumehood.backends.watchdog import Watchdog
 from fumehood.cli import naming, refusals, showing
 from fumehood.cli.execution import limit_line, pass_through, session_flags, workspace_ending
@@ -87,8 +88,8 @@ def _options_for(agent: agents.Agent, label: str, keywords: Mapping[str, Any]) -
     ours["allow"] = list(dict.fromkeys([*agent.rules(), "@dev", *said.allow]))
     ours["credentials"] = [*agent.credentials(), *said.credentials]
     ours["labels"] = {"agent": label, **said.labels}
-    is_native = said.backend == "native" or (said.backend == "auto" and sys.platform == "linux")
-    if not (is_native or said.image or naming.is_far(said)):
+    is_here = said.backend in MONITORED or (said.backend == "auto" and sys.platform == "linux")
+    if not (is_here or said.image or naming.is_far(said)):
         ours["image"] = agents.IMAGE
     return resolve(ours)
 

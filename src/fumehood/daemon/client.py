@@ -75,7 +75,7 @@ def _prepare(options: Options) -> Options:
         from fumehood.workspace.binds import BindPlan
 
         BindPlan(options).close()
-    if options.engine or options.backend == "native":
+    if options.engine or options.backend in ("native", "gvisor"):
         return options
     if options.backend not in ("auto", "docker"):
         return replace(options, engine=asyncio.run(registry.get(options.backend).locate(options)))

@@ -1,6 +1,7 @@
-"""The certificate authority of one sandbox. Its key is only ever in the host's memory."""
+"""The certificate authority of one sandbox. Its key never enters the sandbox."""
 
 import datetime
+import hashlib
 import os
 import secrets
 import ssl
@@ -22,10 +23,12 @@ _LIFE = 397 * _DAY  # The longest that every client accepts.
 class Authority:
     """Issues certificates for the hosts whose TLS the firewall opens."""
 
-    def __init__(self) -> None:
-        self._key = ec.generate_private_key(ec.SECP256R1())
+    def __init__(self, seed: bytes = b"") -> None:
+        """Two with the same 32 random bytes are one authority to a client."""
+        seed = seed or os.urandom(32)
+        self._key = ec.derive_private_key(1 + int.from_bytes(seed[:31]), ec.SECP256R1())
         self._server_key = ec.generate_private_key(ec.SECP256R1())
-        self._name = _named(f"fumehood sandbox {secrets.token_hex(8)}")
+        self._name = _named(f"fumehood sandbox {hashlib.sha256(seed).hexdigest()[:16]}")
         self._contexts: dict[tuple[str, tuple[str, ...]], ssl.SSLContext] = {}
         # Of the nine uses, only signing certificates and revocation lists.
         usage = x509.KeyUsage(False, False, False, False, False, True, True, False, False)

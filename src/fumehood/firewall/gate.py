@@ -36,7 +36,8 @@ _PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
 class Gate:
     """Takes each of a sandbox's connections, and holds what they share."""
 
-    def __init__(self, log: AttemptLog) -> None:
+    def __init__(self, log: AttemptLog, seed: bytes = b"") -> None:
+        self._seed = seed
         self.log = log
         self.policy = Policy()
         self.ask: Ask | None = None
@@ -66,7 +67,7 @@ class Gate:
     def authority(self) -> "Authority":
         from fumehood.firewall.authority import Authority
 
-        return Authority()
+        return Authority(self._seed)
 
     @cached_property
     def resolver(self) -> "Resolver":

@@ -13,7 +13,7 @@ from binascii import hexlify
 from ..shared import linux
 from ..wire import frames
 from ..wire.channels import ChannelClosed
-from . import children, job, loop, processes, state, trees, usage
+from . import children, job, loop, processes, python_main, state, trees, usage
 from .state import Refusal
 
 TYPE_CHECKING = False
@@ -42,6 +42,7 @@ class Interpreter:
         self.cell: Cell | None = None
         self.cpu_time = 0.0
         self._has_peak = True
+        self._copies = state.copies
         self._tables: dict[str, int] = {}
         self._env: dict[str, str] = request["env"]
         os.close(child.stdin)
@@ -62,6 +63,9 @@ class Interpreter:
         news = self._news(env)
         if self.language != "bash":
             words = [b"%d %d" % (len(code), room), *map(hexlify, news)]
+            if self.language == "python" and self._copies != state.copies:
+                self._copies = state.copies
+                words.append(b"!" + hexlify(python_main.RESEED.encode()))
             return b"%s%s\n%s" % (first, b" ".join(words), code)
         for word in news:
             first += b"builtin %s $'%s'; " % (

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 
-from . import loop, main, processes, standstill, state
+from . import children, loop, main, processes, standstill, state
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -13,13 +13,15 @@ if TYPE_CHECKING:
 
 
 async def rejoin_when_told(news: int, stream: int, pumps: list[loop.Task]) -> NoReturn:
-    """The machine's first process writes to `news` in each copy, before anything else runs."""
+    """The back end writes to `news` in each copy, before anything else runs."""
     while True:
         told = json.loads(await loop.read(news))
         for pump in pumps:
             pump.cancel()
         _let_go_of_jobs(told["marker"])
         state.switch.end()
+        state.copies += 1
+        children.discard_ready()
         state.setup["durable"] = told["durable"]
         standstill.end_pause()
         try:

@@ -12,11 +12,13 @@ A back end describes its sandbox in `setup`. Every key is optional:
     read_cgroup   whether to read limit hits from /sys/fs/cgroup
     stored        (bytes, folders) where those have no hard cap: the largest file, and what to count
     watch_memory  bytes: a cap to poll
+    owns_memory   whether this kernel's memory is all the code's, and nothing kills when it is full
     bystander     the pid of a child that the back end started, which no kill is for
     home          HOME, where the guest's Python was started without it
+    user          (uid, gid, bounding set) to take, where the guest starts as root and keeps nothing
     agent         (name, uid, gid) of the code, where the guest starts as root; see keeper.py
     sudo          the code's user, where the guest starts as root and lends that; see sudo.py
-    news          a descriptor that tells when the whole machine has been copied; see machine.py
+    news          a descriptor that tells when all memory has been copied; see machine.py
     lease         seconds of silence from the supervisor after which the guest ends
     carrier       the pid of a process with the code's uid whose death would end the stream
     durable       whether files must reach the disk before each reply

@@ -36,6 +36,19 @@ class _Marker:
         names["__fumehood_marker__"] = self
 
 
+# A fork of the guest, or a copy of the sandbox's memory, would repeat the original's secrets.
+RESEED = """\
+import os, sys
+for name in sys.modules.keys() & {"random", "numpy.random", "torch"}:
+    sys.modules[name].seed()
+if "multiprocessing.process" in sys.modules:
+    sys.modules["multiprocessing.process"].current_process().authkey = os.urandom(32)
+if "_ssl" in sys.modules:
+    sys.modules["_ssl"].RAND_add(os.urandom(32), 32)
+"""
+_RESEED = compile(RESEED, "<fumehood>", "exec", dont_inherit=True)
+
+
 def run(path: str, code: bytes, arguments: list[str], *, is_own: bool, last: bool) -> NoReturn:
     names = vars(start_afresh([path, *arguments]))
     working_folder = sys.path[0]
@@ -103,7 +116,7 @@ def start_afresh(argv: list[str]) -> ModuleType:
         setattr(sys, name, _open_standard_stream(fd))
         setattr(sys, f"__{name}__", getattr(sys, name))
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    _reseed()
+    exec(_RESEED, {})
 
     frame: FrameType | None = sys._getframe(1)
     while frame:  # Our frames must not eat into the code's recursion limit.
@@ -123,16 +136,6 @@ def _open_standard_stream(fd: int) -> object:
     stream: Any = _io.open(fd, mode, 1 if fd else -1, "utf-8", errors, "\n", closefd=False)
     stream.buffer.raw.name = f"<{_STREAMS[fd]}>"
     return stream
-
-
-def _reseed() -> None:
-    """Preloaded modules would repeat their secrets in every sandbox. `random` sees to itself."""
-    if "numpy.random" in sys.modules:
-        sys.modules["numpy.random"].seed()
-    if "torch" in sys.modules:
-        sys.modules["torch"].seed()
-    if "multiprocessing.process" in sys.modules:
-        sys.modules["multiprocessing.process"].current_process().authkey = os.urandom(32)
 
 
 def _status_of(request: SystemExit) -> int:

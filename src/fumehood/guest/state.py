@@ -17,6 +17,8 @@ mounted: set[tuple[int, int]] = set()
 """The device and inode at the top of each bind. What is under one is the user's, and not ours."""
 workspace = "/workspace"
 """With no link in it."""
+copies = 0
+"""How often this memory has been copied into a new sandbox."""
 search_path: list[str] | None = None
 """The code's `sys.path`, where the guest's is shorter."""
 
@@ -27,6 +29,13 @@ def adopt(given: dict[str, Any]) -> None:
     if setup is given:
         return
     setup = given
+    if "user" in setup:
+        from ..shared import linux
+
+        uid, gid, bounding = setup["user"]
+        linux.bound_capabilities(bounding)
+        linux.switch_user(uid, gid, [gid])
+        linux.set_capabilities(0)
     if "agent" in setup:
         from . import keeper
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
 import errno
 import os
+import struct
 
 from ..shared import linux
-from . import loop, state, trees
+from ..shared.linux import signal
+from . import children, loop, state, trees
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -14,6 +17,9 @@ if TYPE_CHECKING:
 
 _POLL_SECONDS = 0.05
 _GROWTH = 1 << 20  # After which the next look comes sooner.
+_FASTEST = 2 << 30  # Bytes a second that code can take from gVisor.
+_SHORTEST_POLL = 0.005
+_FREEING_SECONDS = 0.5
 _NEARLY_FULL = 64 * 1024
 _COUNTERS = {
     "memory": (b"oom_kill", ("memory.events", "memory/memory.oom_control")),
@@ -21,6 +27,7 @@ _COUNTERS = {
 }
 
 _full: set[str] = set()
+_kills = 0
 _counters: list[tuple[str, bytes, int]] | None = None
 
 
@@ -32,7 +39,8 @@ def limit_hits() -> dict[str, int]:
             for path in (f"/sys/fs/cgroup/{file}" for file in files):
                 if os.access(path, os.R_OK):
                     _counters.append((limit, key, os.open(path, os.O_RDONLY)))
-    return {limit: linux.counter_in(os.pread(fd, 4096, 0), key) for limit, key, fd in _counters}
+    hits = {limit: linux.counter_in(os.pread(fd, 4096, 0), key) for limit, key, fd in _counters}
+    return {**hits, "memory": _kills} if "owns_memory" in state.setup else hits
 
 
 def limits_hit(before: dict[str, int], *, failed: bool) -> list[str]:
@@ -65,6 +73,8 @@ class Room:
 def start_watching() -> None:
     if "watch_memory" in state.setup:
         loop.Task(_watch_memory(state.setup["watch_memory"]))
+    if "owns_memory" in state.setup:
+        loop.Task(_kill_when_full())
 
 
 def _full_folders() -> set[str]:
@@ -117,3 +127,29 @@ async def _watch_memory(cap: int) -> NoReturn:
             from . import processes
 
             processes.stop_everything("memory")
+
+
+async def _kill_when_full() -> NoReturn:
+    """gVisor has no such killer. Like Linux's, this takes the largest process."""
+    global _kills
+
+    def size(pid: int) -> int:
+        return int((linux.read_file(f"/proc/{pid}/statm") or b"0 0").split()[1])
+
+    while True:
+        if free := _free_memory():
+            await loop.sleep(max(free / _FASTEST, _SHORTEST_POLL))
+            continue
+        alive = {pid for pid, it in trees.scan().items() if it.alive} - children.waiting()
+        if alive:
+            _kills += 1
+            trees.send_signal({max(alive, key=size)}, signal.SIGKILL)
+        deadline = loop.now() + _FREEING_SECONDS
+        while not _free_memory() and loop.now() < deadline:
+            await loop.sleep(_SHORTEST_POLL)
+
+
+def _free_memory() -> int:
+    answer = ctypes.create_string_buffer(128)
+    linux.libc.sysinfo(answer)
+    return int(struct.unpack_from("Q", answer, 40)[0])

@@ -70,6 +70,9 @@ async def boot(
         supervisor = await Supervisor.start(_bare(options))
     if snapshot:
         managed.left_out = supervisor.left_out
+    elif why := supervisor.guest.boundary.memory_left_out:
+        managed.left_out = (f"the sandbox's memory and processes were left out; {why}",)
+        managed.log("fumehood", f"{managed.left_out[0]}\n")
     try:
         await supervisor.files.sweep()
         await supply_credentials(supervisor, late, managed.log)

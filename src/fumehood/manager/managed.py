@@ -179,6 +179,10 @@ class ManagedSandbox:
             finally:
                 if (ending := supervisor.guest.ending) and ending is not CLOSED:
                     reason = ending.reason
+                guest = supervisor.guest
+                if guest.hibernates and (why := guest.boundary.memory_left_out):
+                    reason += f", without its memory and processes; {why}"
+                    self.left_out = (f"the sandbox's memory and processes were left out; {why}",)
                 self.supervisor, self.has_slot = None, False
                 await self._become("stopped", f"stopped: {reason}", reason)
 
@@ -191,6 +195,7 @@ class ManagedSandbox:
         self.record = replace(self.record, state="gone", reason="it was destroyed")
         try:
             if supervisor:
+                supervisor.guest.hibernates = False
                 await supervisor.close()
             await booting.remove(self._store, self.manager.snapshots_of(files.owner), files)
         except (FumehoodError, OSError) as error:
@@ -233,6 +238,7 @@ class ManagedSandbox:
             self.record = replace(self.record, storage=record.storage)
             unwanted = before
             if old:
+                old.guest.hibernates = False
                 await old.close()
                 await booting.catch_up(new, old, self.log)
                 self.record = replace(self.record, started=time.time())

@@ -51,6 +51,7 @@ class OptionKeywords(TypedDict, total=False):
     functions: Mapping[str, Callable[..., object]] | Iterable[Callable[..., object]] | None
     labels: Mapping[str, str] | Iterable[str] | None
     idle_timeout: float | str | None
+    hibernate: bool | None
     lifetime: float | str | None
     snapshot: object
     snapshot_expiry: float | str | None

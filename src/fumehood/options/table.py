@@ -381,6 +381,15 @@ class Options(Internals):
         confines=True,
         changes="live",
     )
+    hibernate: bool = _lifetime(
+        False,
+        values.boolean,
+        "",
+        "Keep a named sandbox's memory on disk when it stops or idles out. Needs gVisor.",
+        more="See [gVisor](gvisor.md#memory).",
+        key="open",
+        confines=False,
+    )
     lifetime: float | None = _lifetime(
         None,
         values.duration,
@@ -424,7 +433,8 @@ class Options(Internals):
         "auto",
         values.word(r"[\w.-]+", "a name such as auto, native or docker", lower=True),
         "NAME",
-        "What makes the sandbox: auto, native, docker, microvm, kubernetes, e2b, daytona, remote.",
+        "What makes the sandbox: auto, native, gvisor, docker, microvm, kubernetes, e2b, daytona,"
+        " remote.",
         more="See [what `auto` picks](../guide/boundaries.md#what-auto-picks).",
         sent_to="daemon",
         confines=False,
@@ -442,10 +452,10 @@ class Options(Internals):
     )
     runtime: str | None = _isolation(
         None,
-        values.word(r"\w[\w.-]*", "the name of a container runtime, such as runsc"),
+        values.word(r"\w[\w.-]*|(/|~/)[ -~]+", "a runtime's name, or the absolute path of runsc"),
         "NAME",
         "The container runtime: runsc gives gVisor.",
-        more="On `kubernetes`, a RuntimeClass.",
+        more="On `gvisor`, the path of runsc. On `kubernetes`, a RuntimeClass.",
         unset="the engine's",
     )
     sudo: bool = _isolation(
@@ -506,7 +516,7 @@ class Options(Internals):
         1,
         values.count(0, 64),
         "COUNT",
-        "Fresh native sandboxes to keep ready.",
+        "Fresh native or gVisor sandboxes to keep ready.",
         sent_to="daemon",
         key="ignored",
         changes="opener",

@@ -199,7 +199,7 @@ class Service:
                 self._tenants[id] = Tenant(self, key)
         self._by_digest = {tenant.key.sha256: tenant for tenant in self._tenants.values()}
         if len(self._tenants) > 1 and self.isolation == "process":
-            advice = "a flaw in it would join them; serve with --runtime runsc or --backend microvm"
+            advice = "a flaw in it would join them; serve with --backend gvisor or microvm"
             log.warning(f"{len(self._tenants)} keys share this machine's kernel, and {advice}")
 
     def _cut_off(self, tenant: Tenant, reason: str) -> None:

@@ -208,6 +208,7 @@ class Supervisor:
             except BaseException:
                 await supervisor.close()
                 raise
+        supervisor.guest.hibernates = options.hibernate and options.storage is not None
         if not ahead:
             supervisor.begin_to_age()
         return supervisor

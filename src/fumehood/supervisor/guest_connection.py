@@ -68,6 +68,8 @@ class GuestConnection:
         """The id that the work was saved under."""
         self.remains: asyncio.Task[GuestConnection | None] | None = None
         """After a sudden end, a sandbox that has its files, and lasts until they are saved."""
+        self.hibernates = False
+        """Whether its memory is to be kept, if it ends by `close` or by idling."""
         self.untouched = True
         """Whether nothing has been asked of the guest yet."""
         self.services: dict[str, Service] = {}
@@ -372,11 +374,22 @@ class GuestConnection:
             await asyncio.wait([*pumps, *filter(None, [self.remains])])
         finally:
             try:
+                await self._hibernate()
                 await (self.boundary.release() if self._hurry else self.boundary.destroy())
             finally:
                 for clean_up in self._clean_ups:
                     clean_up()
                 self._drop_callbacks()
+
+    async def _hibernate(self) -> None:
+        ending = self.ending or CLOSED
+        if self.hibernates and (ending is CLOSED or ending.limit == "idle_timeout"):
+            try:
+                await self.boundary.hibernate()
+            except FumehoodError as error:
+                self.boundary.memory_left_out = str(error)
+            else:
+                self.boundary.memory_left_out = None
 
     def _drop_callbacks(self) -> None:
         """Each leads back here, and the collector lets such cycles pile up by the thousand."""

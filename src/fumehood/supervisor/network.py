@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import os
 import re
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from functools import cached_property
@@ -190,7 +191,10 @@ class Network:
         if self.gate is None:
             from fumehood.firewall.gate import Gate
 
-            self.gate = Gate(self.log)
+            # Programs in a copy of the memory have loaded its authority, and must find the same.
+            boundary = self._guest.boundary
+            boundary.secret = boundary.secret or os.urandom(32)
+            self.gate = Gate(self.log, boundary.secret)
             self._guest.services["network.connect"] = self.gate.accept
         return self.gate
 

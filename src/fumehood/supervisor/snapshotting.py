@@ -78,13 +78,20 @@ async def start_from_snapshot(
         if not (why := _why_capture_is_unfit(snapshot, options)):
             options = replace(options, backend=snapshot["backend"], capture=name)
 
+        def lost() -> str:
+            has_root = (origin_of(snapshot) or {}).get("readonly_root") is False
+            if has_root and not options.capture and snapshot["beyond_files"] == "memory":
+                return f"memory, processes and {_BEYOND_FILES['root']}"
+            return _BEYOND_FILES[snapshot["beyond_files"]]
+
         async def fill(supervisor: "Supervisor") -> None:
             left_out, beyond = [], snapshot["beyond_files"]
-            if not (options.capture and beyond == "memory"):
+            unfit = supervisor.guest.boundary.memory_left_out
+            if unfit or not (options.capture and beyond == "memory"):
                 pages = _with_data(session.database, snapshot, not options.replaces_workspace)
                 left_out = await _fill(supervisor, session, snapshot, pages)
-                if beyond and not options.capture:
-                    left_out.append(f"the snapshot's {_BEYOND_FILES[beyond]} were left out; {why}")
+                if unfit or (beyond and not options.capture):
+                    left_out.append(f"the snapshot's {lost()} were left out; {unfit or why}")
             elif options.replaces_workspace:
                 await _fill(supervisor, session, snapshot, iter(_empty_workspace()))
             supervisor.base_snapshot, supervisor.left_out = snapshot["id"], tuple(left_out)
@@ -144,6 +151,8 @@ async def _take(
             discard(telling)
         # All still stands. In a copy of the memory, the end of this stream lets it go on.
         capture = await guest.boundary.capture(capture_name(draft.id))
+    if why := guest.boundary.memory_left_out:
+        warnings.warn(f"the snapshot leaves out memory and processes; {why}", stacklevel=1)
     beyond = None if capture is None else "memory" if capture.memory else "root"
     captured, size = bool(capture or options.image), capture.size if capture else 0
     return await session.run(draft.finish, beyond, captured=captured, beyond_size=size)
@@ -285,9 +294,9 @@ def _why_capture_is_unfit(snapshot: Row, options: Options) -> str | None:
     if not _has_same_image(snapshot, options):
         return "they need the `image` and `packages` that it was taken with"
     origin.setdefault("sudo", False)  # Version 1 has no word of it.
-    keys = [
-        it for it in _SAME_FOR[beyond] if json.dumps(getattr(options, it)) != json.dumps(origin[it])
-    ]
+    # That back end keeps the root apart from the memory, and says itself when the memory is unfit.
+    same = _SAME_FOR["root" if snapshot["backend"] == "gvisor" else beyond]
+    keys = [it for it in same if json.dumps(getattr(options, it)) != json.dumps(origin[it])]
     if origin["sudo"]:  # Which makes the root writable.
         keys = ["sudo" if it == "readonly_root" else it for it in keys]
     wanted = ", ".join(f"{it}={origin[it]!r}" for it in dict.fromkeys(keys))

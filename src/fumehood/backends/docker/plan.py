@@ -92,8 +92,26 @@ class Plan:
         return bool(self.options.storage or self.options.agent_user)
 
     @property
+    def steps_down(self) -> bool:
+        """Whether the guest starts as root only so that its stream is root's.
+
+        gVisor lets a stream's owner open it through /proc. A Python that we cannot vouch for gets
+        no root where it could leave a setuid file on the host.
+        """
+        options = self.options
+        is_unsure = options.image or self.may_run_earlier_code
+        if is_unsure and any(bind.writable for bind in options.binds):
+            return False
+        return self.gvisor and self.user.uid != 0 and not (options.agent_user or options.sudo)
+
+    @property
+    def _first_capabilities(self) -> tuple[str, ...]:
+        more = ("SETGID", "SETUID", "SETPCAP") if self.steps_down else ()
+        return tuple(dict.fromkeys((*self.capabilities, *more)))
+
+    @property
     def _first_user(self) -> str:
-        starts_as_root = self.options.agent_user or self.options.sudo
+        starts_as_root = self.options.agent_user or self.options.sudo or self.steps_down
         return "0:0" if starts_as_root else f"{self.user.uid}:{self.user.gid}"
 
     @property
@@ -197,7 +215,7 @@ class Plan:
                 "CgroupnsMode": "private",
                 "Privileged": False,
                 "CapDrop": ["ALL"],
-                "CapAdd": list(self.capabilities),
+                "CapAdd": list(self._first_capabilities),
                 "SecurityOpt": self._security_options + masks,
                 "ReadonlyRootfs": options.readonly_root,
                 "ReadonlyPaths": list(_READONLY_PATHS),
@@ -229,7 +247,7 @@ class Plan:
             "privileges": not host.get("Privileged"),
             # Podman spells out what ALL stands for.
             "capabilities": ("ALL" in dropped or (self.podman and dropped))
-            and added <= set(self.capabilities),
+            and added <= set(self._first_capabilities),
             "devices": not (host.get("Devices") or host.get("DeviceRequests")),
             "user": container["Config"].get("User") == self._first_user,
             "namespaces": not any(mode.startswith(("host", "container:")) for mode in modes),
@@ -278,6 +296,8 @@ class Plan:
         if options.sudo:
             ids = (self.user.uid, self.user.gid)
             setup["sudo"] = root.guest_setup(self.capabilities) | {"user": (*ids, [])}
+        if self.steps_down:
+            setup["user"] = (self.user.uid, self.user.gid, root.mask(self.capabilities))
         if not self.engine_filters:
             setup["seccomp"] = seccomp.program(
                 self.engine.architecture, options.syscalls, guarded_disk=self.stored

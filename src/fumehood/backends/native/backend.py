@@ -5,7 +5,8 @@ import marshal
 import os
 import threading
 import time
-from collections.abc import Awaitable
+from abc import abstractmethod
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -22,7 +23,7 @@ from fumehood.backends.base import (
 from fumehood.backends.native import garbage, messages, monitor_client, remedies, toolchains
 from fumehood.backends.native.boundary import NativeBoundary, on_layers
 from fumehood.backends.native.confine import scratch_folders
-from fumehood.backends.native.monitor_client import Monitor
+from fumehood.backends.native.monitor_client import Monitor, Ticket
 from fumehood.backends.native.recipe import Key, Root, keepers_id
 from fumehood.errors import BackendUnavailable, ConfigError
 from fumehood.options import Options
@@ -36,10 +37,9 @@ _BUSY_SECONDS = 0.025
 _MAX_BINDS_BYTES = 100 << 10  # A request is one message, of 128k at most.
 
 
-class NativeBackend(Backend):
+class MonitoredBackend(Backend):
     """Asks a monitor for each sandbox, and starts one if none suits the options."""
 
-    name = "native"
     keeps_storage = True
     fixed = ()
     honours = LIMITS | {
@@ -56,7 +56,6 @@ class NativeBackend(Backend):
         "capabilities",
         "readonly_root",
     }
-    remedies: ClassVar = {"runtime": "use backend='docker'"}
     _last_capture: str | None = None
 
     def check_update(self, old: Options, new: Options) -> None:
@@ -77,15 +76,16 @@ class NativeBackend(Backend):
                 " `fumehood cp`, or give the mount to a sandbox with a new name, at its first start"
             )
 
-    async def create(self, options: Options) -> Boundary:
+    def key_for(self, options: Options) -> Key:
         if options.agent_user:
             from fumehood.backends import agent
 
             agent.check(options)
-            keepers_id()
         key = Key(options.preload, options.threads, options.owner, options.agent_user)
-        if options.account:
-            key = key._replace(account=options.account)
+        return key._replace(account=options.account) if options.account else key
+
+    async def create(self, options: Options) -> Boundary:
+        key = self.key_for(options)
         if options.image and options.toolchains:
             raise ConfigError("`toolchains` are the host's, and do not run in an `image`; give one")
         if options.image:
@@ -120,7 +120,8 @@ class NativeBackend(Backend):
         from fumehood.backends.native import image
 
         def probe(root: Root) -> Awaitable[Boundary]:
-            return self._create(Options(spares=0, pids=16), key._replace(agent=None, root=root))
+            plain = Options(spares=0, pids=16, runtime=options.runtime, python=options.python)
+            return self.start(plain, key._replace(agent=None, root=root), None, None)
 
         held = await ensure_image(options)
         try:
@@ -150,7 +151,7 @@ class NativeBackend(Backend):
             stack = await on_layers(Stack, options, image, key.home)
             key = key._replace(ids=stack.ids)
         if options.storage is None:
-            return await self._create(options, key, stack)
+            return await self.start(options, key, stack, None)
         from fumehood.backends.native import storage
 
         folder = storage.folder_of(options.storage)
@@ -160,27 +161,36 @@ class NativeBackend(Backend):
         try:
             if stack and not options.readonly_root:
                 await on_layers(stack.keep_in, folder / "root")
-            return await self._create(options, key, stack, {"kept": str(folder / "files")}, lock)
+            return await self.start(options, key, stack, lock, kept=str(folder / "files"))
         finally:
             os.close(lock)
 
-    async def _create(
+    @abstractmethod
+    async def start(
+        self, options: Options, key: Key, stack: "Stack | None", lock: int | None, **more: Any
+    ) -> NativeBoundary:
+        """`take` a sandbox. `lock` is that of its storage, and `more` adds to the request."""
+
+    async def monitor(self, key: Key) -> Monitor:
+        return monitor_client.ready_monitor(key) or await _start_monitor(key)
+
+    async def take(
         self,
         options: Options,
         key: Key,
-        stack: "Stack | None" = None,
-        more: dict[str, Any] | None = None,
-        lock: int | None = None,
-    ) -> NativeBoundary:
+        describe: Callable[[Monitor], dict[str, Any]],
+        lock: int | None,
+    ) -> tuple[Ticket, dict[str, Any]]:
+        """A sandbox, and the request that it fits."""
         # The source of a bind may be replaced while a spare waits. A fork's capture is used once.
         is_new_capture = options.capture not in (None, self._last_capture)
         self._last_capture = options.capture
         spares = 0 if options.binds or options.storage or is_new_capture else options.spares
         failure = ""
         for _ in range(2):  # A monitor can die, or be retired, between our look and our request.
-            monitor = monitor_client.ready_monitor(key) or await _start_monitor(key)
+            monitor = await self.monitor(key)
             try:
-                request = _request(options, monitor, stack) | (more or {})
+                request = describe(monitor)
                 ticket = monitor_client.take(monitor, request, lock)
             except OSError as error:
                 failure = messages.describe(error)
@@ -195,8 +205,30 @@ class NativeBackend(Backend):
                     spares,
                     calm,
                 )
-                return NativeBoundary(ticket, options, stack)
+                return ticket, request
         raise BackendUnavailable(remedies.cannot_start(failure))
+
+
+class NativeBackend(MonitoredBackend):
+    """The code runs on the host's kernel."""
+
+    name = "native"
+    remedies: ClassVar = {"runtime": "use backend='gvisor' or 'docker'"}
+
+    def key_for(self, options: Options) -> Key:
+        key = super().key_for(options)
+        if key.agent:
+            keepers_id()
+        return key
+
+    async def start(
+        self, options: Options, key: Key, stack: "Stack | None", lock: int | None, **more: Any
+    ) -> NativeBoundary:
+        def describe(monitor: Monitor) -> dict[str, Any]:
+            return request_for(options, monitor, stack) | more
+
+        ticket, _ = await self.take(options, key, describe, lock)
+        return NativeBoundary(ticket, options, stack)
 
     async def collect_garbage(self) -> list[str]:
         return await asyncio.to_thread(garbage.collect)
@@ -226,7 +258,7 @@ def _seccomp_program(extra: tuple[str, ...], stored: bool, faked: tuple[str, ...
     return seccomp.program(os.uname().machine, extra, guarded_disk=stored, faked=faked)
 
 
-def _request(options: Options, monitor: Monitor, stack: "Stack | None") -> dict[str, Any]:
+def request_for(options: Options, monitor: Monitor, stack: "Stack | None") -> dict[str, Any]:
     pinned = "cpu" not in monitor.report["cgroups"]
     is_stored = options.stored or not options.readonly_root
     faked = ("sched_setaffinity",) * pinned + (stack.faked_calls if stack else ())

@@ -48,8 +48,15 @@ class SocketStream:
         self._loop = asyncio.get_running_loop()
         self._readable = asyncio.Event()
         self._watching = False
+        self._ahead = b""
+
+    def unread(self, data: bytes) -> None:
+        self._ahead = data
 
     async def read(self) -> bytes:
+        if data := self._ahead:
+            self._ahead = b""
+            return data
         while True:
             self._readable.clear()
             try:
@@ -181,9 +188,13 @@ class NativeBoundary(Boundary):
 
     def report_exposure(self, options: Options, place: str) -> None:
         """Say, in `protections`, that what earlier code stored at `place` may run in the guest."""
-        monitor = self._ticket.monitor
-        self.protections = _protections(
-            monitor, options.stored, options.syscalls, options.cpus, place
+        monitor, usual = self._ticket.monitor, self.protections
+        exposed = _protections(monitor, options.stored, options.syscalls, options.cpus, place)
+        self.protections = Protections(
+            {**usual, "disk": exposed["disk"]},
+            backend=usual.backend,
+            isolation=usual.isolation,
+            fingerprint=lambda: usual.fingerprint,
         )
 
     def limit_hits(self) -> Mapping[str, int]:

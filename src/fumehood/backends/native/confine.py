@@ -9,6 +9,8 @@
     6     zygote's fork    builds the sandbox, and gives up every right
     7     zygote's fork    with an image, starts that image's Python
 
+For gVisor, step 8 takes the place of the second half of 6, and of 7: it builds a jail for `runsc`.
+
 `kernel` has the system calls, `view` the host's folders that are shown, and `cgroups` the limits.
 Three user namespaces nest, and each one takes power away:
 
@@ -44,6 +46,7 @@ DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 INSIDE = "backends.native.inside"
 CONFINED = b"+"
 """What a probe of an image's Python sends before that Python starts."""
+JAILED_ROOT, JAILED_RUNSC, JAILED_IMAGE, JAILED_PAGES = "/root", "/runsc", "/image", "/pages"
 MOUNT_FAILED = "cannot mount"
 _GUEST_TASKS = 16
 _KEPT = ("workspace", "home")
@@ -91,13 +94,12 @@ def enter_monitor(host_id: int | None, ranges: tuple[int, int]) -> None:
 # 2. The zygote
 
 
-def enter_zygote(
-    view: View, host_id: int | None, keepers_id: int | None, ids: tuple[int, ...] | None
-) -> None:
+def enter_zygote(view: View, host_id: int | None, config: dict[str, Any]) -> None:
     """In a fork of the monitor. Returns in a new process that sees nothing but `view`.
 
     `ids` is for sandboxes with a root that has users: see `bases.Ids`.
     """
+    keepers_id, ids = config["keepers_id"], config["ids"]
     kernel.unshare(kernel.NEW_MOUNT)
     kernel.set_propagation(kernel.PRIVATE)
 
@@ -142,7 +144,8 @@ def enter_zygote(
     linux.checked(linux.libc.sethostname(b"sandbox", 7), "naming the host")
     # Without `ids`, our uid is not 0, on purpose: the kernel gives a namespace's root the /proc
     # files of undumpable processes. So exec would drop every capability, and these are asked for.
-    more = (_SWITCHING if enter_with_more_ids else 0) | (_STACKING if ids else 0)
+    more = _SWITCHING if enter_with_more_ids else 0
+    more |= _STACKING if ids or config["gvisor"] else 0
     linux.set_capabilities(_BUILDING | more, ambient=True)
     linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
 
@@ -204,17 +207,24 @@ def open_for_sandbox(
             opened["limits"].append(tree := kernel.copy_tree(os.path.dirname(code)))
             kernel.restrict_tree(tree, READ_ONLY | NO_SETUID | NO_DEVICES | NO_EXEC)
     if request["folder"]:
-        opened["stored"].append(_open_folder(request["folder"], host_id))
+        opened["stored"].append(open_folder(request["folder"], host_id))
     if kept := request.get("kept"):
-        opened["kept"] = [_open_folder(kept, host_id)]
+        opened["kept"] = [open_folder(kept, host_id)]
     if root := request["sandbox"].get("root"):
         for layer in root["layers"]:
             opened.setdefault("layers", []).append(tree := kernel.copy_tree(layer))
             kernel.restrict_tree(tree, READ_ONLY | NO_SETUID | NO_DEVICES)
         if root["writable"]:
-            opened["volume"] = [
-                _open_folder(root["volume"] or f"{request['folder']}/root", host_id)
-            ]
+            opened["volume"] = [open_folder(root["volume"] or f"{request['folder']}/root", host_id)]
+    if "runsc" in request:
+        opened["runsc"] = [kernel.copy_tree(request["runsc"])]
+        if request["folder"]:
+            opened["pages"] = [open_folder(f"{request['folder']}/pages", host_id)]
+        for part in ("image", "files") if request["saved"] else ():
+            if os.path.exists(path := f"{request['saved']}/{part}"):
+                opened[f"saved_{part}"] = [open_folder(path, host_id)]
+        for name in opened.keys() & {"runsc", "saved_image", "saved_files"}:
+            kernel.restrict_tree(opened[name][0], READ_ONLY | NO_SETUID | NO_DEVICES)
     for bind in request["sandbox"].get("binds", ()):
         id_map = None
         if host_id is not None and bind["owner"]:
@@ -248,7 +258,7 @@ def _open_bind(bind: dict[str, Any], id_map: int | None, executable: bool) -> in
     return tree
 
 
-def _open_folder(path: str, host_id: int | None) -> int:
+def open_folder(path: str, host_id: int | None) -> int:
     """A folder for the sandbox to write in, which is made if it is missing."""
     try:
         os.mkdir(path, 0o700)
@@ -291,6 +301,32 @@ def fork_sandbox(own_namespace: int) -> bool:
 
 def enter_sandbox(request: dict[str, Any], shared: dict[str, Any]) -> None:
     """In that child. What runs after this, the guest included, is inside the boundary."""
+    changed, files, _ = _build(request, shared)
+
+    # A user namespace of its own leaves the sandbox no power over those above, and gives it its
+    # own count of processes.
+    uid, held = request["uid"], 0
+    if root := request.get("root"):
+        _enter_with_users(root, request["guest"])
+        held = root["capabilities"]
+    elif "agent" in request["guest"]:
+        both = f"0 {uid + 1} 1\n{uid} {uid} 1"
+        kernel.prepare_user_namespace(both, both)(0)
+        os.setresgid(0, 0, 0)
+        os.setresuid(0, 0, 0)
+        held = kernel.CAP_KILL | _SWITCHING
+    else:
+        kernel.enter_new_user_namespace(uid, uid)
+    if shared["landlock"]:
+        kernel.landlock(shared["landlock"], changed, files)
+    kernel.drop_capabilities(held)
+    linux.load_seccomp(request["seccomp"])
+
+
+def _build(
+    request: dict[str, Any], shared: dict[str, Any]
+) -> tuple[list[str], list[str], list[str]]:
+    """Returns the folders that may change, the files that may be written, and each bind's place."""
     # First, so that all that follows is charged to the sandbox.
     for cgroup in request["guest_cgroups"]:
         os.write(cgroup, b"0")
@@ -315,6 +351,12 @@ def enter_sandbox(request: dict[str, Any], shared: dict[str, Any]) -> None:
     kernel.mount("devpts", "/dev/pts", NO_SETUID | NO_EXEC, "newinstance,ptmxmode=666,max=64")
     mount_scratch(request, shared)
     scratch = shared["scratch"]
+    for saved in request.get("saved_files", ()):
+        for name in _KEPT:
+            source = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=saved)
+            folders.Copier(1 << 62).copy(source, scratch[name])
+        os.close(saved)
+    places: list[str] = []
     changed, files = list(scratch.values()), ["/dev", "/proc"]  # Where Landlock allows writes.
     if root := request.get("root"):
         _stack_root(request, shared)
@@ -325,7 +367,8 @@ def enter_sandbox(request: dict[str, Any], shared: dict[str, Any]) -> None:
         # Earlier code may have left links in what is kept, and an image can have them anywhere.
         hostile = tuple(f"{scratch[name]}/" for name in _KEPT)
         hostile = ("/",) if shared["image"] or root else hostile
-        for bind, place in zip(binds, _attach(binds, request["trees"], hostile), strict=True):
+        places = _attach(binds, request["trees"], hostile)
+        for bind, place in zip(binds, places, strict=True):
             if bind["writable"]:
                 (changed if bind["folder"] else files).append(place)
     if host_path := request["guest"].get("host_path"):
@@ -334,25 +377,7 @@ def enter_sandbox(request: dict[str, Any], shared: dict[str, Any]) -> None:
     os.setsid()
     if "held_calls" in request:
         _hold_set_ids(request, request["guest"])
-
-    # A user namespace of its own leaves the sandbox no power over those above, and gives it its
-    # own count of processes.
-    uid, held = request["uid"], 0
-    if root:
-        _enter_with_users(root, request["guest"])
-        held = root["capabilities"]
-    elif "agent" in request["guest"]:
-        both = f"0 {uid + 1} 1\n{uid} {uid} 1"
-        kernel.prepare_user_namespace(both, both)(0)
-        os.setresgid(0, 0, 0)
-        os.setresuid(0, 0, 0)
-        held = kernel.CAP_KILL | _SWITCHING
-    else:
-        kernel.enter_new_user_namespace(uid, uid)
-    if shared["landlock"]:
-        kernel.landlock(shared["landlock"], changed, files)
-    kernel.drop_capabilities(held)
-    linux.load_seccomp(request["seccomp"])
+    return changed, files, places
 
 
 def _stack_root(request: dict[str, Any], shared: dict[str, Any]) -> None:
@@ -613,10 +638,7 @@ def _failure(path: str, cause: str) -> OSError:
 
 def exec_in_image(image: dict[str, Any], stream: int, setup: dict[str, Any]) -> NoReturn:
     _hold_the_guest(setup)
-    bundle = kernel.memory_file(b"guest")
-    os.write(bundle, image["bundle"] + marshal.dumps(setup, 4))
-    os.lseek(bundle, 0, os.SEEK_SET)
-    os.dup2(bundle, 0)
+    os.dup2(_bundle(image, setup), 0)
     os.dup2(stream, 1)
     for fd in setup["join"]:
         os.set_inheritable(fd, True)
@@ -629,3 +651,81 @@ def exec_in_image(image: dict[str, Any], stream: int, setup: dict[str, Any]) -> 
         except OSError as error:
             failure = error
     raise failure
+
+
+def _bundle(image: dict[str, Any], setup: dict[str, Any]) -> int:
+    bundle = kernel.memory_file(b"guest")
+    os.write(bundle, image["bundle"] + marshal.dumps(setup, 4))
+    os.lseek(bundle, 0, os.SEEK_SET)
+    return bundle
+
+
+# 8. The jail of runsc
+
+
+def enter_jail(
+    request: dict[str, Any], shared: dict[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any], int]:
+    """In the child of step 5. Returns the first arguments of `gvisor.runner.serve`.
+
+    runsc needs to mount, so it is root in a user namespace, where our mounts' flags are locked.
+    """
+    terms, setup = request["gvisor"], {**request["guest"], "spare": False}
+    places = _build({**request, "guest": setup}, shared)[2]
+    for cgroup in request["code_cgroups"]:
+        os.write(cgroup, b"0")
+        os.close(cgroup)
+    terms["mounts"] = terms["guest"]["mounts"] = _own_mounts(request, shared, places)
+    setup.pop("bystander", None)
+    setup["gvisor"], guest = terms["guest"], dict(shared["gvisor"])
+    guest["python"] = next(filter(os.path.exists, guest["pythons"]), guest["pythons"][0])
+    if setup.get("host_path") and guest["python"].startswith(f"{setup['host_path']}/"):
+        # The workspace covers our virtual environment, and the guest must load nothing from that.
+        guest["python"] = os.path.realpath(sys._base_executable)  # type: ignore[attr-defined]
+        names = ("executable", "prefix", "exec_prefix", "path")
+        terms["guest"]["sys"] = {name: getattr(sys, name) for name in names}
+    if setup.get("probe"):
+        os.write(request["stream"][0], CONFINED)
+
+    trees = {JAILED_ROOT: kernel.copy_tree("/"), "/dev": kernel.copy_tree("/dev")}
+    given = {"runsc": JAILED_RUNSC, "saved_image": JAILED_IMAGE, "pages": JAILED_PAGES}
+    trees |= {place: request[name][0] for name, place in given.items() if name in request}
+    kernel.mount("tmpfs", _STAGE, NO_SETUID | NO_DEVICES, "mode=1777,size=16m")
+    for place in ("/tmp", "/run", "/proc", "/whole-proc", *trees):
+        (os.mknod if place == JAILED_RUNSC else os.mkdir)(_STAGE + place)
+    for place, tree in trees.items():
+        kernel.attach_tree(tree, _STAGE + place)
+    for place in ("/proc", "/sys"):  # gVisor has its own.
+        kernel.mount("tmpfs", _STAGE + JAILED_ROOT + place, READ_ONLY, "size=4k")
+    # runsc may mount a /proc only while one is whole. It takes its size from the other.
+    kernel.mount_proc(f"{_STAGE}/whole-proc")
+    kernel.bind("/proc", f"{_STAGE}/proc")
+    kernel.pivot_root(_STAGE)
+
+    if terms["guest"]["has_range"]:
+        same = [identity.table(it, it, 0) for it in request["root"]["user"][:2]]
+        kernel.prepare_user_namespace(same[0], same[1])(kernel.NEW_MOUNT)
+        linux.switch_user(0, 0, [])
+    else:
+        kernel.enter_new_user_namespace(0, 0, kernel.NEW_MOUNT)
+    linux.lower_limit(resource.RLIMIT_CORE, 1)
+    if not request["code_cgroups"]:
+        linux.lower_limit(resource.RLIMIT_NPROC, terms["tasks"])
+    linux.load_seccomp(terms["filter"])
+    return terms, guest, _bundle(guest, setup)
+
+
+def _own_mounts(
+    request: dict[str, Any], shared: dict[str, Any], places: list[str]
+) -> list[tuple[str, bool]]:
+    """What gVisor mounts apart from the root, outermost first, and whether each is writable."""
+    own = dict(request["gvisor"]["guest"]["folders"])
+    kept = (shared["scratch"][name] for name in _KEPT)
+    found = {os.path.realpath(place): True for place in kept if place not in own}
+    found |= {place: False for place in shared["covered"] if os.path.exists(place)}
+    for bind, place in zip(request.get("binds", ()), places, strict=True):
+        place = os.path.realpath(place)
+        # Inside another, the host's own mount refuses the writes.
+        if bind["writable"] or not any(place.startswith(f"{it}/") for it in found):
+            found[place] = bind["writable"]
+    return sorted(found.items())

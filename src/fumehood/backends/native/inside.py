@@ -24,6 +24,10 @@ def main(_: object) -> NoReturn:
     if setup.get("probe"):
         _send_compiled_bundle()
     os.dup2(1, 0)
+    if "gvisor" in setup:
+        from ...guest import gvisor
+
+        gvisor.enter(setup.pop("gvisor"), setup)
     for fd in setup["join"]:
         os.set_inheritable(fd, False)
     guest.main(setup)

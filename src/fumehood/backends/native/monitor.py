@@ -62,7 +62,7 @@ class Sandbox:
         self._process: int | None = None
         self._unwanted = False
         self._retries = 0
-        monitor.watch(leash, self.end)
+        monitor.watch(leash, self._hear_leash)
         opened = {
             "stream": [stream],
             "guest_cgroups": [],
@@ -116,6 +116,21 @@ class Sandbox:
         self._leash.close()
         self._monitor.sandboxes.remove(self)
 
+    def _hear_leash(self) -> None:
+        """Its end, or an order for a first process that takes any, with a folder to work in."""
+        if (order := messages.receive(self._leash)[0]) is None or not self._builder:
+            self.end()
+            return
+        words, path = order
+        trees: list[int] = []
+        try:
+            trees += [confine.open_folder(path, self._monitor.host_id)] if path else ()
+            messages.send(self._builder, words, trees)
+        except OSError as error:
+            self._tell(messages.describe(error))
+        for tree in trees:
+            os.close(tree)
+
     def _ask_zygote(self, request: dict[str, Any], opened: dict[str, list[int]]) -> None:
         descriptors = [fd for group in opened.values() for fd in group]
         places = {key: [descriptors.index(fd) for fd in group] for key, group in opened.items()}
@@ -124,6 +139,9 @@ class Sandbox:
             order = {**request["sandbox"], "descriptors": places, "count": len(descriptors)}
             order["spare"] = request["spare"]
             order["cores"] = self._monitor.next_cores(request["cores"])
+            if "gvisor" in order:
+                counted = order["cores"] or self._monitor.next_cores(request["threads"])
+                order["gvisor"]["cores"] = counted
             for first in range(0, len(descriptors), _BATCH):
                 messages.send(ours, None if first else order, descriptors[first : first + _BATCH])
             messages.send(self._monitor.zygote, None, [theirs.fileno()])
@@ -171,7 +189,7 @@ class Sandbox:
             "stacked": bool(root),
             "freezer": next((f"{path}/{self._name}" for path in freezers), None),
             "pid": linux.read_counter(f"/proc/self/fdinfo/{process}", b"Pid:"),
-            "sees_code": True,
+            "sees_code": "gvisor" not in self._request["sandbox"],
             "host_path": self._request["sandbox"]["guest"].get("host_path"),
         }
         try:
@@ -272,6 +290,7 @@ class Monitor:
             "limits": [it.shown_at for it in self.hierarchies if it.shown_at is not None],
             "landlock": landlock,
             "image": config["image"] and _for_zygote(config["image"]),
+            "gvisor": config["gvisor"] and _for_zygote(config["image"] or _host_python(config)),
         }
         if failure := self._start_zygote(config, view, shared, stops):
             return failure
@@ -369,7 +388,7 @@ class Monitor:
                     os.dup2(fd, number)
                 signal.set_wakeup_fd(-1)
                 linux.close_above(2)
-                confine.enter_zygote(view, self.host_id, config["keepers_id"], config["ids"])
+                confine.enter_zygote(view, self.host_id, config)
                 messages.send(to_monitor := messages.adopt(1), None, [kernel.open_process(1)])
                 to_monitor.detach()
                 confine.exec_zygote(config["python"], launch.BOOTSTRAP, config["environment"])
@@ -382,7 +401,8 @@ class Monitor:
         os.close(bundle)
         try:
             with open(bundle_end, "wb") as pipe:
-                pipe.write(launch.payload(shared, "backends.native.zygote", _ZYGOTE_MODULES))
+                modules = _ZYGOTE_MODULES + ["backends.gvisor.runner"] * config["gvisor"]
+                pipe.write(launch.payload(shared, "backends.native.zygote", modules))
         except BrokenPipeError:
             pass  # Its log says why.
         self._zygote_process = next(iter(messages.receive(self.zygote)[1]), None)
@@ -403,6 +423,16 @@ class Monitor:
                 return {"preload_failed": answer}
             lines = last_words.decode(errors="replace").strip().splitlines()
             return {"error": lines[-1] if lines else "the zygote died as it started"}
+
+
+def _host_python(config: dict[str, Any]) -> dict[str, Any]:
+    """As an image's is described. It must load nothing from the code's home folder."""
+    return {
+        "bundle": "",
+        "pythons": [config["python"]],
+        "arguments": ["-c", launch.BOOTSTRAP],
+        "environment": config["environment"] | {"HOME": "/nonexistent"},
+    }
 
 
 def _for_zygote(image: dict[str, Any]) -> dict[str, Any]:

@@ -41,6 +41,7 @@ class Key(NamedTuple):
     workspace: str = ""
     """Only if it lies among the toolchains."""
     ids: tuple[int, ...] | None = None
+    gvisor: bool = False
 
     @property
     def home(self) -> str:
@@ -51,7 +52,7 @@ def config(name: str, key: Key, delegated: bool) -> dict[str, Any]:
     python = key.python or ours()
     user = key.agent or key.account or "sandbox"
     common = launch.base_environment(key.home, key.threads) | {"USER": user}
-    common |= sizes.variables(key.threads)
+    common |= {} if key.gvisor else sizes.variables(key.threads)
     tools = (
         toolchains.find(python.search_path, key.workspace) if key.toolchains else toolchains.NONE
     )
@@ -74,9 +75,10 @@ def config(name: str, key: Key, delegated: bool) -> dict[str, Any]:
         "uid": SANDBOX_UID,
         "user": user,
         "home": key.home,
-        "keepers_id": keepers_id() if key.agent else None,
+        "keepers_id": keepers_id() if key.agent and not key.gvisor else None,
         "ids": key.ids and tuple(key.ids),
         "image": _image(key.root, key, common) if key.root else {},
+        "gvisor": key.gvisor,
         "delegated": delegated,
     }
 

@@ -34,6 +34,8 @@ def main(shared: dict[str, Any]) -> NoReturn:
         monitor.send(f"{failed['module']} {failed['message']}".encode(errors="replace"))
         os._exit(1)
     sys.stdout.flush()
+    if shared["gvisor"]:
+        from ..gvisor import runner  # noqa: F401 - an image's zygote can import nothing later
     if shared["image"]:
         confine.enter_image()
     guest.silence(2)
@@ -52,7 +54,7 @@ def main(shared: dict[str, Any]) -> NoReturn:
             pass  # The monitor sees the socket close, and tells the owner.
         os.close(descriptors[0])
         forks += 1
-        if forks == _WORTH_WARMING and not shared["image"]:
+        if forks == _WORTH_WARMING and not (shared["image"] or shared["gvisor"]):
             rehearsal.before_forking()
 
 
@@ -73,8 +75,12 @@ def _become_sandbox(zygotes: _socket.socket, own: int, shared: dict[str, Any]) -
             for key, places in request["descriptors"].items():
                 request[key] = [descriptors[place] for place in places]
             request["stored"] = next(iter(request["stored"]), None)
-            confine.enter_sandbox(request, shared)
             (stream,) = request["stream"]
+            if shared["gvisor"]:
+                from ..gvisor import runner
+
+                runner.serve(*confine.enter_jail(request, shared), stream, monitor)
+            confine.enter_sandbox(request, shared)
             setup = {**request["guest"], "join": request["code_cgroups"], "spare": request["spare"]}
             if shared["image"]:
                 confine.exec_in_image(shared["image"], stream, setup)

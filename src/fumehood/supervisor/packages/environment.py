@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fumehood.backends import agent, registry
-from fumehood.backends.base import WORKSPACE
+from fumehood.backends.base import MONITORED, WORKSPACE
 from fumehood.errors import ConfigError
 from fumehood.firewall import presets
 from fumehood.ops.files import GetTree
@@ -188,7 +188,7 @@ async def with_environment(kind: type[Supervisor], options: Options) -> tuple[Op
         options = await layers.with_image_in_engine(options)
     builder = await asyncio.to_thread(Builder, options)
     try:
-        if options.backend == "native":
+        if options.backend in MONITORED:
             host = (None if options.image else options.python) or ours()
             python = f"{host.executable} {host.version} {os.uname().machine}"
             if options.image:
@@ -220,14 +220,14 @@ async def _backend_of(options: Options) -> str:
         name = boundary.protections.backend
         await boundary.release()
     registry.get(name)
-    if name not in ("native", "docker"):
+    if name not in (*MONITORED, "docker"):
         raise ConfigError(f"the {name} back end cannot honour 'packages'; use an image with them")
     return name
 
 
 def _holder(options: Options) -> str | None:
     """Whose pin names the image to install in. On docker, the options name it themselves."""
-    return (options.storage or options.image_holder) if options.backend == "native" else None
+    return (options.storage or options.image_holder) if options.backend in MONITORED else None
 
 
 async def _find_or_build(
