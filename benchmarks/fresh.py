@@ -133,7 +133,7 @@ def docker():
             report("A pool on Docker", race(rivals, 12, 0.8), peer, {"from a pool": 0.05})
         rivals = {
             peer: docker_run(profile.name, "--runtime=runsc"),
-            "gVisor, cold": ours(**BACKENDS["gvisor"]),
+            "runsc, cold": ours(**BACKENDS["runsc"]),
         }
         report("Beside Docker with gVisor", race(rivals, 10, 0.5), peer)
 

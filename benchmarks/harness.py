@@ -16,7 +16,7 @@ from pathlib import Path
 BACKENDS = {
     "native": {"backend": "native"},
     "docker": {"backend": "docker"},
-    "gvisor": {"backend": "docker", "runtime": "runsc"},
+    "runsc": {"backend": "docker", "runtime": "runsc"},
 }
 
 

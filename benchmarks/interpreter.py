@@ -1,6 +1,6 @@
 """A trivial cell, against ipykernel with no sandbox (pip install ipykernel).
 
-python benchmarks/interpreter.py [native] [docker] [gvisor]
+python benchmarks/interpreter.py [native] [docker] [runsc]
 """
 
 import sys

@@ -114,7 +114,31 @@ def test_the_code_inherits_no_descriptor(box):
     assert inside(box, code) == "[0, 1, 2]\n"
 
 
-@pytest.mark.backends("native", "docker", "gvisor", "microvm")  # Not promised under gVisor.
+@pytest.mark.backends("gvisor", "runsc")
+def test_the_code_cannot_open_the_stream_or_the_memory_of_a_guest_under_gvisor(box):
+    code = """if True:
+        import glob, os
+        def opens(path, flags):
+            try:
+                os.close(os.open(path, flags | os.O_NONBLOCK))
+            except OSError:
+                return False
+            return True
+        def reached(path):
+            try:
+                os.chmod(path, 0o666)
+            except OSError:
+                pass
+            return opens(path, os.O_RDONLY) or opens(path, os.O_WRONLY)
+        streams = glob.glob("/proc/1/fd/*") + glob.glob("/proc/1/task/1/fd/*")
+        streams = [it for it in streams if os.readlink(it).startswith("host:")]
+        print(len(streams) > 1, any(map(reached, [*streams, "/proc/1/mem"])))
+        print(reached("/proc/self/fd/1"), reached("/proc/self/mem"))
+    """
+    assert inside(box, code) == "True False\nTrue True\n"
+
+
+@pytest.mark.backends("native", "docker", "microvm")  # gVisor shows the descriptors' names.
 def test_the_code_cannot_look_into_the_guest(box):
     attempts = [
         "[os.readlink(f'/proc/PID/fd/{fd}') for fd in os.listdir('/proc/PID/fd')[:3]]",

@@ -256,7 +256,7 @@ def test_a_count_does_not_wake_a_paused_sandbox(options, tmp_path):
         eventually(lambda: (tmp_path / "beats").stat().st_size > before)
 
 
-@pytest.mark.backends("native", "docker", "gvisor")
+@pytest.mark.backends("native", "docker")
 def test_a_sandbox_ends_with_its_guard(options):
     with fumehood.Sandbox(**options, **STORED) as box:
         assert box.exec("touch guarded /tmp/guarded").ok

@@ -39,6 +39,8 @@ def outcome(action):
         action()
     except (PermissionError, ValueError):
         return "refused"
+    except OSError as error:
+        return "refused" if error.errno == 6 else "failed"  # A socket cannot be opened.
     return "done"
 def reach(pid):
     return [

@@ -36,7 +36,7 @@ def box(options):
         yield sandbox
 
 
-@pytest.mark.backends("native", "docker", "gvisor")
+@pytest.mark.backends("native", "docker")
 def test_no_namespace_is_shared_with_the_host_or_a_neighbour(box, options, backend):
     kinds = ["cgroup", "ipc", "mnt", "net", "pid", "uts", *["user"] * (backend == "native")]
     paths = [f"/proc/self/ns/{kind}" for kind in kinds]

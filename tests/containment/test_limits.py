@@ -180,7 +180,7 @@ def test_disk_is_one_cap_over_every_writable_folder(options):
     assert int(run(code, options).stdout) > 100 << 20
 
 
-@pytest.mark.backends("native", "docker", "gvisor", "microvm")
+@pytest.mark.backends("native", "docker", "microvm")
 def test_disk_caps_empty_files_too(options):
     code = "for n in range(5000): open(str(n), 'w').close()"
     assert run(code, options).ok

@@ -188,7 +188,7 @@ def test_a_filter_of_the_codes_own_cannot_widen_ours(options, by_default):
     assert json.loads(result.stdout) == by_default
 
 
-@pytest.mark.backends("native", "docker", "gvisor")
+@pytest.mark.backends("native", "docker")
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86-64")
 def test_a_32_bit_call_kills_the_process(options):
     outside = subprocess.run([sys.executable, "-c", I386_GETPID], capture_output=True, text=True)

@@ -117,7 +117,7 @@ def test_protections_say_what_a_mount_gives_up(box):
     assert "mount is not counted" in box.protections["disk"].by
 
 
-@pytest.mark.backends("native", "docker", "gvisor")
+@pytest.mark.backends("native", "docker")
 def test_a_socket_in_a_read_only_mount_accepts_connections(box, host, monkeypatch):
     monkeypatch.chdir(host / "data")
     with socket.socket(socket.AF_UNIX) as server:

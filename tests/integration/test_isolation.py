@@ -1,5 +1,7 @@
 """`isolation` gets a boundary that is strong enough, or an error before any code runs."""
 
+import os
+
 import on_microvm
 import on_remote
 import pytest
@@ -9,11 +11,21 @@ from fumehood import BackendUnavailable, ConfigError, FumehoodError
 from fumehood.backends.isolation import kernel_of
 
 
-@pytest.mark.backends("gvisor")
-@pytest.mark.parametrize("named", ["auto", "docker"])
-def test_gvisor_is_picked(named):
+def hide_runsc(monkeypatch):
+    folders = [it for it in os.get_exec_path() if not os.path.exists(f"{it}/runsc")]
+    monkeypatch.setenv("PATH", os.pathsep.join(folders))
+
+
+@pytest.mark.backends("gvisor", "runsc")
+@pytest.mark.parametrize(
+    ("named", "has_runsc", "picked"),
+    [("auto", True, "gvisor"), ("auto", False, "docker"), ("docker", True, "docker")],
+)
+def test_gvisor_is_picked(named, has_runsc, picked, monkeypatch):
+    if not has_runsc:
+        hide_runsc(monkeypatch)
     with fumehood.Sandbox(backend=named, isolation="gvisor") as box:
-        assert box.protections.isolation == "gvisor"
+        assert (box.protections.backend, box.protections.isolation) == (picked, "gvisor")
 
 
 @pytest.mark.slow
@@ -21,17 +33,19 @@ def test_gvisor_is_picked(named):
 @pytest.mark.parametrize("wanted", ["vm", "gvisor"])
 def test_a_machine_is_picked_where_nothing_lighter_is_enough(wanted, monkeypatch, tmp_path):
     monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/no-engine")
+    hide_runsc(monkeypatch)
     with fumehood.Sandbox(**on_microvm.keywords() | {"backend": "auto"}, isolation=wanted) as box:
         assert (box.protections.backend, box.protections.isolation) == ("microvm", "vm")
 
 
-@pytest.mark.backends("gvisor")
+@pytest.mark.backends("gvisor", "runsc")
 @pytest.mark.parametrize(
     ("keywords", "error", "words"),
     [
         ({"backend": "native", "isolation": "gvisor"}, ConfigError, "gives only process"),
         ({"runtime": "runc", "isolation": "gvisor"}, ConfigError, "'runc' gives only process"),
         ({"runtime": "runsc", "isolation": "vm"}, ConfigError, "'runsc' gives only gvisor"),
+        ({"backend": "gvisor", "isolation": "vm"}, ConfigError, "gives only gvisor"),
         ({"runtime": "kata-unknown", "isolation": "vm"}, FumehoodError, "kata-unknown"),
         ({"backend": "docker", "isolation": "vm"}, BackendUnavailable, "install Kata"),
         ({"isolation": "vm", "kernel": "/missing"}, BackendUnavailable, "no back end gives"),

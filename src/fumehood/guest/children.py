@@ -127,7 +127,9 @@ def pids() -> set[int]:
 
 async def reap() -> NoReturn:
     keep_one_ready()
-    woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    # Not a pipe, which under gVisor the code could open through /proc, and drain.
+    ends = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_STREAM | _socket.SOCK_NONBLOCK)
+    woken, wake = (end.detach() for end in ends)
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     while True:

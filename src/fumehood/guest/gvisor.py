@@ -59,22 +59,27 @@ def _lay_out(terms: dict[str, Any]) -> None:
     """Put each of `folders` on the one volume, and take along the mounts that lie in it."""
     flags = _NO_SETUID | _NO_DEVICES | (0 if terms["executable"] else _NO_EXEC)
     owner = terms["user"][:2] if terms["has_range"] else (0, 0)
-    for number, (place, mode) in enumerate(terms["folders"]):
+    mounted = [place for place, _ in terms["mounts"]]
+    folders = {os.path.realpath(place): mode for place, mode in terms["folders"]}
+    # The innermost first, but the volume's own place last.
+    for number, place in enumerate(sorted(folders, key=lambda it: (it == _VOLUME, -len(it)))):
         os.mkdir(own := f"{_VOLUME}/{number}")
         os.chown(own, *owner)
-        os.chmod(own, mode)
+        os.chmod(own, folders[place])
         if place in terms["seeded"] and os.listdir(place):
             os.mkdir(work := f"{own}-work")
             os.mkdir(merged := f"{own}-merged")
             layers = f"lowerdir={place},upperdir={own},workdir={work}"
             _mount("overlay", merged, "overlay", 0, layers)
             own = merged
-        for inner, _ in terms["mounts"]:
-            if inner.startswith(f"{place}/"):
+        inside = [it for it in mounted if it.startswith(f"{place}/")]
+        for inner in inside:
+            if not any(inner.startswith(f"{it}/") for it in inside):
                 _make_like(inner, own + inner[len(place) :], owner)
-                _mount(inner, own + inner[len(place) :], None, _BIND)
+                _mount(inner, own + inner[len(place) :], None, _BIND | _RECURSIVE)
         _mount(own, place, None, _BIND | _RECURSIVE)
         _mount(None, place, None, _REMOUNT | _BIND | flags)
+        mounted.append(place)
     if terms["shm_bytes"]:
         _mount("tmpfs", _VOLUME, "tmpfs", flags, f"size={terms['shm_bytes']}")
     for place in ("/dev", "/dev/net"):  # Were it read-only, gVisor would not open /dev/null.

@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from typing import NoReturn
 
 
-async def rejoin_when_told(news: int, stream: int, pumps: list[loop.Task]) -> NoReturn:
+async def rejoin_when_told(
+    news: int, stream: int, pumps: list[loop.Task], failed: dict[str, str] | None
+) -> NoReturn:
     """The back end writes to `news` in each copy, before anything else runs."""
     while True:
         told = json.loads(await loop.read(news))
@@ -31,7 +33,7 @@ async def rejoin_when_told(news: int, stream: int, pumps: list[loop.Task]) -> No
             pass
         # Half a frame of ours may be on its way. The host drops all that comes before this.
         await loop.write(stream, told["marker"].encode())
-        pumps = main.greet(stream, stream)
+        pumps = main.greet(stream, stream, failed)
 
 
 def _let_go_of_jobs(marker: str) -> None:

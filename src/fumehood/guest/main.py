@@ -121,7 +121,7 @@ def serve(
     if "news" in setup:
         from . import machine
 
-        loop.Task(machine.rejoin_when_told(setup["news"], incoming, pumps))
+        loop.Task(machine.rejoin_when_told(setup["news"], incoming, pumps, failed))
     loop.Task(_serve_names())
     if "sudo" in setup:
         from . import sudo

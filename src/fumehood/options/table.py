@@ -387,6 +387,7 @@ class Options(Internals):
         "",
         "Keep a named sandbox's memory on disk when it stops or idles out. Needs gVisor.",
         more="See [gVisor](gvisor.md#memory).",
+        enforced_by="backend",
         key="open",
         confines=False,
     )

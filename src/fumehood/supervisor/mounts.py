@@ -60,7 +60,9 @@ def _with_mounts(below: Protections, options: Options) -> Protections:
     if options.workspace and options.workspace_mode != "review":
         shown[WORKSPACE] = options.workspace_mode == "direct"
     listed = (f"{target} ({'writable' if shown[target] else 'read-only'})" for target in shown)
-    mounts = f"only {', '.join(listed)}; a socket or pipe there can be used even if it is read-only"
+    mounts = f"only {', '.join(listed)}"
+    if below.backend != "gvisor":
+        mounts += "; a socket or pipe there can be used even if it is read-only"
     if options.workspace and options.workspace_mode != "review":
         mounts += "; a file that the host adds or replaces later is neither withheld nor guarded"
     items = dict(below)

@@ -1,7 +1,10 @@
 """The gvisor back end, as the layers above see it."""
 
 import asyncio
+import time
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from fumehood.backends.base import Boundary
@@ -13,7 +16,11 @@ from fumehood.backends.native.recipe import Key
 from fumehood.backends.native.stack import Stack
 from fumehood.errors import BackendUnavailable
 from fumehood.options import Options
-from fumehood.storage.layers import Layer
+from fumehood.storage.kinds import PRELOADED
+from fumehood.storage.layers import Layer, id_for
+
+_PRELOAD_SECONDS = 120
+_PRELOADED_SECONDS = 600
 
 
 class GVisorBackend(MonitoredBackend):
@@ -50,15 +57,30 @@ class GVisorBackend(MonitoredBackend):
                 await boundary.rejoin(saved)
             return boundary
 
+        async def terms() -> dict[str, Any]:
+            return memory.terms(options, key, program, describe(await self.monitor(key)))
+
+        async def preload(draft: Path) -> None:
+            boundary = await begin(None)
+            try:
+                await asyncio.wait_for(boundary.stream.read(), _PRELOAD_SECONDS)  # Its hello.
+                await boundary.checkpoint(draft)
+            finally:
+                await boundary.destroy()
+
         why = None
         if saved := memory.saved_for(options):
-            wanted = memory.terms(options, key, program, describe(await self.monitor(key)))
-            if not (why := memory.misfit(saved, wanted)):
+            if not (why := memory.misfit(saved, await terms())):
                 try:
                     return await begin(saved)
                 except BackendUnavailable as error:
                     why = str(error)
             await asyncio.to_thread(memory.let_go, saved)
+        elif options.preload and options.readonly_root and not (options.binds or more):
+            # As with a zygote, its copies share an address layout, so it serves only for a while.
+            id = id_for(await terms(), time.time() // _PRELOADED_SECONDS)
+            with suppress(BackendUnavailable, OSError):  # A plain start reports what is wrong.
+                return await begin(await PRELOADED.once(id, preload, label=id))
         boundary = await begin(None)
         boundary.memory_left_out = why
         return boundary

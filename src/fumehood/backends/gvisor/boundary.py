@@ -10,7 +10,7 @@ from typing import Any
 
 from fumehood import tasks
 from fumehood.backends.base import Boundary, Capture, Ending, Usage
-from fumehood.backends.gvisor import memory, plan
+from fumehood.backends.gvisor import memory, plan, runsc
 from fumehood.backends.gvisor.runner import MARKER_BYTES
 from fumehood.backends.native import garbage, messages
 from fumehood.backends.native.boundary import NativeBoundary
@@ -49,7 +49,7 @@ class GVisorBoundary(NativeBoundary):
         self._options = options
         self._saved: Layer | None = None
         self._remains: Path | None = None
-        self._folders = (kept or ticket.folder) if plan.has_host_folders(options) else None
+        self._folders = kept or ticket.folder
         self._ordering = asyncio.Lock()
         self._has_freezer = "freezer" in ticket.monitor.report["folders"]
         self._is_paused = False
@@ -128,7 +128,7 @@ class GVisorBoundary(NativeBoundary):
             return Ending("gVisor was killed")
         if said.startswith(MOUNT_FAILED):
             return Ending(said)
-        return Ending(f"gVisor stopped ({one_line(said)}), so see `fumehood doctor`")
+        return Ending(f"gVisor stopped ({one_line(said)}); if it never starts, {runsc.REMEDY}")
 
     async def reopen(self) -> Boundary | None:
         if self._options.storage or not self._folders:
@@ -153,26 +153,30 @@ class GVisorBoundary(NativeBoundary):
             if remains:
                 await asyncio.to_thread(garbage.remove_folder, remains)
 
+    async def checkpoint(self, draft: Path, *flags: str) -> None:
+        """Without --leave-running, that is its end."""
+        used = (await self.usage()).memory or self._options.memory
+        if memory.room_in(draft) < used + (await self.disk.used() if self.disk else 0):
+            raise BackendUnavailable("FUMEHOOD_HOME has no room for them")
+        order = ["checkpoint", "--image-path=.", "--compression=none", *flags]
+        if failure := await self._order(order, str(draft / "image")):
+            if "deleted and invalidated" in failure:
+                failure = "it cannot while a deleted file is open outside /tmp"
+            raise BackendUnavailable(f"gVisor did not save them: {one_line(failure)}")
+        (draft / "secret").touch(0o600)
+        (draft / "secret").write_bytes(self.secret)
+
     async def _save(self, holder: str, *flags: str, copies: str | None = None) -> int:
         """Make a memory image, and pin it. Returns its size."""
         options, id = self._options, f"memory-{os.urandom(12).hex()}"
         try:
             with MEMORY_IMAGES.draft(id, garbage.remove_folder) as draft:
-                used = (await self.usage()).memory or options.memory
-                if memory.room_in(draft.path) < used + (await self.disk.used() if self.disk else 0):
-                    raise BackendUnavailable("FUMEHOOD_HOME has no room for them")
-                order = ["checkpoint", "--image-path=.", "--compression=none", *flags]
-                if failure := await self._order(order, str(draft.path / "image")):
-                    if "deleted and invalidated" in failure:
-                        failure = "it cannot while a deleted file is open outside /tmp"
-                    raise BackendUnavailable(f"gVisor did not save them: {one_line(failure)}")
+                await self.checkpoint(draft.path, *flags)
 
                 def publish() -> Layer:
                     if copies:
                         room = min(2 * options.disk, memory.room_in(draft.path))
                         memory.copy_folders(copies, draft.path, room)
-                    (draft.path / "secret").touch(0o600)
-                    (draft.path / "secret").write_bytes(self.secret)
                     layer = draft.publish(id, terms=self.terms(), label=holder)
                     MEMORY_IMAGES.pin(holder, id)
                     return layer

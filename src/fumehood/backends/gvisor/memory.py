@@ -1,7 +1,7 @@
 """Memory images: layers that hold a checkpoint, for a snapshot or a stopped sandbox.
 
     image/    what runsc wrote. gVisor may have been taken over, so only another jailed one reads it
-    files/    /workspace and the home folder, where those are the host's and no name keeps them
+    files/    /workspace and the home folder, where those are on disk and no name keeps them
     secret    `Boundary.secret`
     layer.json has the `terms` on which it can be restored
 
@@ -42,7 +42,7 @@ def terms(options: Options, key: Key, runsc: Runsc, request: dict[str, Any]) -> 
         **{f"`{name}`": getattr(options, name) for name in _OPTIONS},
         "set of mounts": [(it["target"], it["writable"]) for it in sandbox.get("binds", ())],
         "`workspace`": sandbox["guest"].get("host_path"),
-        "kind of storage (a name, or none)": sandbox["gvisor"]["guest"]["folders"],
+        "kind of storage": bool(request["storage"]),
         "range of ids": key.ids,
         # A restore maps each library again by its path.
         "system": key.root.id if key.root else _host_programs(key),
@@ -66,7 +66,7 @@ def let_go(saved: Layer) -> None:
     """It blocks."""
     is_pinned = MEMORY_IMAGES.pinned(saved.facts.get("label", "")).get("id") == saved.id
     saved.release()
-    if not is_pinned:
+    if saved.path.parent == MEMORY_IMAGES.folder and not is_pinned:
         garbage.let_go()
 
 

@@ -1,7 +1,6 @@
 """From a request for a native sandbox to one for gVisor, and what then holds in it. No I/O."""
 
 import os
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -21,11 +20,6 @@ def headroom(memory: int) -> int:
     return (160 << 20) + memory // 8
 
 
-def has_host_folders(options: Options) -> bool:
-    """Whether /workspace and the home folder must outlive gVisor: for a name, or for a review."""
-    return options.stored and bool(options.storage or options.workspace)
-
-
 def adapt(
     request: dict[str, Any], options: Options, key: Key, runsc: str, saved: str | None
 ) -> dict[str, Any]:
@@ -34,11 +28,10 @@ def adapt(
     guest, stacked = sandbox["guest"], sandbox.get("root", {})
     is_stored, has_range = bool(request["storage"]), stacked.get("has_range", False)
 
+    # What is stored outlives gVisor. But it can save an open, deleted file only in its own tmpfs.
     folders = [("/tmp", 0o1777)]
-    if not has_host_folders(options):
-        folders = [(WORKSPACE, 0o755), (key.home, 0o755), *folders]
     if not is_stored:
-        folders.append(("/dev/shm", 0o1777))
+        folders += [(WORKSPACE, 0o755), (key.home, 0o755), ("/dev/shm", 0o1777)]
     bound = {bind.target for bind in options.binds}
     sandbox["gvisor"] = {
         "volume_bytes": options.disk + _DISK_SLACK * is_stored,
@@ -86,7 +79,7 @@ def protections(native: Protections, options: Options, version: str) -> Protecti
     extra = f", plus {', '.join(options.syscalls)}" if options.syscalls else ""
     most = (options.memory + headroom(options.memory)) >> 20
     files = native["files"].by.removesuffix(", Landlock")
-    items: Mapping[str, Protection] = {
+    items = {
         "files": said("files", f"gVisor {version}, itself in a {files}"),
         "network": said("network", "gVisor's own loopback, in a network namespace with no other"),
         "processes": said("processes", "gVisor's own kernel"),
@@ -97,10 +90,12 @@ def protections(native: Protections, options: Options, version: str) -> Protecti
     }
     if native["memory"].enforced:
         by = f"polled by the guest; {native['memory'].by} ends gVisor and all in it at {most}m"
-        items = {**items, "memory": said("memory", by)}
+        items["memory"] = said("memory", by)
     if "tmpfs" in native["disk"].by:
         by = "one tmpfs, capped in bytes; only memory limits the number of files"
-        items = {**items, "disk": said("disk", by)}
+    else:
+        by = f"{native['disk'].by}; only memory limits the number of files in /tmp"
+    items["disk"] = said("disk", by)
     return Protections(
         {**native, **items},
         backend="gvisor",

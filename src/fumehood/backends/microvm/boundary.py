@@ -125,6 +125,8 @@ class MicroVMBoundary(Boundary):
                         await self._hold()
                     with (folder / storage.STATE).open("wb") as file:
                         await asyncio.wait_for(self._qemu.save(file), _CAPTURE_SECONDS)
+                    (folder / storage.SECRET).touch(0o600)
+                    (folder / storage.SECRET).write_bytes(self.secret)
                     await in_thread(
                         lambda: storage.keep_beside_memory(folder, self._root, terms, self._disk)
                     )
@@ -246,6 +248,8 @@ async def _start(
         for_engine = 2 * seconds * options.docker
         async with qemu.starting(seconds + for_engine, "check `image` and `memory`"):
             boundary = MicroVMBoundary(qemu, options, root, disk)
+            if capture and (capture / storage.SECRET).exists():  # Version 1 has none.
+                boundary.secret = (capture / storage.SECRET).read_bytes()
             await (boundary.rejoin() if capture else boundary.start(for_engine))
         boundary.open_files = files.pop_all()
     return boundary

@@ -21,7 +21,7 @@ from fumehood.storage.kinds import MICROVM_STORAGE
 from fumehood.storage.layers import Kind
 from fumehood.tasks import in_thread
 
-DISK, STATE = "disk", "state"
+DISK, STATE, SECRET = "disk", "state", "secret"
 _TERMS = "terms.json"
 _WAIT_SECONDS = 30
 # The options behind those terms that have another name.

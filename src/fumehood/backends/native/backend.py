@@ -316,7 +316,8 @@ def request_for(options: Options, monitor: Monitor, stack: "Stack | None") -> di
     if options.binds:
         from fumehood.backends import binds
 
-        made = [it for bind in options.binds for it in bind.on_native]
+        # runsc can mount no link, as an engine cannot.
+        made = [it for bind in options.binds for it in ((bind,) if key.gvisor else bind.on_native)]
         guest["binds"] = binds.guest_setup(made, machine := os.uname().machine)
         if guest["binds"]["filter"] and stack and stack.has_root and not options.readonly_root:
             guest["binds"]["filter"] = binds.set_id_filter(machine, holds=True)

@@ -47,6 +47,7 @@ INSIDE = "backends.native.inside"
 CONFINED = b"+"
 """What a probe of an image's Python sends before that Python starts."""
 JAILED_ROOT, JAILED_RUNSC, JAILED_IMAGE, JAILED_PAGES = "/root", "/runsc", "/image", "/pages"
+_JAILED_HELPERS = "/gvisor-bin"  # Since 2026, gVisor's kernel is a program in there, beside runsc.
 MOUNT_FAILED = "cannot mount"
 _GUEST_TASKS = 16
 _KEPT = ("workspace", "home")
@@ -218,12 +219,14 @@ def open_for_sandbox(
             opened["volume"] = [open_folder(root["volume"] or f"{request['folder']}/root", host_id)]
     if "runsc" in request:
         opened["runsc"] = [kernel.copy_tree(request["runsc"])]
+        if os.path.isdir(helpers := os.path.dirname(request["runsc"]) + _JAILED_HELPERS):
+            opened["helpers"] = [kernel.copy_tree(helpers)]
         if request["folder"]:
             opened["pages"] = [open_folder(f"{request['folder']}/pages", host_id)]
         for part in ("image", "files") if request["saved"] else ():
             if os.path.exists(path := f"{request['saved']}/{part}"):
                 opened[f"saved_{part}"] = [open_folder(path, host_id)]
-        for name in opened.keys() & {"runsc", "saved_image", "saved_files"}:
+        for name in opened.keys() & {"runsc", "helpers", "saved_image", "saved_files"}:
             kernel.restrict_tree(opened[name][0], READ_ONLY | NO_SETUID | NO_DEVICES)
     for bind in request["sandbox"].get("binds", ()):
         id_map = None
@@ -689,6 +692,7 @@ def enter_jail(
 
     trees = {JAILED_ROOT: kernel.copy_tree("/"), "/dev": kernel.copy_tree("/dev")}
     given = {"runsc": JAILED_RUNSC, "saved_image": JAILED_IMAGE, "pages": JAILED_PAGES}
+    given["helpers"] = _JAILED_HELPERS
     trees |= {place: request[name][0] for name, place in given.items() if name in request}
     kernel.mount("tmpfs", _STAGE, NO_SETUID | NO_DEVICES, "mode=1777,size=16m")
     for place in ("/tmp", "/run", "/proc", "/whole-proc", *trees):
@@ -723,9 +727,7 @@ def _own_mounts(
     kept = (shared["scratch"][name] for name in _KEPT)
     found = {os.path.realpath(place): True for place in kept if place not in own}
     found |= {place: False for place in shared["covered"] if os.path.exists(place)}
+    # All of them: from its own mount namespace, gVisor could rename one that it did not know of.
     for bind, place in zip(request.get("binds", ()), places, strict=True):
-        place = os.path.realpath(place)
-        # Inside another, the host's own mount refuses the writes.
-        if bind["writable"] or not any(place.startswith(f"{it}/") for it in found):
-            found[place] = bind["writable"]
+        found[os.path.realpath(place)] = bind["writable"]
     return sorted(found.items())
