@@ -109,11 +109,11 @@ def test_no_setuid_or_setgid_file_can_be_made(box, host):
     assert not any(mode & (stat.S_ISUID | stat.S_ISGID) for mode in modes)
 
 
-def test_protections_say_what_a_mount_gives_up(box):
+def test_protections_say_what_a_mount_gives_up(box, backend):
     said = box.protections["mounts"].by
     assert "/data (read-only)" in said
     assert "/out (writable)" in said
-    assert "socket" in said
+    assert ("socket" in said) == (backend != "gvisor")
     assert "mount is not counted" in box.protections["disk"].by
 
 

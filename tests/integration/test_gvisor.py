@@ -157,6 +157,18 @@ def test_a_fork_keeps_variables_servers_and_open_files_and_then_goes_its_own_way
     eventually(lambda: images() == before)
 
 
+def test_a_fork_of_a_named_sandbox_with_a_workspace_keeps_memory_and_changes(tmp_path):
+    (tmp_path / "a").write_text("old")
+    with Sandbox.open("forked", backend="gvisor", workspace=tmp_path) as box:
+        try:
+            box.run("table = [1]; open('a', 'w').write('new')")
+            with box.fork() as fork:
+                assert fork.run("table").value == "[1]"
+                assert [it.path for it in fork.changes()] == ["a"]
+        finally:
+            box.destroy()
+
+
 def test_each_fork_is_seeded_afresh():
     draw = "random.random(), numpy.random.rand(), ssl.RAND_bytes(8), own.random()"
     with Sandbox(backend="gvisor") as box:

@@ -58,7 +58,8 @@ def serve(
     # gVisor counts the cores that it may use as it starts, and shows the code that many.
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, terms["cores"])
-    started = _runsc([*start, "--detach", "--bundle=/run"], bundle, stream, theirs.fileno())
+    start = ["--log=/run/start", "--log-format=json", *start, "--detach", "--bundle=/run"]
+    started = _runsc(start, bundle, stream, theirs.fileno())
     theirs.close()
     _spread(cores)
 
@@ -69,7 +70,7 @@ def serve(
         elif more := news.recv(4096):
             last_words = (last_words + more)[-2000:]
         else:
-            messages.send(monitor, _last_line(last_words))
+            messages.send(monitor, (not started and _first_error()) or _last_line(last_words))
             os._exit(0)
 
 
@@ -146,6 +147,13 @@ def _threads() -> set[str]:
         with suppress(OSError):
             found.update(os.listdir(f"/proc/{pid}/task"))
     return found
+
+
+def _first_error() -> str:
+    """Of any of runsc's processes. The one that we start says only that another has gone."""
+    with suppress(OSError, ValueError, KeyError), open("/run/start") as log:
+        return str(json.JSONDecoder().raw_decode(log.read(1 << 16))[0]["msg"])[:1000]
+    return ""
 
 
 def _last_line(text: bytes) -> str:

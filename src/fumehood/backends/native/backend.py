@@ -322,7 +322,7 @@ def request_for(options: Options, monitor: Monitor, stack: "Stack | None") -> di
         if guest["binds"]["filter"] and stack and stack.has_root and not options.readonly_root:
             guest["binds"]["filter"] = binds.set_id_filter(machine, holds=True)
             request["sandbox"]["held_calls"] = binds.held_calls(machine)
-        request["sandbox"]["binds"] = [vars(bind) for bind in made]
+        request["sandbox"]["binds"] = [vars(bind) | {"instead": None} for bind in made]
         if len(marshal.dumps((guest, request["sandbox"]["binds"]))) > _MAX_BINDS_BYTES:
             raise ConfigError(
                 "the paths of the mounts and withheld files are over 100k together; "

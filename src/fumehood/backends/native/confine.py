@@ -699,6 +699,12 @@ def enter_jail(
         (os.mknod if place == JAILED_RUNSC else os.mkdir)(_STAGE + place)
     for place, tree in trees.items():
         kernel.attach_tree(tree, _STAGE + place)
+    os.mknod(closed := f"{_STAGE}/closed", 0)
+    for place in (_STAGE + JAILED_ROOT + it for it, _ in terms["mounts"]):
+        # runsc opens each mount point. It can open ours, which the code can read no more than this.
+        if os.path.isfile(place) and not os.access(place, os.R_OK, effective_ids=True):
+            kernel.bind(closed, place)
+            kernel.make_read_only(place)
     for place in ("/proc", "/sys"):  # gVisor has its own.
         kernel.mount("tmpfs", _STAGE + JAILED_ROOT + place, READ_ONLY, "size=4k")
     # runsc may mount a /proc only while one is whole. It takes its size from the other.
