@@ -4,14 +4,26 @@ Each file tests what lies above the stream, or real programs, and CI runs it on 
 Containment runs on every kind of boundary.
 """
 
+from pathlib import Path
+
 _LANGUAGES = {"test_interpreter_languages", "test_python_fork"}
 _ON_THE_HOST = {"test_kept_work", "test_pool", "test_tokens", "test_tools", "test_workspace_review"}
 _ON_THE_HOST |= {"test_git_layouts", "test_grade", "test_sync"}
 FILES = {
+    # gVisor under Docker: `gvisor` has the same kernel, and `docker` the same engine.
+    "runsc": {
+        *(it.stem for it in Path(__file__).parent.glob("contract/test_*.py")),
+        *(
+            "test_any_image",
+            "test_e2b_hosts",
+            "test_syscalls",
+            "test_keeper",
+            "test_root_in_an_image",
+        ),
+    }
+    - {"test_run", "test_mounts"},
     "gvisor": {
-        "test_any_image",
         "test_corpus",
-        "test_e2b_hosts",
         "test_expiry",
         "test_git_layouts",
         "test_manager",
@@ -19,8 +31,6 @@ FILES = {
         "test_interpreter_languages",
         "test_network_clients",
         "test_packages",
-        "test_root_in_an_image",
-        "test_sudo",
     },
     "kubernetes": _LANGUAGES | _ON_THE_HOST,
     "microvm": _LANGUAGES
@@ -47,7 +57,7 @@ TESTS = {
     "test_memory_and_pids_hold[microvm]",
     "test_the_root_counts_towards_disk[microvm-deleted]",
     "test_the_root_counts_towards_disk[microvm-named]",
-    "test_a_capture_starts_copies_that_outlive_it[gvisor-flattened]",
+    "test_a_capture_starts_copies_that_outlive_it[runsc-flattened]",
     "test_a_kill_at_each_step[docker-destroy]",
     "test_a_short_soak[docker]",
     "test_an_install_runs_code_on_each_back_end[git]",

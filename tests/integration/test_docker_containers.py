@@ -49,7 +49,8 @@ def box(options, mark):
 def test_the_engine_holds_a_hardened_container(box, mark, backend):
     container = mark.inspect()
     host = container["HostConfig"]
-    assert (host["NetworkMode"], host["CapDrop"], host["CapAdd"] or []) == ("none", ["ALL"], [])
+    added = ["SETGID", "SETUID", "SETPCAP"] * (backend == "runsc")  # For its guest to step down.
+    assert (host["NetworkMode"], host["CapDrop"], host["CapAdd"] or []) == ("none", ["ALL"], added)
     assert (host["Privileged"], host["ReadonlyRootfs"], host["AutoRemove"]) == (False, True, True)
     assert host["Memory"] == host["MemorySwap"] == 1024 * MIB
     assert "no-new-privileges" in host["SecurityOpt"]

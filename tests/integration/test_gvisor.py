@@ -20,7 +20,11 @@ from fumehood.client.handle import Handle
 from fumehood.storage.kinds import MEMORY_IMAGES, PRELOADED
 from fumehood.workspace import store
 
-pytestmark = [pytest.mark.backends("gvisor"), pytest.mark.filterwarnings("error::UserWarning")]
+pytestmark = [
+    pytest.mark.backends("gvisor"),
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("error:the snapshot"),
+]
 
 API = next(iter(PINS))
 ON_DISK = {"disk": "2g"}

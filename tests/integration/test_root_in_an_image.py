@@ -11,7 +11,7 @@ from registries import Made
 from fumehood import Sandbox, Script
 
 pytestmark = [
-    pytest.mark.backends("native", "docker", "gvisor", "microvm"),
+    pytest.mark.backends("native", "docker", "gvisor", "runsc", "microvm"),
     pytest.mark.filterwarnings("ignore::fumehood.ProtectionWarning"),
 ]
 FILES = {
@@ -47,7 +47,7 @@ def root(options, backend, tmp_path_factory):
     made = Made(layer.getvalue(), WorkingDir="/workspace/app")
     image = made.archive(tmp_path_factory.mktemp("image") / "image.tar")
     yield {**options, "image": image, "user": "root", "readonly_root": False, "timeout": 120}
-    if backend in ("docker", "gvisor"):
+    if backend in ("docker", "runsc"):
         docker("rmi", "-f", f"fumehood-image:{made.id}")
 
 

@@ -36,6 +36,7 @@ attempts = st.tuples(
     st.sampled_from(["/", "/v1/x", "/v2"]),
 )
 REACHING = {
+    "hibernate": True,
     "sudo": True,
     "toolchains": True,
     "mounts": ["/srv/data:/data"],

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 _VOLUME = "/dev/shm"
 _READ_ONLY, _NO_SETUID, _NO_DEVICES, _NO_EXEC = 1, 2, 4, 8
 _REMOUNT, _BIND, _RECURSIVE, _DETACH = 32, 4096, 16384, 2
+_SETPCAP = 1 << 8
 _NEW_USER = 0x10000000
 _NOBODY, _MOST_IDS = 65534, 65536
 
@@ -30,16 +31,12 @@ def enter(terms: dict[str, Any], setup: dict[str, Any]) -> None:
     os.chdir("/workspace")
     vars(sys).update(terms.get("sys", ()))
     uid, gid, groups = terms["user"]
-    is_root_first = "sudo" in setup or "agent" in setup
-    if terms["has_range"]:
-        if not is_root_first:
-            linux.switch_user(uid, gid, groups)
-            linux.set_capabilities(1 << 8)  # SETPCAP, to bound the rest.
-    else:
+    if not terms["has_range"]:
         _own_the_hosts_files(uid, gid, terms["has_users"])
-        if terms["has_users"]:
-            linux.switch_user(*((0, 0, []) if is_root_first else (uid, gid, groups)))
-            linux.set_capabilities((1 << 38) - 1)
+    if terms["has_users"]:
+        is_root_first = "sudo" in setup or "agent" in setup
+        linux.switch_user(*((0, 0, []) if is_root_first else (uid, gid, groups)))
+        linux.set_capabilities(terms["capabilities"] | _SETPCAP)
     linux.bound_capabilities(terms["capabilities"])
     linux.set_capabilities(terms["capabilities"], ambient=bool(os.getuid()))
     linux.load_seccomp(terms["seccomp"])

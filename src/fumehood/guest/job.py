@@ -166,7 +166,8 @@ def _lower_limits() -> None:
     # One byte, as 0 would still start the host's crash handler.
     linux.lower_limit(resource.RLIMIT_CORE, 1)
     if "max_tasks" in state.setup:
-        ours = 1 + ("carrier" in state.setup)
+        # gVisor goes on counting the guest for the user that it started as.
+        ours = ("user" not in state.setup) + ("carrier" in state.setup)
         linux.lower_limit(resource.RLIMIT_NPROC, state.setup["max_tasks"] + ours)
     if "stored" in state.setup:
         linux.lower_limit(resource.RLIMIT_FSIZE, state.setup["stored"][0])

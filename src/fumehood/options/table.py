@@ -388,7 +388,7 @@ class Options(Internals):
         "Keep a named sandbox's memory on disk when it stops or idles out. Needs gVisor.",
         more="See [gVisor](gvisor.md#memory).",
         enforced_by="backend",
-        key="open",
+        key="grant",
         confines=False,
     )
     lifetime: float | None = _lifetime(

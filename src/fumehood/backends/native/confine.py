@@ -713,7 +713,7 @@ def enter_jail(
     kernel.pivot_root(_STAGE)
 
     if terms["guest"]["has_range"]:
-        same = [identity.table(it, it, 0) for it in request["root"]["user"][:2]]
+        same = [identity.table(it, it, 0) for it in request["root"]["own"]]
         kernel.prepare_user_namespace(same[0], same[1])(kernel.NEW_MOUNT)
         linux.switch_user(0, 0, [])
     else:
