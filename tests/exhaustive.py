@@ -55,6 +55,7 @@ TESTS = {
     "test_an_uploaded_repository_keeps_its_link_and_is_clean[microvm]",
     "test_containment_holds_with_a_delegated_cgroup[root]",
     "test_memory_and_pids_hold[microvm]",
+    "test_the_image_runs_on_each_local_back_end[microvm]",
     "test_the_root_counts_towards_disk[microvm-deleted]",
     "test_the_root_counts_towards_disk[microvm-named]",
     "test_a_capture_starts_copies_that_outlive_it[runsc-flattened]",

@@ -74,7 +74,7 @@ async def test_builds_at_once_run_a_step_once(write):
     assert len(set(await asyncio.gather(*builds))) == said.count("  ran") == 1
 
 
-@pytest.mark.backends("native", "docker", "microvm")
+@pytest.mark.backends("native", "gvisor", "docker", "microvm")
 def test_the_image_runs_on_each_local_back_end(build, options):
     image = build("WORKDIR /app\nRUN echo built >file")
     try:

@@ -34,7 +34,9 @@ def trials(tasks, environment, agent, jobs, *flags):
     if environment == "docker":  # The test engine has no bridge, which also saves Docker time.
         offline = Path(jobs, "offline.yaml")
         build = ", build: {network: none}" if any(Path(tasks).rglob("Dockerfile")) else ""
-        offline.write_text(f"services: {{main: {{network_mode: none, stop_grace_period: 0s{build}}}}}")
+        offline.write_text(
+            f"services: {{main: {{network_mode: none, stop_grace_period: 0s{build}}}}}"
+        )
         argv += ["--extra-docker-compose", offline]
     done = subprocess.run(list(map(str, argv)), capture_output=True, text=True)
     found = sorted(Path(jobs, name).glob("*/result.json"))

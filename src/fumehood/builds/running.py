@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from fumehood.builds import files
 from fumehood.builds.copying import Copy, Source
@@ -25,6 +25,9 @@ from fumehood.images.tree import OPAQUE, WHITEOUT, flatten
 from fumehood.images.work import shown
 from fumehood.options import Options
 from fumehood.storage.kinds import BUILD_STEPS
+
+if TYPE_CHECKING:
+    from fumehood.client.handle import Handle
 
 PRIVATE = "/dev/shm/.build"
 """How the paths of files start that are given to a step, and stored nowhere."""
@@ -111,16 +114,9 @@ class Runner:
         return places, self._steps.store(layer.entries, scratch, layer.content)
 
     async def _in_sandbox(self, root: Root, run: Run, mounted: list[str], archive: Path) -> bool:
-        from fumehood.client.handle import Handle
         from fumehood.ops import processes
 
-        options = replace(
-            self._options,
-            image=root.image.name,
-            allowed_images=(),  # They were checked at FROM, and do not name `scratch`.
-            step_layers=(*root.added, *mounted),
-            env={},
-        )
+        options = replace(self._options, env={})
         if not run.has_network:
             options = replace(options, allow=(), credentials=())
         launch = processes.Launch(
@@ -131,11 +127,10 @@ class Runner:
             user=run.user or "0",
             bare=True,
         )
-        output, box = _Output(self._show), Handle(options)
+        output, box = _Output(self._show), None
         try:
-            guest = (await box.start()).started().guest
-            if getattr(guest.boundary, "image", root.image).id != root.image.id:
-                raise Refused(f"{root.image.name} changed during the build; try again")
+            box = await start_on(Root(root.image, [*root.added, *mounted]), options)
+            guest = box.started().guest
             for path, (data, it) in run.given.items():
                 await guest.send(
                     "users.give_file", data, path=path, owner=(it.uid, it.gid), mode=it.mode
@@ -156,7 +151,8 @@ class Runner:
             where = f" ({shown(error.filename, 100)!r})" if error.filename else ""
             raise Refused(f"cannot keep what it wrote: {error.strerror}{where}") from None
         finally:
-            await box.close()
+            if box:
+                await box.close()
 
     def _keep(
         self,
@@ -199,6 +195,19 @@ class Runner:
         made = self._steps.store(dict(files.walk(tree, place)), scratch)
         with BUILD_STEPS.draft() as draft:
             self._steps.keep(draft, mount.cache, made, f"the cache at {shown(mount.target, 80)}")
+
+
+async def start_on(root: Root, options: Options) -> "Handle":
+    """A sandbox whose root is these layers, and nothing of its own."""
+    from fumehood.client.handle import Handle
+
+    # What a stage began as has been checked against `allowed_images`, which do not name `scratch`.
+    own = replace(options, image=root.image.name, allowed_images=(), step_layers=(*root.added,))
+    box = await Handle(own).start()
+    if getattr(box.started().guest.boundary, "image", root.image).id != root.image.id:
+        await box.close()
+        raise ConfigError(f"{root.image.name} has just become another image; try again")
+    return box
 
 
 class _Output:

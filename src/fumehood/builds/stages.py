@@ -71,7 +71,7 @@ class Build:
                 raise Refused(f"it has no stage {shown(target)!r}; check the target")
             last = self._names.index(target.lower()) if target else len(self._names) - 1
             stage = await self._stage(last)
-            return await self._keep(stage.root.layers, stage.settings.config, name)
+            return await self._keep(stage.root, stage.settings.config, name)
         finally:
             for image in self._images.values():
                 image.release()
@@ -154,7 +154,7 @@ class Build:
     async def _image(self, name: str) -> Image:
         if name not in self._images:
             if name.lower() == "scratch":
-                self._images[name] = await self._keep([], {"WorkingDir": "/"}, None)
+                self._images[name] = await self._keep(None, {"WorkingDir": "/"}, None)
             else:
                 try:
                     options = replace(self.options, image=sources.by_name_only(name))
@@ -163,14 +163,15 @@ class Build:
                     raise Refused(str(error)) from None
         return self._images[name]
 
-    async def _keep(self, diff_ids: list[str], config: object, name: str | None) -> Image:
+    async def _keep(self, root: Root | None, config: object, name: str | None) -> Image:
         document = {
             "architecture": self.steps.work.architecture,
             "os": "linux",
             "config": config,
-            "rootfs": {"type": "layers", "diff_ids": diff_ids},
+            "rootfs": {"type": "layers", "diff_ids": root.layers if root else []},
         }
-        return await sources.keep_built(json.dumps(document).encode(), name, self.steps.work)
+        base = root.image.name if root else ""
+        return await sources.keep_built(json.dumps(document).encode(), name, base, self.steps.work)
 
     async def _origin(self, name: str) -> Context | Root:
         """What `--from` names."""

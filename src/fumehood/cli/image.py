@@ -23,7 +23,6 @@ from fumehood.backends.engine_images import forget
 from fumehood.builds import api as builds
 from fumehood.cli import terminal
 from fumehood.cli.flags import json_flag, keywords_from, sandbox_flags
-from fumehood.cli.gc import remover
 from fumehood.cli.terminal import printable, say
 from fumehood.errors import ConfigError
 from fumehood.images import Image, cache, sources, upkeep
@@ -35,7 +34,6 @@ from fumehood.options import values
 from fumehood.options.images import is_archive
 from fumehood.options.layers import resolve
 from fumehood.options.table import OPTIONS
-from fumehood.snapshots.store import room_taken
 from fumehood.storage import collection, kinds
 
 _config = click.option("--config", metavar="FILE", help="Read allowed_images from this TOML file.")
@@ -141,6 +139,8 @@ def ls(as_json: bool) -> None:
 
     Images that have a layer in common store it once, so the total can be less than the sum.
     """
+    from fumehood.snapshots.store import room_taken
+
     with cache.changing():
         rows, found = upkeep.listing(), collection.listing()
         used, snapshots = collection.in_use(found), room_taken()
@@ -201,6 +201,8 @@ def refresh(packages: tuple[str, ...], as_json: bool) -> None:
 @json_flag
 def rm(images: tuple[str, ...], as_json: bool) -> None:
     """Remove IMAGES, given by name or id. One that a sandbox or a snapshot uses is refused."""
+    from fumehood.cli.gc import remover
+
     _finish_removal(upkeep.remove(images, remover()), as_json)
 
 
@@ -211,6 +213,8 @@ def rm(images: tuple[str, ...], as_json: bool) -> None:
 @json_flag
 def prune(everything: bool, as_json: bool) -> None:
     """Remove images that have no name and no sandbox, builds' steps, and what pulls left."""
+    from fumehood.cli.gc import remover
+
     _finish_removal(upkeep.prune(everything=everything, remover=remover()), as_json)
 
 

@@ -43,7 +43,7 @@ class Record(NamedTuple):
     digests: tuple[str, ...] = ()
     """Those of the index and the manifest, or the archive's own."""
     stamp: str = ""
-    """What changes when the archive's file does, or the engine's image."""
+    """What changes when the archive's file does, or the engine's image. Of a build, its base."""
     added: float = 0.0
 
     @property

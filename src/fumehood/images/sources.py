@@ -182,8 +182,8 @@ async def copy(engine: LocalEngine, id: str, name: str, work: Work) -> Image:
         return _record(name, loaded.id, "engine", work, stamp=id)
 
 
-async def keep_built(document: bytes, name: str | None, work: Work) -> Image:
-    """The image of this configuration, whose layers the work holds."""
+async def keep_built(document: bytes, name: str | None, base: str, work: Work) -> Image:
+    """The image of this configuration, whose layers are held. `base` names what it began as."""
     from fumehood.images import manifests
 
     count = len(manifests.parse(document)["rootfs"]["diff_ids"])
@@ -195,7 +195,15 @@ async def keep_built(document: bytes, name: str | None, work: Work) -> Image:
     from fumehood.images.tree import lay_out
 
     await lay_out(config, work)
-    return _record(name, config.id, "build", work)
+    return _record(name, config.id, "build", work, stamp=base)
+
+
+def base_of(image: Image) -> Image | None:
+    """The image that a built one began as, if the cache still has that under its name."""
+    record = image.record
+    path = cache.name_path(record.stamp, record.architecture, "")
+    base = held(cache.read_record(path)) if record.source == "build" else None
+    return base if base and base.layers == image.layers[: len(base.layers)] else None
 
 
 def is_built(name: str, architecture: str) -> bool:
