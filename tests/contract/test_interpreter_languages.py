@@ -1,5 +1,6 @@
 """What each language's cells can do."""
 
+import functools
 import io
 import zipfile
 
@@ -25,6 +26,8 @@ def box(rich_options):
         ("import asyncio\nawait asyncio.sleep(0, 7)", "7", ""),
         ("import asyncio\nasyncio.run(asyncio.sleep(0, 8))", "8", ""),
         ("for n in 1, 2:\n    !echo it\\'s \\\n  so\n3", "3", "it's so\nit's so\n"),
+        ("\n    if 1:\n        n = 'a'\n    !echo {n} $n '$n' {{n}}\n    n", "'a'", "a a $n {n}\n"),
+        ("n = 'a'\n!n=b; echo {n} $n $unknown_to_python", None, "{n} b\n"),
         ("%matplotlib inline\n'''\n!kept'''", "'\\n!kept'", ""),
         ("import ctypes; ctypes.CDLL(None).printf(b'from C');", None, "from C"),
         ("import os; os.write(1, b'= 0\\n\\xff'); 1", "1", "= 0\n\ufffd"),
@@ -68,6 +71,43 @@ def test_python_errors_show_the_cells_lines_and_none_of_ours(box):
     assert box.run("!exit 4").exit_code == 4
     assert box.run("import asyncio; await asyncio.sleep(600)", timeout=0.3).status == "timeout"
     assert box.run("await asyncio.sleep(0); divide(1)").value == "1.0"
+
+
+@pytest.mark.backends("native")
+def test_ipython_loads_only_for_a_cell_that_needs_it(box):
+    run = functools.partial(box.run, context="ipython")
+    assert run("1 +* 2").error.name == "SyntaxError"
+    assert run("import sys, json; _ = 'mine'\n!true\n'IPython' in sys.modules").value == "False"
+    timed = run("%time 1 + 1")
+    assert (timed.value, timed.stderr) == ("2", "") and "Wall time" in timed.stdout
+    assert run("%%writefile /tmp/a.txt\n!kept").ok and run("cd /tmp").stdout == "/tmp\n"
+    assert run("lines = !cat a.txt\nlines, _").value == "(['!kept'], 'mine')"
+    assert "Serialize" in run("json.dumps?").stdout
+    failed = run("\n%time 1 / 0").error
+    assert failed.name == "ZeroDivisionError" and "line 2" in failed.traceback
+    assert "IPython" not in failed.traceback
+    assert run("%reset -f").ok and run("exit()").ok
+
+
+@pytest.mark.backends("native")
+def test_ipythons_displays_arrive(box):
+    cell = "from IPython.display import *\ndisplay(HTML('<b>x</b>'))\nMarkdown('*y*')"
+    shown = [(it.mime, it.data) for it in box.run(cell, context="displays").displays]
+    assert shown == [("text/html", "<b>x</b>"), ("text/markdown", "*y*")]
+
+
+def test_without_ipython_a_magic_names_the_remedy(box):
+    box.run("import sys; sys.modules['IPython'] = None", context="bare")
+    assert "needs IPython" in box.run("%time 1", context="bare").error.message
+
+
+def test_output_between_cells_comes_with_the_next(box):
+    wait = "until [ -e /tmp/go ]; do sleep .01; done; seq 100000; echo bad >&2; touch /tmp/said"
+    box.run(f"import subprocess; subprocess.Popen({wait!r}, shell=True);", context="late")
+    box.exec("touch /tmp/go; until [ -e /tmp/said ]; do sleep .01; done")
+    result = box.run("print('own')", context="late")
+    assert result.stdout.endswith("\n99999\n100000\nown\n") and result.stderr == "bad\n"
+    assert len(result.stdout) < 200_000 and not box.run("", context="late").stdout
 
 
 def test_each_chart_comes_once_with_its_own_cell(box):

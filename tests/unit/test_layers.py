@@ -72,6 +72,8 @@ def test_the_guest_runs_on_an_old_bare_python(path):
         if name.split(".")[0] not in sys.stdlib_module_names
         and not name.startswith(tuple(f"fumehood.{it}" for it in INSIDE))
     }
+    if path.name == "python_notebook.py":  # It loads only where the sandbox has these.
+        outside = {name for name in outside if not name.startswith(("IPython.", "traitlets."))}
     assert outside == set()
 
 

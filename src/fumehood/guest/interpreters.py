@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 _TICKS = os.sysconf("SC_CLK_TCK")
 _SETTLE_SECONDS = 0.05  # A driver that has not begun its cell would miss an interrupt.
+_MOST_LATE = 64 << 10
 _BASH_CELL = (
     b"if __fumehood_begin $'%s'; then builtin . \"$__fumehood_file\" </dev/null 2>&251;"
     b' else builtin eval "$__fumehood_code" </dev/null 2>&251; fi\n'
@@ -46,6 +47,8 @@ class Interpreter:
         self._tables: dict[str, int] = {}
         self._env: dict[str, str] = request["env"]
         os.close(child.stdin)
+        self.late = {child.stdout: bytearray(), child.stderr: bytearray()}
+        """The end of what was written since the last cell."""
         self._idlers: list[loop.Task] = []
         start = {"language": language, "driver": _drivers[language]}
         self._unsent = job.encode({**start, "env": request["env"], "cwd": request["cwd"]})
@@ -81,9 +84,9 @@ class Interpreter:
         return [os.fsencode(word) for word in (*changed, *(before.keys() - env.keys()))]
 
     def rest(self) -> None:
-        """Output between cells belongs to none, but its writers must not be left waiting."""
+        """Output between cells goes with the next, and its writers must not be left waiting."""
         self.cell = None
-        self._idlers = [loop.Task(_discard(fd)) for fd in (self.child.stdout, self.child.stderr)]
+        self._idlers = [loop.Task(_keep(fd, kept)) for fd, kept in self.late.items()]
 
     def wake(self) -> None:
         while self._idlers:
@@ -127,6 +130,21 @@ class Interpreter:
 class CellOutput(processes.Output):
     """An interpreter's output, for as long as one cell runs."""
 
+    def __init__(
+        self, channel: Channel, lane: int, fd: int, room: int | None, late: bytearray
+    ) -> None:
+        super().__init__(channel, lane, fd, room)
+        # It must leave room for the cell's own.
+        self._late = bytes(late if room is None else late[-(room // 2) - 1 :])
+        late.clear()
+
+    async def _pump(self) -> None:
+        if self._late:
+            self._idle.clear()
+            await self._send(self._late)
+            self._idle.set()
+        await super()._pump()
+
     def release(self) -> None:
         self._task.cancel()  # The pipe is the interpreter's, and outlasts the cell.
 
@@ -150,8 +168,8 @@ class Cell(processes.Job):
         self._began = loop.now()
         self._inputs = {child.control}
         self._outputs = [
-            CellOutput(channel, frames.STDOUT, child.stdout, request["room"]),
-            CellOutput(channel, frames.STDERR, child.stderr, request["room"]),
+            CellOutput(channel, lane, fd, request["room"], interpreter.late[fd])
+            for lane, fd in ((frames.STDOUT, child.stdout), (frames.STDERR, child.stderr))
         ]
         self._tasks = [loop.Task(step()) for step in (self._feed, self._relay)]
 
@@ -306,6 +324,7 @@ def _quoted(text: bytes) -> bytes:
     return text.replace(b"\\", b"\\\\").replace(b"'", b"\\'").replace(b"\n", b"\\n")
 
 
-async def _discard(fd: int) -> None:
-    while await loop.read(fd):
-        pass
+async def _keep(fd: int, kept: bytearray) -> None:
+    while data := await loop.read(fd):
+        kept += data
+        del kept[:-_MOST_LATE]

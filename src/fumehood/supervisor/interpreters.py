@@ -275,9 +275,7 @@ class Interpreters:
             context.turn.release()
 
         try:
-            program["driver"] = (
-                None if language in self._drivers_sent else driver(_DRIVERS[language])
-            )
+            program["driver"] = None if language in self._drivers_sent else _driver_for(language)
             launch = dataclasses.replace(launch, program=program)
             cell = self._table.start(launch, followable=followable, kind=partial(Cell, context))
         except BaseException:
@@ -300,6 +298,13 @@ class Interpreters:
             await self._guest.call("interpreters.reset", context=name, languages=languages)
             if cells:
                 await asyncio.wait([cell.result for cell in cells])
+
+
+def _driver_for(language: str) -> str:
+    text = driver(_DRIVERS[language])
+    if language == "python":
+        text += f"\nInterpreter({driver('python_notebook.py')!r}).serve()\n"
+    return text
 
 
 def _text_room(options: Options) -> int:

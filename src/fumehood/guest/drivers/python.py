@@ -1,4 +1,7 @@
-"""Runs Python cells in `__main__`. It is one file, since it may have to be started by exec."""
+"""Runs Python cells in `__main__`. It is one file, since it may have to be started by exec.
+
+The host adds a last line, which starts an `Interpreter` with the text of `python_notebook.py`.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +13,7 @@ import importlib
 import io
 import linecache
 import os
+import re
 import signal
 import site
 import sys
@@ -19,6 +23,7 @@ from importlib.machinery import PathFinder
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from types import ModuleType
     from typing import Any, NoReturn
 
@@ -36,6 +41,9 @@ _REPRS = {
     "application/javascript": "_repr_javascript_",
 }
 _BINARY = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
+_FOR_IPYTHON = r"(?m)^\s*([%!?]|>>> |In \[)|\?\s*$|=\s*[%!]"  # In a cell that Python refuses.
+_BARE_MAGICS = ("cat", "cd", "cp", "env", "ls", "mkdir", "mv", "pip", "pwd", "rm", "who", "whos")
+_OURS = r"^<fumehood>$|/IPython/(core|utils)/"
 
 
 class Control:
@@ -108,6 +116,8 @@ class Screen:
     def __init__(self, control: Control) -> None:
         self._control = control
         self._shown_figures: list[object] = []
+        self.registered: Callable[[object], dict[str, Any]] = lambda thing: {}
+        """The formats that libraries have told IPython of."""
         # A front end may add formats, with source that defines `more_formats(thing)`.
         self._extension: dict[str, Any] = {"more_formats": lambda thing: {}}
         if source := os.environ.pop("FUMEHOOD_FORMATS", None):
@@ -121,7 +131,28 @@ class Screen:
             elif raw and isinstance(thing, dict):
                 self.send(thing)
             else:
-                self.send({"text/plain": repr(thing), **self.formats_of(thing)})
+                self.send(self.bundle_of(thing))
+
+    def bundle_of(self, thing: object) -> dict[str, Any]:
+        if self.shows_itself(thing):
+            return {}
+        return {"text/plain": repr(thing), **self.formats_of(thing)}
+
+    def shows_itself(self, thing: Any) -> bool:
+        """Let it, if it has a way of its own. That of plotly depends on finding a browser."""
+        if isinstance(thing, getattr(sys.modules.get("plotly.basedatatypes"), "BaseFigure", ())):
+            self._show_plotly(thing)
+        elif "IPython" in sys.modules and hasattr(type(thing), "_ipython_display_"):
+            thing._ipython_display_()
+        else:
+            return False
+        return True
+
+    def _show_plotly(self, figure: Any, *_: object, **__: object) -> None:
+        plotly = importlib.import_module("plotly.io")
+        page = plotly.to_html(figure, include_plotlyjs="cdn", full_html=False)
+        data = {"text/html": page, "application/vnd.plotly.v1+json": plotly.to_json(figure)}
+        self.send({"text/plain": "<plotly figure>", **data})
 
     def send(self, formats: dict[str, Any]) -> None:
         lines: list[bytes] = []
@@ -134,7 +165,8 @@ class Screen:
         self._control.send(b"".join(lines))
 
     def formats_of(self, thing: Any) -> dict[str, Any]:
-        return {**self._own_formats(thing), **self._extension["more_formats"](thing)}
+        own = {**self._own_formats(thing), **self.registered(thing)}
+        return {**own, **self._extension["more_formats"](thing)}
 
     def _own_formats(self, thing: Any) -> dict[str, Any]:
         figures: Any = getattr(sys.modules.get("matplotlib.figure"), "Figure", ())
@@ -174,6 +206,8 @@ class Screen:
         if module.__name__ == "matplotlib.pyplot":
             module.show = lambda *_, **__: self.show_figures()
             module.Figure.show = lambda figure, *_, **__: self.display(figure)
+        elif module.__name__ == "plotly.io":
+            module.show = self._show_plotly
         elif module.__name__ == "multiprocessing":
             # Only a fork has the cells' functions, and from 3.14 a pool would wait for ever.
             # `set_start_method` would keep the code from choosing another.
@@ -197,15 +231,15 @@ def _ask(thing: object, method: str, **keywords: object) -> object:
 
 
 class Adapter:
-    """An import hook that hands the libraries which draw to the screen, once they have loaded."""
+    """An import hook that hands over the libraries which draw, once they have loaded."""
 
-    _MODULES = ("matplotlib.pyplot", "PIL.Image", "multiprocessing")
+    _MODULES = ("matplotlib.pyplot", "PIL.Image", "plotly.io", "multiprocessing", "IPython")
 
-    def __init__(self, screen: Screen) -> None:
-        self._screen = screen
+    def __init__(self, adapt: Callable[[Any], None]) -> None:
+        self._adapt = adapt
         for name in self._MODULES:
             if name in sys.modules:
-                screen.adapt(sys.modules[name])
+                adapt(sys.modules[name])
 
     def find_spec(self, name: str, path: Any = None, target: object = None) -> Any:
         spec: Any = PathFinder.find_spec(name, path) if name in self._MODULES else None
@@ -215,7 +249,7 @@ class Adapter:
             def load_and_adapt(module: ModuleType) -> None:
                 load(module)
                 if module.__name__ == name:
-                    self._screen.adapt(module)
+                    self._adapt(module)
 
             spec.loader.exec_module = load_and_adapt
         return spec
@@ -269,9 +303,11 @@ def _forget_listings() -> None:
 class Interpreter:
     """Takes cells from the guest, and runs them one at a time."""
 
-    def __init__(self) -> None:
+    def __init__(self, notebook: str) -> None:
+        self._notebook = notebook
+        self._ipython: Any = None
         self._control = Control()
-        self._screen = Screen(self._control)
+        self.screen = Screen(self._control)
         self._newcomers = Newcomers()
         self._names = vars(sys.modules["__main__"])
         self._flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
@@ -279,8 +315,25 @@ class Interpreter:
         self._count = 0
         self._loop: Any = None
         sys.argv = [""]
-        sys.meta_path[:] = [Adapter(self._screen), *sys.meta_path, self._newcomers]
-        vars(builtins).update(display=self._screen.display, __shell__=self._shell)
+        vars(builtins).update(display=self.screen.display, __shell__=self._shell)
+        sys.meta_path[:] = [Adapter(self._adapt), *sys.meta_path, self._newcomers]
+
+    def _adapt(self, module: Any) -> None:
+        if module.__name__ != "IPython":
+            self.screen.adapt(module)
+            return
+        names: dict[str, Any] = {"__name__": "_notebook"}
+        try:
+            exec(compile(self._notebook, "<fumehood>", "exec"), names)
+            self._ipython = names["start"](self)
+        except Exception as error:  # The code's own import must still succeed.
+            print(f"fumehood: this IPython cannot serve cells: {error!r}", file=sys.stderr)
+
+    def _has_ipython(self) -> bool:
+        try:
+            return bool(importlib.import_module("IPython") and self._ipython)
+        except ImportError:
+            return False
 
     def serve(self) -> NoReturn:
         control = self._control
@@ -306,14 +359,23 @@ class Interpreter:
             control.send(b"%s= %d\n" % (lines, code), last=True)
 
     def _run(self, source: str) -> tuple[int, bytes]:
-        self._count += 1
         _reopen_closed_streams()
         self._newcomers.refresh()
+        if self._ipython:
+            self._ipython.begin_cell(source)
+        try:
+            answer = self._present(self.evaluate(source))
+        except BaseException:
+            self.screen.close_figures()  # Half a chart must not end up in the next one.
+            raise
+        self.screen.show_figures()
+        return answer
+
+    def evaluate(self, source: str) -> object:
+        """Run a cell, and return the value of its last expression."""
+        self._count += 1
         name = f"<cell {self._count}>"
-        lines = io.StringIO(source, newline=None).readlines()
-        ended = [line.rstrip("\n") + "\n" for line in lines]  # Or a caret is a column off.
-        linecache.cache[name] = (len(source), None, ended, name)
-        tree = _parse(list(lines), name)
+        tree = self._tree_of(io.StringIO(source, newline=None).readlines(), name)
         last = tree.body[-1] if tree.body else None
         parts: list[tuple[Any, str]] = [(tree, "exec")]
         if isinstance(last, ast.Expr) and not source.rstrip().endswith(";"):
@@ -323,17 +385,38 @@ class Interpreter:
         for part, mode in parts:  # All of it, so that a cell which cannot compile does nothing.
             programs.append(compile(part, name, mode, self._flags, dont_inherit=True))
             self._flags |= programs[0].co_flags & _FUTURE_ANNOTATIONS
+        for program in programs:
+            value = eval(program, self._names)
+            if program.co_flags & _IS_COROUTINE:
+                value = self._await(value)
+        return value
+
+    def _tree_of(self, lines: list[str], name: str) -> ast.Module:
+        code = next((it for it in lines if it.strip() and it.lstrip()[0] != "#"), "")
+        if indent := code[: len(code) - len(code.lstrip())]:
+            lines = [it[len(indent) :] if it.startswith(indent) else it for it in lines]
+        source = "".join(lines)
+        ended = [line.rstrip("\n") + "\n" for line in lines]  # Or a caret is a column off.
+        linecache.cache[name] = (len(source), None, ended, name)
+        if _passes_for_python(source, self._names) and self._has_ipython():
+            return self._transformed(source, name)
         try:
-            for program in programs:
-                value = eval(program, self._names)
-                if program.co_flags & _IS_COROUTINE:
-                    value = self._await(value)
-            answer = self._present(value)
-        except BaseException:
-            self._screen.close_figures()  # Half a chart must not end up in the next one.
-            raise
-        self._screen.show_figures()
-        return answer
+            return _parse(list(lines), name)
+        except SyntaxError as error:
+            if not re.search(_FOR_IPYTHON, source):
+                raise
+            if not self._has_ipython():
+                if re.search(_FOR_IPYTHON, error.text or ""):
+                    error.msg = (
+                        "that syntax needs IPython; install it, as with `%pip install ipython`"
+                    )
+                raise
+        return self._transformed(source, name)
+
+    def _transformed(self, source: str, name: str) -> ast.Module:
+        blank = source[: len(source) - len(source.lstrip())].count("\n")  # Which IPython drops.
+        python: str = self._ipython.transform_cell(source)
+        return ast.parse("\n" * blank + python, name)
 
     def _present(self, value: object) -> tuple[int, bytes]:
         if isinstance(value, _ShellStatus):
@@ -341,9 +424,11 @@ class Interpreter:
         if value is None or self._control.in_fork:
             return 0, b""
         vars(builtins)["_"] = value
+        if self.screen.shows_itself(value):
+            return 0, b""
         text = repr(value)
-        if formats := self._screen.formats_of(value):
-            self._screen.send({"text/plain": text[: self._control.room], **formats})
+        if formats := self.screen.formats_of(value):
+            self.screen.send({"text/plain": text[: self._control.room], **formats})
         return 0, self._control.text("value", text)
 
     def _await(self, coroutine: Any) -> object:
@@ -365,6 +450,9 @@ class Interpreter:
             raise
 
     def _shell(self, command: str) -> _ShellStatus:
+        return self.run_command(_filled(command, {**self._names, **sys._getframe(1).f_locals}))
+
+    def run_command(self, command: str) -> _ShellStatus:
         import subprocess
 
         sys.stdout.flush()
@@ -395,6 +483,35 @@ class _ShellStatus(int):
     """How a `!command` ended. On a cell's last line it is the exit code, and no value."""
 
 
+def _filled(command: str, names: dict[str, Any]) -> str:
+    """With `{expression}` and `$name` filled in. As in IPython, one that fails leaves them all."""
+    from string import Formatter
+
+    def named(found: re.Match[str]) -> str:
+        if found[1] is None:  # It is in single quotes.
+            return found[0]
+        return found[1] if found[1][0] == "$" else str(eval(found[1], names))
+
+    try:
+        parts = []
+        for text, field, form, conversion in Formatter().parse(command):
+            parts.append(re.sub(r"'[^']*'|\$(\$?[\w.]+)", named, text))
+            if field is not None:
+                value = eval(f"{field}:{form}" if form else field, names)  # A colon is a slice's.
+                parts.append(str(Formatter().convert_field(value, conversion)))
+        return "".join(parts)
+    except Exception:
+        return command
+
+
+def _passes_for_python(source: str, names: dict[str, Any]) -> bool:
+    """Whether it is meant for IPython, though Python might compile it: `cd /tmp` is a division."""
+    word, _, rest = source.strip().partition(" ")
+    if word in _BARE_MAGICS and word not in names:
+        return "\n" not in rest and not rest.lstrip().startswith(("=", ",", ":"))
+    return "get_ipython()" in source or source.startswith("In [")
+
+
 def _reopen_closed_streams() -> None:
     """`exit()` closes standard input, and a stray `with` can close the others."""
     for fd, name in enumerate(("stdin", "stdout", "stderr")):
@@ -412,7 +529,7 @@ def _parse(lines: list[str], name: str) -> ast.Module:
         except SyntaxError as error:
             first = last = (error.lineno or 0) - 1
             line = lines[first].lstrip() if 0 <= first < len(lines) else ""
-            if not line.startswith(("!", "%pip ", "%matplotlib")):
+            if not line.startswith(("!", "%pip ", "%matplotlib")) or line.startswith("!!"):
                 error.__traceback__ = None
                 raise
         indent = lines[first][: -len(line)]
@@ -434,10 +551,7 @@ def _traceback(error: BaseException) -> str:
         del report.stack[0]
     linked: list[Any] = [report]
     for part in linked:
-        part.stack[:] = [frame for frame in part.stack if frame.filename != "<fumehood>"]
+        part.stack[:] = [frame for frame in part.stack if not re.search(_OURS, frame.filename)]
         others = (part.__cause__, part.__context__, *(getattr(part, "exceptions", None) or ()))
         linked += [other for other in others if other is not None]
     return "".join(report.format())
-
-
-Interpreter().serve()
