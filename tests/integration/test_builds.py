@@ -23,7 +23,8 @@ USERS = """
 RUN mkdir -p /workspace /tmp /gone/a && echo 1 >/tmp/kept && chown 5:6 /workspace
 RUN rm -r /gone /bin/vi && mkdir /gone && touch /set && chmod 4755 /set && ln /set /hard
 USER 5:6
-RUN ls /gone >/workspace/seen && cat /tmp/kept >>/workspace/seen && echo done >/dev/stdout
+RUN touch /dev/shm/a && ls /gone >/workspace/seen && cat /tmp/kept >>/workspace/seen \\
+    && echo done >/dev/stdout
 """
 
 

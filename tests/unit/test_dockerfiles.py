@@ -109,6 +109,7 @@ def test_a_refusal_is_one_line_that_names_the_line(build, text, cause):
         ("FROM scratch\n" * 101, {}, "over 100 stages"),
         ("FROM scratch\nENV A=xx\n" + "ENV A=$A$A\n" * 40, {}, "expand past 128k"),
         ("# syntax=example.com/other\nFROM scratch", {}, "line 1: the syntax"),
+        ("FROM scratch", {"file": "/nonexistent/Dockerfile"}, "that is no file"),
         ("FROM scratch", {"target": "none"}, "no stage 'none'"),
         ("FROM scratch", {"mounts": ["/usr:/x"]}, "takes no `mounts`"),
         ("FROM scratch", {"isolation": "vm"}, "weaker boundary"),

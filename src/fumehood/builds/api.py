@@ -122,6 +122,8 @@ async def build(
     name = None if tag is None else sources.tag(tag)
     with values.called("the folder to build"):
         top = os.path.realpath(values.folder(folder))
+    if not os.path.isdir(top):
+        raise ConfigError(f"cannot build {os.fspath(folder)}: it is no folder; check its path")
     path = os.fspath(file) if file else os.path.join(folder, "Dockerfile")
     work = Work(sources.architecture_of())
     try:
@@ -151,7 +153,7 @@ def _read(folder: Path, path: str, work: Work) -> tuple[str, Rules]:
     if name.startswith("../"):
         outside, name = os.path.split(os.path.realpath(path))
         holder = Context(outside, work)
-    text = holder.text(name)
+    text = holder.text(name) if os.path.isdir(holder.folder) else None
     if text is None and name == "Dockerfile":
         text = holder.text(name := name.lower())
     if text is None:

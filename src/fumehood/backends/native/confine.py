@@ -363,6 +363,7 @@ def _build(
     changed, files = list(scratch.values()), ["/dev", "/proc"]  # Where Landlock allows writes.
     if root := request.get("root"):
         _stack_root(request, shared)
+        os.chmod("/dev/shm", 0o1777)  # Other users need it too.
         if root["is_step"]:
             scratch, changed = {"workspace": "/"}, ["/dev/shm"]
         changed += ["/"] * root["writable"]
