@@ -15,7 +15,8 @@ from inspect_ai.util import (
     SandboxUserUnsupportedError,
 )
 
-from fumehood import AsyncSandbox, ConfigError, ProtectionWarning
+from fumehood import ConfigError, ProtectionWarning
+from fumehood.client.handle import Handle
 from fumehood.integrations.compose import reading
 from fumehood.integrations.inspect_ai import FumehoodEnvironment
 
@@ -123,6 +124,7 @@ async def test_a_service_is_built_and_set_up_as_the_file_says(up, tmp_path, imag
         FROM {images["busybox"]} AS wanted
         ARG WORD
         RUN echo $WORD > /built && echo 'agent:x:1234:1234::/home/agent:/bin/sh' >> /etc/passwd
+        RUN mkdir -p /workspace/own && chown -R agent /workspace
         ENV FROM_IMAGE=image SHADOWED=image
         ENTRYPOINT ["sh", "-c", "echo $0 $(id -u) $PWD > /data/started"]
         CMD ["given"]
@@ -155,6 +157,7 @@ async def test_a_service_is_built_and_set_up_as_the_file_says(up, tmp_path, imag
     )
     shown = "echo $FROM_IMAGE $FROM_FILE $SHADOWED $NUMBER $SWITCH $BESIDE $HOME"
     assert await said(service, shown) == "image a b own 010 no beside /home/agent"
+    assert await said(service, "touch /workspace/new /workspace/own/new") == ""
     assert await said(service, "touch /shared/new", user="root") is None
     assert (service.box.options.memory, service.box.options.cpus) == (300 << 20, 0.5)
 
@@ -220,8 +223,8 @@ async def test_users_that_are_not_real_are_refused_or_warned_of(up, tmp_path):
     ],
 )
 async def test_a_service_that_fails_is_named_and_leaves_no_sandbox(up, monkeypatch, other, words):
-    boxes, start = [], AsyncSandbox.start
-    monkeypatch.setattr(AsyncSandbox, "start", lambda box: boxes.append(box) or start(box))
+    boxes, start = [], Handle.start
+    monkeypatch.setattr(Handle, "start", lambda box: boxes.append(box) or start(box))
     with pytest.raises(ConfigError, match=words):
         await up(f"""
             services:

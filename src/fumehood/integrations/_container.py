@@ -10,12 +10,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 
-from fumehood import AsyncProcess, AsyncSandbox, PolicyDenied, ProtectionWarning, Result, Script
+from fumehood import AsyncSandbox, PolicyDenied, ProtectionWarning, Result, Script
 from fumehood.client.commands import as_bytes, as_word, prepare
 from fumehood.client.handle import Handle
-from fumehood.client.process import begin, new_id
 from fumehood.integrations._shared import WORKSPACE
-from fumehood.ops.processes import Launch, Spawn
+from fumehood.ops.processes import Launch
 from fumehood.tasks import Tasks
 
 _LONGEST_ARGV = 32 << 10  # Characters. Past this it goes as a script, which may be far longer.
@@ -69,7 +68,7 @@ class Container:
 
     async def spawn(self, argv: Sequence[str]) -> "asyncio.Task[Result]":
         """Start the command of a service, which lasts no longer than the sandbox."""
-        process = await self._spawn(self._launch(argv, self._user))
+        process = await Handle.of(self.box).spawn(self._launch(argv, self._user))
         return _services.start_for_caller(process.wait())
 
     async def prepare(self, volumes: list[str]) -> None:
@@ -93,7 +92,9 @@ class Container:
             return await self.box.files.read(file, size=most)
         most = min(most, self.box.options.max_file + 1)
         argv = ["/bin/sh", "-c", 'exec cat "$1"', "sh", self._path(file)]
-        process = await self._spawn(self._launch(argv, user, "/", _PLAIN, timeout=self._patience))
+        process = await Handle.of(self.box).spawn(
+            self._launch(argv, user, "/", _PLAIN, timeout=self._patience)
+        )
         content = bytearray()
         try:
             async with aclosing(process.stream()) as pieces:  # type: ignore[type-var]
@@ -179,12 +180,6 @@ class Container:
         folder = posixpath.join(self.workdir, cwd or ".")
         launch = prepare(command, cwd=folder, env=env, stdin=stdin or b"", timeout=timeout)
         return replace(launch, user=user)
-
-    async def _spawn(self, launch: Launch) -> AsyncProcess:
-        handle, id = Handle.of(self.box), new_id()
-        way = handle.way()
-        pid, _ = await begin(way, Spawn(id, launch, keep=False), id, lambda: handle.alive)
-        return handle.process(way, id, pid, launch.as_typed())
 
 
 def _is_root(user: str) -> bool:
