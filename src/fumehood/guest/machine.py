@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 
-from . import children, loop, main, processes, standstill, state
+from . import loop, main, processes, standstill, state
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -23,7 +23,6 @@ async def rejoin_when_told(
         _let_go_of_jobs(told["marker"])
         state.switch.end()
         state.copies += 1
-        children.discard_ready()
         state.setup["durable"] = told["durable"]
         standstill.end_pause()
         try:

@@ -674,7 +674,7 @@ def enter_jail(
 
     runsc needs to mount, so it is root in a user namespace, where our mounts' flags are locked.
     """
-    terms, setup = request["gvisor"], {**request["guest"], "spare": False}
+    terms, setup = request["gvisor"], {**request["guest"], "spare": request["spare"]}
     places = _build({**request, "guest": setup}, shared)[2]
     for cgroup in request["code_cgroups"]:
         os.write(cgroup, b"0")

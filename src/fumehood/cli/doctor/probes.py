@@ -171,9 +171,11 @@ def cpus(run: Runner, canary: Canaries) -> Finding:
             last = now
         print(running / (last - start))
     """)
-    share = float(_lines(run, code)[0])
-    seen = f"a busy loop got {share:.2f} of a core, with {LIMITS['cpus']} allowed"
     threshold = LIMITS["cpus"] * 1.4
+    for _ in range(3):  # One look can be wrong on a busy machine, but a gap shows every time.
+        if (share := float(_lines(run, code)[0])) <= threshold:
+            break
+    seen = f"a busy loop got {share:.2f} of a core, with {LIMITS['cpus']} allowed"
     if share > threshold:
         return "gap", seen
     # On a busy machine the loop is slow with no limit at all.
