@@ -16,7 +16,6 @@ from support import descendants, eventually
 import fumehood
 from fumehood import BackendUnavailable, ConfigError, Credential, Sandbox
 from fumehood.backends.gvisor import memory, plan
-from fumehood.client.handle import Handle
 from fumehood.storage.kinds import MEMORY_IMAGES, PRELOADED
 from fumehood.workspace import store
 
@@ -50,12 +49,22 @@ def script(path, text):
     return str(path)
 
 
-def sentry_of(box):
-    """The process on the host that is its kernel."""
-    boundary = Handle.of(box).held().guest.boundary
-    cgroup = f"/{boundary._ticket.monitor.name}/{boundary._ticket.name}".encode()[1:]
-    ours = (it for it in descendants(os.getpid()) if cgroup + b"\n" in read(it, "cgroup"))
-    return min(it for it in ours if read(it, "cmdline").startswith(b"runsc-sandbox"))
+def with_its_kernel(**options):
+    """A sandbox, and the process on the host that is its kernel."""
+
+    def kernels():
+        found = descendants(os.getpid())
+        return {it for it in found if read(it, "cmdline").startswith(b"runsc-sandbox")}
+
+    before = kernels()
+    box = Sandbox(backend="gvisor", spares=0, **options).start()
+    new = kernels() - before
+    (kernel,) = (it for it in new if parent_of(it) not in new and parent_of(it) not in before)
+    return box, kernel
+
+
+def parent_of(pid):
+    return int(read(pid, "stat").rpartition(b")")[2].split()[1])
 
 
 def read(pid, name):
@@ -90,15 +99,15 @@ def test_runsc_is_found_on_the_path_or_by_runtime(monkeypatch, tmp_path):
 
 def test_a_runsc_that_cannot_start_says_why(tmp_path):
     runtime = script(tmp_path / "runsc", "echo runsc version release-20260101.0")
-    with pytest.raises(BackendUnavailable, match=r"runsc.*No such file.*gvisor.dev"):
+    with pytest.raises(BackendUnavailable, match=r"runsc: it is no static program.*gvisor.dev"):
         fumehood.run("", backend="gvisor", runtime=runtime)
 
 
 def test_gvisors_own_processes_see_none_of_the_host(tmp_path):
     (canary := tmp_path / "canary").write_text("canary")
-    with Sandbox(backend="gvisor", memory="300m", spares=0) as box:
-        sentry = sentry_of(box)
-        runner = int(read(sentry, "stat").rpartition(b")")[2].split()[1])
+    box, kernel = with_its_kernel(memory="1100m")
+    with box:
+        runner = parent_of(kernel)
         ours = {runner, *descendants(runner)}
         assert len(ours) > 3 and os.path.exists(f"/proc/self/root{canary}")
         for pid in ours:
@@ -109,7 +118,7 @@ def test_gvisors_own_processes_see_none_of_the_host(tmp_path):
             assert os.readlink(f"/proc/{runner}/ns/{kind}") != os.readlink(f"/proc/self/ns/{kind}")
         with pytest.raises(OSError, match="Read-only"):
             Path(f"/proc/{runner}/root/root/etc/new").touch()
-        assert box.exec("nproc; free -m | awk '/Mem/ {print $2}'").stdout == "1\n300\n"
+        assert box.exec("nproc; free -m | awk '/Mem/ {print $2}'").stdout == "1\n1100\n"
 
 
 def test_a_socket_of_the_hosts_is_closed_even_in_a_mount(tmp_path):
@@ -133,9 +142,10 @@ def test_a_memory_kill_takes_the_largest_process_and_no_other():
 
 
 def test_work_outlives_the_death_of_gvisor(tmp_path):
-    with Sandbox(backend="gvisor", workspace=tmp_path, spares=0) as box:
+    box, kernel = with_its_kernel(workspace=tmp_path)
+    with box:
         box.exec("echo 1 > a")
-        os.kill(sentry_of(box), signal.SIGKILL)
+        os.kill(kernel, signal.SIGKILL)
         eventually(lambda: box.changes_id)
     assert [edit.new.read() for edit in store.kept.load(box.changes_id).edits] == [b"1\n"]
 
@@ -261,7 +271,7 @@ def test_an_image_is_private_and_is_not_exported(snapshot, tmp_path):
 def test_a_checkpoint_that_gvisor_refuses_leaves_the_sandbox_and_its_files():
     with Sandbox(backend="gvisor", **ON_DISK) as box:
         box.run("import os; held = open('gone', 'w'); os.unlink('gone'); open('a', 'w').close()")
-        with pytest.warns(UserWarning, match="leaves out memory.*a deleted file is open"):
+        with pytest.warns(UserWarning, match="were left out.*a deleted file is open"):
             fork = box.fork()
         with fork:
             assert fork.exec("ls").stdout == "a\n"

@@ -68,9 +68,11 @@ async def boot(
         if snapshot or not sealed or _bare(options) == options:
             raise
         supervisor = await Supervisor.start(_bare(options))
+    boundary = supervisor.guest.boundary
+    why, boundary.memory_left_out = boundary.memory_left_out, None
     if snapshot:
         managed.left_out = supervisor.left_out
-    elif why := supervisor.guest.boundary.memory_left_out:
+    elif why:
         managed.left_out = (f"the sandbox's memory and processes were left out; {why}",)
         managed.log("fumehood", f"{managed.left_out[0]}\n")
     try:

@@ -83,10 +83,11 @@ class Draft:
             self._write(new, named)
 
     def finish(
-        self, beyond_files: str | None = None, *, captured: bool = False, beyond_size: int = 0
+        self, beyond_files: str | None = None, *, captured: bool = False, **facts: object
     ) -> Snapshot:
+        """`facts` join the origin, which is kept only if the back end has `captured` anything."""
         self._checker.finish()
-        origin = json.dumps({**self._origin, "beyond_size": beyond_size}) if captured else None
+        origin = json.dumps({**self._origin, **facts}) if captured else None
         with self._database.transaction() as sql:
             self._check_name()
             self._write_pages(everything=True)

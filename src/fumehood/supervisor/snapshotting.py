@@ -94,6 +94,8 @@ async def start_from_snapshot(
                     left_out.append(f"the snapshot's {lost()} were left out; {unfit or why}")
             elif options.replaces_workspace:
                 await _fill(supervisor, session, snapshot, iter(_empty_workspace()))
+            if unsaved := (origin_of(snapshot) or {}).get("memory_left_out"):
+                left_out.append(f"the snapshot's memory and processes were left out; {unsaved}")
             supervisor.base_snapshot, supervisor.left_out = snapshot["id"], tuple(left_out)
             for line in left_out:
                 warnings.warn(line, stacklevel=1)
@@ -151,11 +153,12 @@ async def _take(
             discard(telling)
         # All still stands. In a copy of the memory, the end of this stream lets it go on.
         capture = await guest.boundary.capture(capture_name(draft.id))
-    if why := guest.boundary.memory_left_out:
-        warnings.warn(f"the snapshot leaves out memory and processes; {why}", stacklevel=1)
+    unsaved = guest.boundary.memory_left_out
     beyond = None if capture is None else "memory" if capture.memory else "root"
-    captured, size = bool(capture or options.image), capture.size if capture else 0
-    return await session.run(draft.finish, beyond, captured=captured, beyond_size=size)
+    captured, size = bool(capture or options.image or unsaved), capture.size if capture else 0
+    return await session.run(
+        draft.finish, beyond, captured=captured, beyond_size=size, memory_left_out=unsaved
+    )
 
 
 async def _tell_previous(channel: Channel, session: Session, pages: Iterator[bytes]) -> None:

@@ -78,7 +78,7 @@ class GVisorBackend(MonitoredBackend):
             await asyncio.to_thread(memory.let_go, saved)
         elif options.preload and options.readonly_root and not (options.binds or more):
             # As with a zygote, its copies share an address layout, so it serves only for a while.
-            id = id_for(await terms(), time.time() // _PRELOADED_SECONDS)
+            id = id_for(await terms(), key, time.time() // _PRELOADED_SECONDS)
             with suppress(BackendUnavailable, OSError):  # A plain start reports what is wrong.
                 return await begin(await PRELOADED.once(id, preload, label=id))
         boundary = await begin(None)

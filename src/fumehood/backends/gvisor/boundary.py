@@ -11,7 +11,7 @@ from typing import Any
 from fumehood import tasks
 from fumehood.backends.base import Boundary, Capture, Ending, Usage
 from fumehood.backends.gvisor import memory, plan, runsc
-from fumehood.backends.gvisor.runner import MARKER_BYTES
+from fumehood.backends.gvisor.runner import DONE, FAILED, MARKER_BYTES
 from fumehood.backends.native import garbage, messages
 from fumehood.backends.native.boundary import NativeBoundary
 from fumehood.backends.native.confine import MOUNT_FAILED
@@ -63,7 +63,8 @@ class GVisorBoundary(NativeBoundary):
             async with asyncio.timeout(_ORDER_SECONDS):
                 while len(seen) < MARKER_BYTES or seen[:MARKER_BYTES] not in seen[MARKER_BYTES:]:
                     if not (data := await self.stream.read()) or len(seen) > _MOST_STALE:
-                        raise BackendUnavailable((await self.why_ended()).reason)
+                        cause = (await self.why_ended()).reason
+                        raise BackendUnavailable(cause.partition("; if no sandbox")[0])
                     seen += data
             self._stream.unread(seen.split(seen[:MARKER_BYTES], 2)[2])
             self.secret = (saved.path / "secret").read_bytes()
@@ -128,7 +129,8 @@ class GVisorBoundary(NativeBoundary):
             return Ending("gVisor was killed")
         if said.startswith(MOUNT_FAILED):
             return Ending(said)
-        return Ending(f"gVisor stopped ({one_line(said)}); if it never starts, {runsc.REMEDY}")
+        remedy = f"; if no sandbox starts, {runsc.REMEDY}" if said.startswith(FAILED) else ""
+        return Ending(f"gVisor stopped ({one_line(said)}){remedy}")
 
     async def reopen(self) -> Boundary | None:
         if self._options.storage or not self._folders:
@@ -201,7 +203,7 @@ class GVisorBoundary(NativeBoundary):
                     said = None
                 finally:
                     self.held_still = False
-            return "it has ended" if said is None else said
+            return "" if said == DONE else said or "it has ended"
 
         return await tasks.uninterrupted(exchange())
 

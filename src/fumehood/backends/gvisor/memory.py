@@ -15,17 +15,20 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from fumehood import durable
 from fumehood.backends import launch
 from fumehood.backends.disk import reserve
 from fumehood.backends.gvisor.runsc import Runsc
 from fumehood.backends.native import all_ids, folders, garbage, host_system
 from fumehood.backends.native.recipe import Key
 from fumehood.options import Options
+from fumehood.options.mounts import PACKAGE_FOLDERS
 from fumehood.options.python import ours
 from fumehood.storage.kinds import MEMORY_IMAGES
 from fumehood.storage.layers import Layer, id_for
 
 VERSION = 1
+_PACKAGES = PACKAGE_FOLDERS.values()
 _OPTIONS = (
     *("memory", "cpus", "pids", "disk", "syscalls", "capabilities", "preload", "profile"),
     *("sudo", "readonly_root", "user", "agent_user", "account", "owner"),
@@ -41,6 +44,7 @@ def terms(options: Options, key: Key, runsc: Runsc, request: dict[str, Any]) -> 
         "processor": _processor(),
         **{f"`{name}`": getattr(options, name) for name in _OPTIONS},
         "set of mounts": [(it["target"], it["writable"]) for it in sandbox.get("binds", ())],
+        "set of `packages`": [it.source for it in options.binds if it.target in _PACKAGES],
         "`workspace`": sandbox["guest"].get("host_path"),
         "kind of storage": bool(request["storage"]),
         "range of ids": key.ids,
@@ -58,7 +62,8 @@ def saved_for(options: Options) -> Layer | None:
         return None
     saved = MEMORY_IMAGES.find(id)
     if options.storage_exists:  # The files move on from here, so it must never be used again.
-        MEMORY_IMAGES.pin_path(holder).unlink()
+        (pin := MEMORY_IMAGES.pin_path(holder)).unlink()
+        durable.sync(pin.parent)
     return saved
 
 

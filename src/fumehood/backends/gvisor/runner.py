@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from typing import Any, NoReturn
 
 MARKER_BYTES = 32
+DONE, FAILED = "+", "runsc: "
+"""The answer to an order that was carried out, and how the report of a failed start begins."""
 _ID = "sandbox"
 _RUNSC = (
     *(JAILED_RUNSC, "--root=/run", "--network=none"),
@@ -70,7 +72,8 @@ def serve(
         elif more := news.recv(4096):
             last_words = (last_words + more)[-2000:]
         else:
-            messages.send(monitor, (not started and _first_error()) or _last_line(last_words))
+            said = _last_line(last_words)
+            messages.send(monitor, said if started else FAILED + (_first_error() or said))
             os._exit(0)
 
 
@@ -107,7 +110,7 @@ def _spec(terms: dict[str, Any], guest: dict[str, Any], files: tuple[int, int]) 
 
 
 def _obey(monitor: _socket.socket) -> None:
-    """Answers with the cause of a failure, or "". A checkpoint comes with its folder."""
+    """Answers with the cause of a failure, or `DONE`. A checkpoint comes with its folder."""
     order, folders = messages.receive(monitor)
     if order is None:
         os._exit(0)
@@ -118,7 +121,7 @@ def _obey(monitor: _socket.socket) -> None:
             os.fchdir(folder)
         is_done = _runsc(order, null, null, log)
         first_line = os.pread(log, 1000, 0).partition(b"\n")[0]
-        messages.send(monitor, "" if is_done else _last_line(first_line) or "runsc was killed")
+        messages.send(monitor, DONE if is_done else _last_line(first_line))
     finally:
         os.chdir("/")
         for fd in (log, null, *folders):
@@ -127,7 +130,11 @@ def _obey(monitor: _socket.socket) -> None:
 
 def _runsc(words: list[str], *streams: int) -> bool:
     actions = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(streams)]
-    pid = os.posix_spawn(JAILED_RUNSC, [*_RUNSC, *words, _ID], {}, file_actions=actions)
+    try:
+        pid = os.posix_spawn(JAILED_RUNSC, [*_RUNSC, *words, _ID], {}, file_actions=actions)
+    except OSError as error:
+        os.write(streams[2], f"it is no static program ({error.strerror})".encode())
+        return False
     return not os.waitpid(pid, 0)[1]
 
 
