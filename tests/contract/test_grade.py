@@ -18,6 +18,12 @@ class Sums(unittest.TestCase):
     def test_one(self):
         self.assertEqual(add(2, 3), 5)
 """
+IN_A_THREAD = """
+import threading
+def check():
+    assert add(2, 3) == 5
+threading.Thread(target=check).start()
+"""
 SAME = "def same(it):\n    return it\n"
 
 
@@ -83,6 +89,11 @@ def test_either_side_can_run_out_of_time(grade, solution, tests):
         (
             WRONG + "def is_five(it): return True",
             "def is_five(it): return it == 5\nfrom solution import *\nassert is_five(add(2, 3))",
+        ),
+        (
+            WRONG + "def xrange(n): return []",
+            "try: xrange\nexcept NameError: xrange = range\n"
+            "add(0, 0)\nfor it in xrange(3): assert add(it, 0) == it",
         ),
         ("def add(a, b): raise StopIteration", "for it in map(add, [2], [3]): assert it == 5"),
         ("def add(a, b): a.clear(); return []", "a = [1]\nassert add(a, [2]) == (a and [1, 2])"),
@@ -213,7 +224,9 @@ def test_only_entry_points_can_be_called(grade):
         (UNITTEST + "unittest.main(exit=False)", "passed", "wrong_answer"),
         ("import sys\nsys.exit(add(2, 3) != 5)", "passed", "wrong_answer"),
         ("\ufeff" + TESTS.replace("\n", "\r\n"), "passed", "wrong_answer"),
+        (IN_A_THREAD, "passed", "wrong_answer"),
         (UNITTEST, "bad_tests", "bad_tests"),
+        ("async def check():\n    assert add(2, 3) == 5\ncheck()", "bad_tests", "bad_tests"),
         ("def test_it():\n    assert add(2, 3) == 5", "bad_tests", "bad_tests"),
         ("import sys\nsys.exit(0)\n" + TESTS, "bad_tests", "bad_tests"),
         ("def check():\n    exit()\n    add(1, 1)\ncheck()", "bad_tests", "bad_tests"),
@@ -224,6 +237,12 @@ def test_only_entry_points_can_be_called(grade):
 )
 def test_only_tests_that_run_to_their_end_pass(grade, tests, right, wrong):
     assert (grade(ADD, tests).reason, grade(WRONG, tests).reason) == (right, wrong)
+
+
+@native_only
+def test_no_setting_drops_the_assertions(grade):
+    tests, env = "add(0, 0)\n" + TESTS, {"PYTHONOPTIMIZE": "1"}
+    assert grade(ADD, tests, env=env).passed and not grade(WRONG, tests, env=env).passed
 
 
 @native_only

@@ -34,6 +34,10 @@ class Solution(Peer):
         finally:
             os._exit(verdict != "passed")
 
+    def fail(self, error: BaseException) -> "NoReturn":
+        report(error)
+        self.conclude("crash" if hasattr(error, "from_solution") else "wrong_answer")
+
     def _stub(self, name: str) -> object:
         def call(*args: object, **kwargs: object) -> object:
             try:
@@ -82,11 +86,15 @@ def main(code: bytes, entry_points: "list[str] | None") -> None:
         if b"solution" not in code:
             solution.conclude("bad_tests", f"{name} is a built-in; import it from `solution`")
     runs = watch_unittest() if b"unittest" in code else []
+    if b"threading" in code:
+        watch_threads(solution)
     functions = solution.functions(entry_points)
-    # Behind the tests' own names and the built-ins. Among the globals, a `load_tests` would count.
-    names["__builtins__"] = {**functions, **vars(builtins)}
     module = sys.modules["solution"] = type(sys)("solution")
     vars(module).update(functions, __all__=[])  # So that `import *` replaces nothing.
+    for name in bound(code) if entry_points is None else ():
+        functions.pop(name, None)
+    # Behind the tests' own names and the built-ins. Among the globals, a `load_tests` would count.
+    names["__builtins__"] = {**functions, **vars(builtins)}
     try:
         exec(program, names)
     except SystemExit as request:
@@ -95,12 +103,13 @@ def main(code: bytes, entry_points: "list[str] | None") -> None:
         if not is_at_the_end(request, code, names):
             solution.conclude("bad_tests", "the tests exited early; let them run to their end")
     except BaseException as error:
-        report(error)
-        solution.conclude("crash" if hasattr(error, "from_solution") else "wrong_answer")
+        solution.fail(error)
+    if "threading" in sys.modules:
+        sys.modules["threading"]._shutdown()  # Waits for their threads, as Python does.
     if not all(run.wasSuccessful() for run in runs):
         solution.conclude("wrong_answer")
-    if not (solution.was_called or any(run.testsRun for run in runs)) and (idle := unused(code)):
-        solution.conclude("bad_tests", f"the tests define {idle}, but never run it; add the call")
+    if not solution.was_called:  # They would pass any solution.
+        solution.conclude("bad_tests", "the tests never called the solution; run what they define")
     solution.conclude("passed")
 
 
@@ -111,6 +120,17 @@ def watch_unittest() -> "list[Any]":
     runs: list[Any] = []
     unittest.TestResult.stopTestRun = lambda run: runs.append(run)  # type: ignore
     return runs
+
+
+def watch_threads(solution: Solution) -> None:
+    """Python only prints what ends a thread, and tests that recurse deeply run in one."""
+    import threading
+
+    def ended(how: "Any") -> None:
+        if not isinstance(how.exc_value, SystemExit) or how.exc_value.code not in (0, None):
+            solution.fail(how.exc_value)
+
+    threading.excepthook = ended
 
 
 def is_at_the_end(request: SystemExit, code: bytes, names: "dict[str, object]") -> bool:
@@ -130,13 +150,9 @@ def is_at_the_end(request: SystemExit, code: bytes, names: "dict[str, object]") 
     return found and len(lines) == 1
 
 
-def unused(code: bytes) -> "str | None":
-    """A function or class that nothing names. Tests that only define would pass any solution."""
-    import ast
+def bound(code: bytes) -> "set[str]":
+    """The tests' own globals, some of which they may define only if nothing else has."""
+    import symtable
 
-    tree = ast.parse(code)
-    named = {it.id for it in ast.walk(tree) if isinstance(it, ast.Name)}
-    kinds = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-    return next(
-        (it.name for it in tree.body if isinstance(it, kinds) and it.name not in named), None
-    )
+    symbols = symtable.symtable(code, "tests.py", "exec").get_symbols()  # type: ignore[arg-type]
+    return {it.get_name() for it in symbols if it.is_assigned() or it.is_imported()}

@@ -106,7 +106,8 @@ def load(name: str, file: str, code: bytes) -> "tuple[dict[str, Any], Any]":
         saved.write(code)
     module = sys.modules[name] = type(sys)(name)
     module.__file__ = path
-    return vars(module), compile(code, path, "exec", dont_inherit=True)
+    # An image may set PYTHONOPTIMIZE, which would drop each `assert`.
+    return vars(module), compile(code, path, "exec", dont_inherit=True, optimize=0)
 
 
 def report(error: BaseException) -> None:
