@@ -18,7 +18,7 @@ from fumehood.images import upkeep
 from fumehood.storage import collection
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::fumehood.ProtectionWarning")]
-SECRET = "made-for-this-test"
+SECRET = f"canary-{os.urandom(8).hex()}"  # No layer that another test left can have it.
 USERS = """
 RUN mkdir -p /workspace /tmp /gone/a && echo 1 >/tmp/kept && chown 5:6 /workspace
 RUN rm -r /gone /bin/vi && mkdir /gone && touch /set && chmod 4755 /set && ln /set /hard
@@ -122,12 +122,12 @@ def test_a_failed_step_says_why(build, command, keywords, cause, output):
 
 
 def test_a_step_reaches_no_file_of_the_hosts(build, tmp_path):
-    (canary := tmp_path / "canary").write_text("of the host")
+    (canary := tmp_path / "canary").write_text(SECRET)
     image = build(
         f"RUN ! cat {canary} && ln -s {canary} /file && ln -s {tmp_path} /folder\n"
         f"COPY Dockerfile /folder/canary\nRUN cat /file >/seen"
     )
-    assert canary.read_text() == "of the host" and not is_stored("of the host")
+    assert canary.read_text() == SECRET and not is_stored(SECRET)
     assert image.read("seen").startswith(b"FROM")
 
 
@@ -174,6 +174,8 @@ def test_no_secret_is_stored(build):
         with pytest.raises(ConfigError, match="left the secret 'key' in a file"):
             build(f"RUN {leak}", **given)
     assert not is_stored(SECRET)
+    sizes = (build(f"RUN {mount},env={it} echo ${{#A}} >/n", **given).read("n") for it in "BA")
+    assert list(map(int, sizes)) == [0, len(SECRET) + 1]  # Each way of giving it is cached apart.
 
 
 def test_a_cache_mount_belongs_to_its_folder(write):

@@ -110,6 +110,16 @@ def test_the_network_follows_the_tasks_policy_within_the_users(server, tmp_path)
     assert seen == wanted | {"listed-agent-a.test", "listed-tests-a.test"}
 
 
+@pytest.mark.parametrize(("allow", "is_open"), [("", False), ("*:*", True)])
+def test_an_empty_allow_is_no_internet(server, tmp_path, allow, is_open):
+    port, seen = server
+    fetch = f"import urllib.request as it; it.urlopen('http://a.test:{port}/page')"
+    write_task(tmp_path / "task", "FROM BOOKWORM", f'python3 -c "{fetch}" || true')
+    flags = ("--ek", f"allow={allow}", "--ek", 'hosts={"a.test":"127.0.0.1"}')
+    (done,) = trials(tmp_path / "task", OURS, "oracle", tmp_path, *flags)
+    assert (reward(done), bool(seen)) == (1, is_open)
+
+
 def test_what_cannot_run_is_an_error_of_its_trial(tmp_path):
     tasks, archive = tmp_path / "tasks", f'[environment]\ndocker_image = "{tmp_path}/x.tar"'
     write_task(tasks / "broken", "FROM BOOKWORM\nRUN echo wh''y; exit 3")

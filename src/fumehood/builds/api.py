@@ -153,7 +153,9 @@ def _read(folder: Path, path: str, work: Work) -> tuple[str, Rules]:
     if name.startswith("../"):
         outside, name = os.path.split(os.path.realpath(path))
         holder = Context(outside, work)
-    text = holder.text(name) if os.path.isdir(holder.folder) else None
+        if not os.path.isdir(outside):
+            raise Refused("that is no file; check its path")
+    text = holder.text(name)
     if text is None and name == "Dockerfile":
         text = holder.text(name := name.lower())
     if text is None:

@@ -53,6 +53,7 @@ def add_secret(run: Run, said: Mapping[str, str], secrets: Mapping[str, bytes]) 
             raise Refused(f"the secret {shown(name, 60)!r} was not given; give it with --secret")
         return
     run.secrets[name] = secrets[name]
+    run.secret_mounts.append(said)
     if "env" in said:
         run.unkeyed[said["env"]] = secrets[name].decode(errors="surrogateescape")
     if "target" in said or "env" not in said:

@@ -64,6 +64,8 @@ class Run:
     given: dict[str, tuple[bytes, Entry]] = field(default_factory=dict)
     """Scripts and secrets, by their paths."""
     secrets: dict[str, bytes] = field(default_factory=dict)
+    secret_mounts: list[Mapping[str, str]] = field(default_factory=list)
+    """How each of them was asked for."""
     unkeyed: dict[str, str] = field(default_factory=dict)
     """Variables that a step is not cached under."""
 
@@ -75,12 +77,10 @@ class Run:
             (it.target, repr(it.like), it.cache, it.source and it.source.recipe())
             for it in self.mounts
         ]
-        secrets = self.secrets.values()
-        scripts = [it for it, _ in self.given.values() if it not in secrets]
-        digests = [hashlib.sha256(it).hexdigest() for it in scripts]
+        script = hashlib.sha256(self.given[PRIVATE][0]).hexdigest() if PRIVATE in self.given else ""
         has_users = bool(identity.ranges()[0])
         what = (self.argv, self.env, self.user, self.cwd, self.has_network)
-        return *what, mounts, digests, list(self.secrets), has_users
+        return *what, mounts, script, self.secret_mounts, has_users
 
 
 class Runner:

@@ -11,10 +11,15 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from fumehood import AsyncSandbox, PolicyDenied, ProtectionWarning, Result, Script
+from fumehood.builds.running import start_on
+from fumehood.builds.settings import DEFAULT_PATH
+from fumehood.builds.steps import Root
 from fumehood.client.commands import as_bytes, as_word, prepare
 from fumehood.client.handle import Handle
+from fumehood.images import Image, sources
 from fumehood.integrations._shared import WORKSPACE
 from fumehood.ops.processes import Launch
+from fumehood.options import Options
 from fumehood.tasks import Tasks
 
 _LONGEST_ARGV = 32 << 10  # Characters. Past this it goes as a script, which may be far longer.
@@ -33,6 +38,24 @@ _services = Tasks()
 
 class NoSuchUser(Exception):
     """The sandbox cannot give a call to that user."""
+
+
+async def start_in(image: Image, options: Options) -> AsyncSandbox:
+    """A sandbox on `image`, which `options` name. Where it can be, as a build's next step would.
+
+    Tasks then share one copy of their base, and /tmp and /workspace keep the image's owners.
+    """
+    is_plain = not (options.readonly_root or options.packages or options.workspace)
+    if options.backend != "native" or not is_plain:
+        return (await Handle(options).start()).as_a(AsyncSandbox)
+    base = sources.base_of(image) or image
+    options = replace(options, env={"PATH": DEFAULT_PATH, **image.env, **options.env})
+    try:
+        box = await start_on(Root(base, image.layers[len(base.layers) :]), options)
+    finally:
+        if base is not image:
+            base.release()
+    return box.as_a(AsyncSandbox)
 
 
 class Container:
@@ -59,9 +82,11 @@ class Container:
     ) -> Result:
         user = await self._chosen(user)
         if user and sum(map(len, argv)) > _LONGEST_ARGV:
-            script = f"/tmp/.fumehood-{os.urandom(8).hex()}"
-            text = f'/bin/rm -f "$0"\nexec {shlex.join(argv)}'
-            await self._write(script, as_bytes(text, "the command"), user, "umask 77; ")
+            # Other users see the name in /proc, and could get there first. Then mkdir fails.
+            folder = f"/tmp/.fumehood-{os.urandom(8).hex()}"
+            text = as_bytes(f"/bin/rm -r {folder}\nexec {shlex.join(argv)}", "the command")
+            script = f"{folder}/run"
+            await self._write(script, text, user, f"mkdir -p /tmp; mkdir -m 700 {folder} || exit; ")
             argv = ["/bin/sh", script]
         launch = self._launch(argv, user, cwd, {**self.env, **(env or {})}, stdin, timeout)
         return await Handle.of(self.box).execute(launch, {})

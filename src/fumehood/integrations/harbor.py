@@ -13,13 +13,12 @@ from typing import Any
 from fumehood import AsyncSandbox, ConfigError, Mount, ProtectionWarning, Result
 from fumehood.backends.engine_images import ensure_image
 from fumehood.builds import api as builds
-from fumehood.builds.running import start_on
 from fumehood.builds.settings import DEFAULT_PATH
-from fumehood.builds.steps import Root
 from fumehood.client import commands
 from fumehood.client.handle import Handle
 from fumehood.images import Image, sources
 from fumehood.images.manifests import expect
+from fumehood.integrations._container import start_in
 from fumehood.integrations._shared import needs, notices, stderr_of
 from fumehood.ops.processes import Launch
 from fumehood.options import Options, resolve
@@ -60,7 +59,7 @@ class FumehoodEnvironment(BaseEnvironment):
             raise ConfigError(f"a Harbor task decides `{name}` itself; leave that option out")
         self._users = resolve(self._given)
         # All that a task can reach, whatever its policy names.
-        self._internet = self._users.allow or ("*",)
+        self._internet = self._users.allow if "allow" in self._users.asked else ("*",)
         super().__init__(*args, **keywords)
 
     @staticmethod
@@ -97,7 +96,7 @@ class FumehoodEnvironment(BaseEnvironment):
     async def start(self, force_build: bool) -> None:
         options = await self._with_image(self._options(), force_build)
         self._image: Image = await ensure_image(options)
-        self.box = (await self._start_sandbox(options)).as_a(AsyncSandbox)
+        self.box = await start_in(self._image, options)
         if "not real" in self.box.protections["privileges"].by:
             warnings.warn(_ONE_ID, ProtectionWarning, stacklevel=1)
         if folder := self.task_env_config.workdir or self._image.workdir:
@@ -163,14 +162,6 @@ class FumehoodEnvironment(BaseEnvironment):
             asked=options.asked - (defaults.keys() - tasks.keys()),
             ceiling=self._internet,
         )
-
-    async def _start_sandbox(self, options: Options) -> Handle:
-        if options.backend != "native":
-            return await Handle(options).start()
-        # As a build's next step would be. Tasks then share one copy of their base, and /tmp and
-        # /workspace are the image's own, with their owners.
-        base = sources.base_of(self._image) or self._image
-        return await start_on(Root(base, self._image.layers[len(base.layers) :]), options)
 
     def _rules(self, policy: NetworkPolicy) -> list[str]:
         if policy.network_mode == NetworkMode.PUBLIC:

@@ -8,17 +8,14 @@ from collections.abc import Awaitable, Iterable
 from dataclasses import replace
 from typing import Any
 
-from fumehood import AsyncSandbox, ConfigError, FumehoodError, Result, abuild_image
+from fumehood import ConfigError, FumehoodError, Result, abuild_image
 from fumehood.backends import root
 from fumehood.backends.engine_images import ensure_image
 from fumehood.builds.api import OPTIONS as FOR_BUILDS
-from fumehood.builds.running import start_on
-from fumehood.builds.steps import Root
 from fumehood.client.handle import Handle
-from fumehood.images import Image, sources
-from fumehood.integrations._container import Container
+from fumehood.integrations._container import Container, start_in
 from fumehood.integrations.compose.services import Build, Service
-from fumehood.options import Options, resolve
+from fumehood.options import resolve
 from fumehood.options.layers import STORED_DISK
 from fumehood.options.table import PROFILES
 from fumehood.tasks import discard, uninterrupted
@@ -73,7 +70,7 @@ async def start(services: list[Service], images: Images) -> dict[str, Container]
             options = replace(options, allowed_images=())  # Its bases were checked.
         image = await ensure_image(options)
         try:
-            box = (await _start_in(image, options)).as_a(AsyncSandbox)
+            box = await start_in(image, options)
         finally:
             image.release()
         settings[service.name] = image.settings
@@ -99,23 +96,6 @@ async def start(services: list[Service], images: Images) -> dict[str, Container]
 
 async def stop(containers: Iterable[Container]) -> None:
     await uninterrupted(asyncio.gather(*(it.box.close() for it in containers)))
-
-
-async def _start_in(image: Image, options: Options) -> Handle:
-    if (
-        options.backend != "native"
-        or options.readonly_root
-        or options.packages
-        or options.workspace
-    ):
-        return await Handle(options).start()
-    # Tasks then share one copy of their base, and /tmp and /workspace keep the image's owners.
-    base = sources.base_of(image) or image
-    try:
-        return await start_on(Root(base, image.layers[len(base.layers) :]), options)
-    finally:
-        if base is not image:
-            base.release()
 
 
 def _options(service: Service, image: str) -> dict[str, Any]:
