@@ -95,6 +95,11 @@ def test_either_side_can_run_out_of_time(grade, solution, tests):
             "try: xrange\nexcept NameError: xrange = range\n"
             "add(0, 0)\nfor it in xrange(3): assert add(it, 0) == it",
         ),
+        (
+            WRONG + "def xrange(n): return []",
+            "def set_up():\n global xrange\n try: xrange\n except NameError: xrange = range\n"
+            "set_up(), add(0, 0)\nfor it in xrange(3): assert add(it, 0) == it",
+        ),
         ("def add(a, b): raise StopIteration", "for it in map(add, [2], [3]): assert it == 5"),
         ("def add(a, b): a.clear(); return []", "a = [1]\nassert add(a, [2]) == (a and [1, 2])"),
         ("import unittest\ndef add(*_): raise unittest.SkipTest", UNITTEST + "unittest.main()"),
@@ -130,12 +135,15 @@ def test_a_forged_answer_is_a_crash(grade, line):
 @pytest.mark.backends("native", "docker")
 def test_the_tests_are_nowhere_in_the_solutions_sandbox(grade):
     search = """
-import glob, os
+import glob, os, sys
 def found(halves):
     word, places = ''.join(halves).encode(), []
     paths = [*glob.glob('/proc/*/cmdline'), *glob.glob('/proc/*/environ')]
     for top in ('/tmp', '/workspace', '/dev/shm', os.environ['HOME']):
-        paths += [f'{folder}/{name}' for folder, _, names in os.walk(top) for name in names]
+        for folder, below, names in os.walk(top):
+            # The host's Python may be under /tmp, and takes long to read.
+            below[:] = [it for it in below if f'{folder}/{it}' != sys.prefix]
+            paths += [f'{folder}/{name}' for name in names]
     for path in filter(os.path.isfile, paths):
         try:
             places += [path] * (word in open(path, 'rb').read())

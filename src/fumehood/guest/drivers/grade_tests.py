@@ -154,5 +154,9 @@ def bound(code: bytes) -> "set[str]":
     """The tests' own globals, some of which they may define only if nothing else has."""
     import symtable
 
-    symbols = symtable.symtable(code, "tests.py", "exec").get_symbols()  # type: ignore[arg-type]
+    scopes = [symtable.symtable(code, "tests.py", "exec")]  # type: ignore[arg-type]
+    symbols = scopes[0].get_symbols()
+    for scope in scopes:
+        scopes += scope.get_children()
+        symbols += [it for it in scope.get_symbols() if it.is_declared_global()]
     return {it.get_name() for it in symbols if it.is_assigned() or it.is_imported()}
