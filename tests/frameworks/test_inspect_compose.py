@@ -74,7 +74,7 @@ async def test_services_reach_those_on_their_networks_by_name(up):
           agent:
             image: $BUSYBOX
             x-default: true
-            command: sh -c 'wget -qO /tmp/first http://front; mv /tmp/first /first'
+            command: sh -c 'wget -qO /begun http://front; mv /begun /first'
             healthcheck: {{test: [CMD, test, -e, /first]}}
             depends_on: {{front: {{condition: service_healthy}}}}
             networks: [outer]

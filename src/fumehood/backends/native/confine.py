@@ -369,8 +369,8 @@ def _build(
         changed += ["/"] * root["writable"]
     if binds := request.get("binds"):
         # Earlier code may have left links in what is kept, and an image can have them anywhere.
-        hostile = tuple(f"{scratch[name]}/" for name in _KEPT)
-        hostile = ("/",) if shared["image"] or root else hostile
+        is_any = shared["image"] or root
+        hostile = ("/",) if is_any else tuple(f"{scratch[name]}/" for name in _KEPT)
         places = _attach(binds, request["trees"], hostile)
         for bind, place in zip(binds, places, strict=True):
             if bind["writable"]:
