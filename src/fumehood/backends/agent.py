@@ -20,6 +20,11 @@ def check(options: Options) -> None:
             raise ConfigError(f"`agent_user` cannot go with `{name}`, as {reason}; leave one out")
 
 
+def name_in(options: Options) -> str | None:
+    """The name that the code's user must be given, whether or not the guest is kept apart."""
+    return options.agent_user or options.account
+
+
 def home(name: str) -> str:
     return f"/home/{name}"
 

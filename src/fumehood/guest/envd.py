@@ -119,8 +119,8 @@ class _Watch(watching.Watch):
         if kind in ("ready", "overflow"):
             events = [kind.upper()]
         elif self._is_upload and self._mask & watching.MOVED_TO:
-            # We write a file aside and rename it, where envd writes it in place.
-            events = ["CREATE", "WRITE"] if kind == "created" else ["WRITE"]
+            # We write a file aside and rename it. envd sets its owner, and writes it in place.
+            events = ["CREATE"] * (kind == "created") + ["CHMOD", "WRITE"]
         elif kind == "created" or self._mask & watching.MOVED_TO:
             events = ["CREATE"]
         else:

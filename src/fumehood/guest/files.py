@@ -24,11 +24,13 @@ _ROWS_AT_ONCE = 256
 
 
 async def write(channel: Channel, request: dict[str, Any]) -> None:
-    room = usage.Room(request)
-    with ResolvedPath(request["path"], request.get("roots", ()), make_folders=True) as place:
+    room, roots, owner = usage.Room(request), request.get("roots", ()), request.get("owner")
+    with ResolvedPath(request["path"], roots, make_folders=True, owner=owner) as place:
         mode = _mode_to_keep(place)
         file = NewFile(place.folder, place.name, 0o666 if mode is None else mode)
         try:
+            if owner:
+                os.fchown(file.fd, *owner)
             if mode is not None:
                 os.fchmod(file.fd, mode)
             while (piece := await channel.receive()) and piece[1]:
@@ -81,9 +83,12 @@ async def entries(channel: Channel, request: dict[str, Any]) -> None:
 
 
 async def mkdir(channel: Channel, request: dict[str, Any]) -> None:
-    with ResolvedPath(request["path"], request["roots"], make_folders=request["parents"]) as place:
+    parents, owner = request["parents"], request.get("owner")
+    with ResolvedPath(
+        request["path"], request["roots"], make_folders=parents, owner=owner
+    ) as place:
         try:
-            os.mkdir(place.name, dir_fd=place.folder)
+            place.mkdir(place.name)
         except FileExistsError:
             if not (request["exist_ok"] and stat.S_ISDIR(place.stat().st_mode)):
                 raise

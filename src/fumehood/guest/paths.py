@@ -41,12 +41,19 @@ def _moved(path: str, old: str, new: str) -> str:
 class ResolvedPath:
     """Where a path leads: `name` in the open `folder`. It need not exist. Use it in `with`.
 
-    Whoever acts on `name` must not follow a link there.
+    Whoever acts on `name` must not follow a link there. `owner` gets the folders that are made.
     """
 
     def __init__(
-        self, path: str, roots: Iterable[str], *, follow: bool = True, make_folders: bool = False
+        self,
+        path: str,
+        roots: Iterable[str],
+        *,
+        follow: bool = True,
+        make_folders: bool = False,
+        owner: list[int] | None = None,
     ) -> None:
+        self._owner = owner
         self._roots = [_split(real(root)) for root in (WORKSPACE, *roots)]
         self._make_folders = make_folders
         self._links = 0
@@ -75,6 +82,12 @@ class ResolvedPath:
 
     def stat(self) -> os.stat_result:
         return os.stat(self.name, dir_fd=self.folder, follow_symlinks=False)
+
+    def mkdir(self, name: str) -> None:
+        os.mkdir(name, dir_fd=self.folder)
+        if self._owner:
+            uid, gid = self._owner
+            os.chown(name, uid, gid, dir_fd=self.folder, follow_symlinks=False)
 
     def open(self) -> int:
         """Open a file or a folder to read. Anything else is ENXIO, and is not opened."""
@@ -146,7 +159,7 @@ class ResolvedPath:
                 if not self._make_folders or ".." in ahead:
                     raise missing from None
                 try:
-                    os.mkdir(name, dir_fd=self.folder)
+                    self.mkdir(name)
                 except FileExistsError:
                     pass
                 fd = os.open(name, _PASSING, dir_fd=self.folder)

@@ -88,7 +88,9 @@ class ManagedSandbox:
     async def pause(self) -> None:
         await self._step(self._pause)
 
-    async def stop(self, reason: str = "it was stopped") -> None:
+    async def stop(self, reason: str = "it was stopped", *, drop_memory: bool = False) -> None:
+        if drop_memory and self.supervisor:
+            self.supervisor.guest.hibernates = False
         self._cut_the_wait_short()
         await self._step(self.stop_in_turn, reason)
 

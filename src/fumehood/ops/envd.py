@@ -7,6 +7,8 @@ from fumehood.ops.files import Limit, Path, Row
 
 ENTRY = (str, int, int, float, str, str, str, int, dict)
 """Path, mode, size, time of change, owner, group, link's target, that target's mode, metadata."""
+Owner = tuple[int, int] | None
+"""The uid and gid of what is made, if not the code's own. It needs `sudo`."""
 
 
 class Describe(Operation[Row]):
@@ -30,12 +32,24 @@ class Store(Upload[tuple[int, str]]):
 
     op, in_process, event = "envd.store", True, "file.changed"
     path: Path
+    owner: Owner = None
 
     def subjects(self) -> list[Facts]:
         return [{"action": "write", "path": self.path}]
 
     def outcome(self, reply: tuple[int, str]) -> Facts:
         return {"size": reply[0], "sha256": reply[1]}
+
+
+class MakeFolder(Operation[None]):
+    """Make a folder that is not there yet, and those above it."""
+
+    op, in_process, event = "envd.mkdir", True, "file.changed"
+    path: Path
+    owner: Owner
+
+    def subjects(self) -> list[Facts]:
+        return [{"action": "mkdir", "path": self.path}]
 
 
 class Fetch(Stream[bytes]):

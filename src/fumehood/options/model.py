@@ -161,7 +161,7 @@ class Internals:
     identity: tuple[str, str] | None = field(default=None, repr=False)
     """The id and the name of a stored sandbox, which its tokens give."""
     account: str | None = field(default=None, repr=False)
-    """For `native` without `agent_user`: the name of the code's user, and so of its home folder."""
+    """Without `agent_user`: the name of the code's user, and so of its home folder."""
     snapshot_store: str | None = field(default=None, repr=False)
     """The folder that snapshots are kept in, if not the user's own. A server has one of its own."""
     owner: str = field(default="", repr=False)

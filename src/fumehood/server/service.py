@@ -74,6 +74,8 @@ class Service:
         """What its default sandbox was seen to have."""
         self.backend = defaults.backend
         """Once it has started, never `auto`."""
+        self.has_had_sudo = False
+        """Whether a sandbox with `sudo` has been seen to start, with all its limits."""
         self._own = defaults.api_key and replace(own_key(defaults), sha256=digest(defaults.api_key))
         self._tenants: dict[str, Tenant] = {}
         self._by_digest: dict[str, Tenant] = {}

@@ -212,6 +212,19 @@ class Database:
                 self._bury(row)
         return row is not None
 
+    def publish(self, id: str, name: str | None, note: object, lasting: bool) -> Snapshot:
+        with self.transaction() as sql:
+            row = self.find(id)
+            if name and (older := self.look_up(name)):
+                self._bury(older)
+            origin = origin_of(row)
+            noted = origin and json.dumps({**origin, "note": note})
+            sql.execute(
+                "UPDATE snapshots SET name = ?, origin = ?, expiry = ? WHERE id = ?",
+                (name, noted, None if lasting else row["expiry"], id),
+            )
+            return snapshot_of(self.find(id))
+
     def pin(self, reference: str, holder: str) -> None:
         with self.transaction() as sql:
             number = self.find(reference)["number"]

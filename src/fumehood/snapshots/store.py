@@ -10,7 +10,7 @@ from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callab
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, aclosing, asynccontextmanager, contextmanager, suppress
 from pathlib import Path
-from typing import ParamSpec, Self, TypeVar
+from typing import Any, ParamSpec, Self, TypeVar
 
 from fumehood import durable, home
 from fumehood.backends import registry
@@ -97,6 +97,20 @@ class SnapshotStore:
         async with self.session() as session:
             row = await session.run(session.database.find, _parsed(reference))
         return snapshot_of(row)
+
+    async def origin(self, reference: object) -> dict[str, Any]:
+        """Its sandbox's options, and any `note`. Empty if it holds only files, and no image."""
+        async with self.session() as session:
+            return origin_of(await session.run(session.database.find, _parsed(reference))) or {}
+
+    async def publish(
+        self, id: str, name: str | None, note: object, *, lasting: bool = False
+    ) -> Snapshot:
+        """Name one that has no name, in the step that deletes the one which had it."""
+        async with self.session() as session:
+            found = await session.run(session.database.publish, id, name, note, lasting)
+        await self.tidy()
+        return found
 
     async def delete(self, reference: object) -> bool:
         """Whether there was one. Those who are reading it still get all of it."""

@@ -67,8 +67,8 @@ class FileCalls:
     async def store(self, op: envd.Store) -> tuple[int, str]:
         import hashlib  # A first run does without it.
 
-        total, digest = 0, hashlib.sha256()
-        with self._channel("files.write", op.path, room=await self._room()) as channel:
+        total, digest, room = 0, hashlib.sha256(), await self._room()
+        with self._channel("files.write", op.path, room=room, owner=op.owner) as channel:
             async for piece in op.pieces:
                 if (total := total + len(piece)) > self.options.max_file:
                     raise self._too_large(op.path)
@@ -111,6 +111,10 @@ class FileCalls:
     async def change(self, op: files.Change) -> None:
         with self._channel(op.op, **vars(op)) as channel:
             await self._reply(channel, op.path, _LONG_JOB_SECONDS)
+
+    async def make_folder(self, op: envd.MakeFolder) -> None:
+        with self._channel("files.mkdir", parents=True, exist_ok=False, **vars(op)) as channel:
+            await self._reply(channel, op.path)
 
     async def move(self, op: files.Move) -> None:
         room = await self._room()  # Between file systems, a move is a copy.

@@ -36,7 +36,8 @@ _MACHINE = ("memory", "cpus", "pids", "disk", "stored", "kernel", "accelerator",
 _INSIDE = ("profile", "syscalls", "capabilities", "preload", "sudo")
 _IMAGE = ("image", "image_sha256", "packages")
 _SAME_FOR = {"root": _ROOT, "memory": (*_ROOT, *_MACHINE, *_INSIDE)}
-_BEYOND_FILES = {"root": "changes to the root file system", "memory": "memory and processes"}
+ROOT_CHANGES = "changes to the root file system"
+_BEYOND_FILES = {"root": ROOT_CHANGES, "memory": "memory and processes"}
 
 
 async def take(
@@ -81,7 +82,7 @@ async def start_from_snapshot(
         def lost() -> str:
             has_root = (origin_of(snapshot) or {}).get("readonly_root") is False
             if has_root and not options.capture and snapshot["beyond_files"] == "memory":
-                return f"memory, processes and {_BEYOND_FILES['root']}"
+                return f"memory, processes and {ROOT_CHANGES}"
             return _BEYOND_FILES[snapshot["beyond_files"]]
 
         async def fill(supervisor: "Supervisor") -> None:

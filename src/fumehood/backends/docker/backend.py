@@ -114,7 +114,7 @@ class DockerBackend(Backend):
         if not options.as_found:
             await self._sweep_once(engine)
         image = await _image_for(engine, options, storage)
-        if agents := options.agent_user:
+        if agents := agent.name_in(options):
             user = await accounts.agent_in(engine, image, options, agents)
             image = await accounts.with_account(
                 engine, image, agents, user, as_found=options.as_found

@@ -99,7 +99,7 @@ async def resolve_user(engine: Engine, image: Image, user: str) -> User:
 
 def open_search_path(image: Image, options: Options, *, at_start: bool = True) -> str | None:
     """Describe a place where the image makes the guest look for code, and the code can write."""
-    writable = [agent.home(options.agent_user)] if options.agent_user else []
+    writable = [agent.home(name)] if (name := agent.name_in(options)) else []
     writable += [] if options.readonly_root else ["/var/tmp"]
     # The guest imports as it goes, but is found on the PATH only as it starts.
     variables = image.variables if at_start else {**image.variables, "PATH": ""}

@@ -84,12 +84,12 @@ class Plan:
 
     @property
     def home(self) -> str:
-        return agent.home(self.options.agent_user) if self.options.agent_user else HOME
+        return agent.home(name) if (name := agent.name_in(self.options)) else HOME
 
     @property
     def _hides_home(self) -> bool:
         """Python would run what earlier code left in the home folder, before it ran the guest."""
-        return bool(self.options.storage or self.options.agent_user)
+        return bool(self.options.storage) or self.home != HOME
 
     @property
     def steps_down(self) -> bool:
@@ -355,7 +355,7 @@ class Plan:
 
     @property
     def _shares(self) -> dict[str, int]:
-        if not self.options.agent_user:
+        if self.home == HOME:
             return _SHARES
         return {**_SHARES, "/tmp": _SHARES["/tmp"] - _HOME_SHARE, self.home: _HOME_SHARE}
 

@@ -60,6 +60,7 @@ def terms(options: Options) -> dict[str, Any]:
     same = ("memory", "cpus", "pids", "disk", "user", "agent_user", "docker", "accelerator")
     return {
         **{name: getattr(options, name) for name in same},
+        **({"account": options.account} if options.account and options.sudo else {}),
         "syscalls": sorted(options.syscalls),
         "capabilities": roots_rights.mask(_capabilities(options)),
         "readonly_root": not _writable_root(options),

@@ -7,25 +7,38 @@ import hmac
 import posixpath
 import re
 import time
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from aiohttp import web
 
 from fumehood.client.commands import as_word
 from fumehood.errors import ConfigError
+from fumehood.ops import envd, files
 from fumehood.options.values import quoted
 from fumehood.server.bodies import Refused
 from fumehood.server.e2b import boxes
 from fumehood.server.e2b.boxes import BOXES, Box, gone
 from fumehood.server.gateway import SERVICE, TENANT, entrance_to
 from fumehood.server.tenant import Tenant
+from fumehood.shared import accounts
 from fumehood.supervisor.core import Supervisor
 from fumehood.supervisor.entrance import Entrance
 
+
+class Caller(NamedTuple):
+    """The user that a call names."""
+
+    name: str = boxes.USER
+    home: str = boxes.HOME
+    owner: envd.Owner = None
+
+
 BOX = web.RequestKey("e2b_box", Box)
+CALLER = web.RequestKey("e2b_caller", Caller)
 
 _ENVD_HEADER = "X-Access-Token"
 _LONGEST_PATH = 4096
+_LARGEST_TABLE = 1 << 20
 _STATUSES = {"ENOSPC": 507, "EISDIR": 400, "ENOTDIR": 400, "ENXIO": 400}
 
 
@@ -65,15 +78,18 @@ def by_token_or_signature(request: web.Request) -> Tenant:
         digest = start.copy()
         digest.update(":".join([box.envd_token, *expiry]).encode())
         if hmac.compare_digest(shown, b"v1_" + base64.b64encode(digest.digest()).rstrip(b"=")):
-            found = request.app[SERVICE].find(box.id)
-            if found and not (expiry and int(expiry[0]) < time.time()):
+            if expiry and int(expiry[0]) < time.time():
+                raise Refused(
+                    401, "unauthorized", "signature is already expired"
+                )  # As envd has it.
+            if found := request.app[SERVICE].find(box.id):
                 request[BOX] = box
                 return found[0]
     raise _bad_signature()
 
 
 async def supervisor_of(request: web.Request) -> Supervisor:
-    """That of the sandbox which was let in, for the user that the call names."""
+    """That of the sandbox which was let in. It also finds the `CALLER`."""
     scheme, _, encoded = request.headers.get("Authorization", "").partition(" ")
     user = request.query.get("username")
     if scheme.lower() == "basic":
@@ -81,22 +97,44 @@ async def supervisor_of(request: web.Request) -> Supervisor:
             user = base64.b64decode(encoded).decode().partition(":")[0]
         except ValueError:
             raise ConfigError("the Authorization header names no user; leave it out") from None
-    if user and user != boxes.USER:
-        raise not_served(f"the user {quoted(user)}", f"all runs as {boxes.USER!r}, so leave it out")
-    return await request[BOX].awake(request[TENANT])
+    supervisor = await request[BOX].awake(request[TENANT])
+    if CALLER not in request:
+        request[CALLER] = await _find(supervisor, user or request[BOX].terms.user)
+    return supervisor
+
+
+async def _find(supervisor: Supervisor, user: str) -> Caller:
+    if user == boxes.USER:
+        return Caller()
+    if not supervisor.options.sudo:
+        remedy = "this sandbox has no sudo, so leave it out, or see docs/reference/e2b-api.md#root"
+        raise not_served(f"the user {quoted(user)} here", remedy)
+    table = await supervisor.perform(files.Read("/etc/passwd", size=_LARGEST_TABLE))
+    try:
+        uid, gid, _, home = accounts.find(user, table.decode(errors="replace"), "")
+    except LookupError:
+        message = f"invalid username: {quoted(user)}; name one that the sandbox has"
+        raise Refused(401, "unauthorized", message) from None
+    return Caller(user, home, (uid, gid))
+
+
+def as_user(user: str, folder: str, argv: list[str]) -> list[str]:
+    """For a sandbox with sudo. It may be that only this user can enter `folder`."""
+    return ["/usr/local/bin/sudo", "-EH", "-u", user, "-D", folder, "--", *argv]
 
 
 async def entrance_of(request: web.Request) -> Entrance:
     return entrance_to(request, await supervisor_of(request))
 
 
-def full_path(path: str, called: str = "path") -> str:
-    """Relative paths, and `~`, start at the home folder."""
+def full_path(request: web.Request, path: str, called: str = "path") -> str:
+    """Relative paths, and `~`, start at the caller's home folder."""
+    path = path or request[BOX].terms.folder
     if len(as_word(path, called)) > _LONGEST_PATH:
         raise OSError(errno.ENAMETOOLONG, f"The {called} is over {_LONGEST_PATH} characters")
     if path == "~" or path.startswith("~/"):
         path = f".{path[1:]}"
-    return "/" + posixpath.normpath(posixpath.join(boxes.HOME, path)).lstrip("/")
+    return "/" + posixpath.normpath(posixpath.join(request[CALLER].home, path)).lstrip("/")
 
 
 def environment(box: Box) -> dict[str, str]:
@@ -112,6 +150,11 @@ def in_e2bs_terms(request: web.Request, refused: Refused) -> Refused:
     if refused.error in ("not_running", "paused") and BOX in request:
         return gone(request[BOX].id, f"as {refused}")
     return refused
+
+
+def was_killed(request: web.Request) -> bool:
+    """In mid-stream, the SDKs know that only by a broken connection and then a health check."""
+    return request[BOX].managed.state == "gone"
 
 
 def render(request: web.Request, refused: Refused) -> web.Response:
@@ -133,4 +176,4 @@ def _by_token(request: web.Request, header: str, use: Literal["envd", "traffic"]
 
 
 def _bad_signature() -> Refused:
-    return Refused(401, "unauthorized", "the signature is wrong, or has expired; sign a new URL")
+    return Refused(401, "unauthorized", "invalid signature; sign a new URL")

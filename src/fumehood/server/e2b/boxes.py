@@ -67,16 +67,37 @@ class Terms:
     auto_resume: bool = False
     retention: int | None = None
     paused_at: float | None = None
+    has_memory: bool = False
+    """Whether its pause was to keep memory."""
+    user: str = USER
+    folder: str = ""
+    """For a call that names neither. Empty for that user's home."""
+    services: list[dict[str, str]] = field(default_factory=list)
+    """A built template's start command."""
+    contexts: list[dict[str, Any]] = field(default_factory=list)
 
     @classmethod
     def of(cls, record: Record) -> Self:
-        stored = record.extra[KEY]
-        if stored["version"] > _VERSION:
-            raise FumehoodError("a newer fumehood made this sandbox; upgrade the server")
-        return cls(**{it.name: stored[it.name] for it in fields(cls)})
+        stored = _readable(record.extra[KEY])
+        return cls(**{it.name: stored[it.name] for it in fields(cls) if it.name in stored})
+
+    @staticmethod
+    def from_snapshot(note: dict[str, Any] | None) -> dict[str, Any]:
+        return dict(_readable(note)["terms"]) if note else {}
+
+    def for_snapshot(self) -> dict[str, Any]:
+        """Those that a sandbox from its snapshot begins with."""
+        names = ("template", "user", "folder", "services", "contexts")
+        return {"version": _VERSION, "terms": {name: getattr(self, name) for name in names}}
 
     def as_extra(self) -> dict[str, Any]:
         return {KEY: {"version": _VERSION, **asdict(self)}}
+
+
+def _readable(stored: dict[str, Any]) -> dict[str, Any]:
+    if stored["version"] > _VERSION:
+        raise FumehoodError("a newer fumehood made this sandbox; upgrade the server")
+    return stored
 
 
 def token(record: Record, use: Literal["envd", "traffic"]) -> str:
@@ -129,6 +150,9 @@ class Box:
 
     async def awake(self, tenant: Tenant) -> Supervisor:
         """For a call into the sandbox."""
+        if not ((running := self.managed.supervisor) and running.guest.alive):
+            async with self._turn:  # A pause that is under way must not pass for a crash.
+                pass
         if self.paused and not self.terms.auto_resume:
             raise gone(self.id, "as it is paused; connect to it first")
         supervisor = self.managed.supervisor
@@ -147,7 +171,9 @@ class Box:
         async def step() -> bool:
             was_paused = self.paused
             if was_paused and reboot:
-                await self.managed.stop("it was resumed without its memory")
+                if self.managed.options.hibernate:
+                    await self.managed.start()  # Which uses up a saved memory.
+                await self.managed.stop("it was resumed without its memory", drop_memory=True)
             await self.managed.start()
             ends = time.time() + seconds
             if was_paused or self.terms.paused_at or (seconds and ends > self.terms.ends):
@@ -220,8 +246,11 @@ class Box:
                 self.arm(wait)
 
     async def _pause(self, keep_memory: bool) -> None:
-        await (self.managed.pause() if keep_memory else self.managed.stop("it was paused"))
-        await self._store(paused_at=time.time(), ends=time.time())
+        if keep_memory:
+            await self.managed.pause()
+        else:
+            await self.managed.stop("it was paused", drop_memory=True)
+        await self._store(paused_at=time.time(), ends=time.time(), has_memory=keep_memory)
 
     async def _store(self, **changes: Any) -> None:
         changed = replace(self.terms, **changes)

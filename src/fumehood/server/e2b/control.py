@@ -15,10 +15,8 @@ from aiohttp import web
 
 from fumehood.errors import ConfigError
 from fumehood.ops.sandbox import Ping
-from fumehood.options import parsers as naming
 from fumehood.options import values
 from fumehood.options.model import MIB
-from fumehood.options.values import quoted, suggestion
 from fumehood.server import bodies
 from fumehood.server.bodies import Refused
 from fumehood.server.e2b import network, templates
@@ -36,7 +34,6 @@ from fumehood.server.e2b.boxes import (
 )
 from fumehood.server.gateway import SERVICE, TENANT
 from fumehood.server.tenant import new_name
-from fumehood.snapshots import Snapshot
 
 routes = web.RouteTableDef()
 
@@ -63,8 +60,6 @@ _UNSERVED = {
 _MOST = 100
 _T = TypeVar("_T")
 
-_TAG = ":default"
-
 
 @routes.post("/sandboxes")
 @routes.post("/v2/sandboxes")
@@ -77,21 +72,12 @@ async def create(request: web.Request) -> web.Response:
     asked = dict(body.get("network", {}))
     if "allow_internet_access" in body:
         asked["allow_internet_access"] = body["allow_internet_access"]
-    template, preset, snapshot = await _template(request, body.get("templateID", "base"))
-    given = {
-        **network.translate(asked, tenant.policy.ceiling),
-        "env": _texts(body, "envVars"),
-        "snapshot": snapshot,
-    }
-    if "cpuCount" in body:
-        given["cpus"] = body["cpuCount"]
-    if "memoryMB" in body:
-        given["memory"] = body["memoryMB"] * MIB
-    options = tenant.policy.vet(given, preset)
+    template = await templates.find(request.app[SERVICE], tenant, body.get("templateID", "base"))
+    given = {**network.translate(asked, tenant.policy.ceiling), "env": _texts(body, "envVars")}
     seconds = seconds_to_live(tenant, body.get("timeout"))
     resuming = bodies.check_fields(body.get("autoResume", {}), enabled=bool)
     agreed = Terms(
-        template=template,
+        **template.terms,
         ends=time.time() + seconds,
         metadata=_metadata(body),
         network=network.to_keep(asked),
@@ -100,15 +86,12 @@ async def create(request: web.Request) -> web.Response:
         auto_resume=resuming.get("enabled", False),
         retention=_retention(body),
     )
-    # A snapshot remembers its sandbox's name, and so its template.
-    name = f"{template}.{new_name()}"
+    name = new_name()
     if key := request.headers.get("Idempotency-Key"):
-        name = f"{template}.{hashlib.sha256(key.encode(errors='replace')).hexdigest()[:20]}"
-    with boxes.making(tenant, name):
-        managed = await tenant.open(name, options, extra=agreed.as_extra())
-        box = boxes.of(managed)
-        if box.terms.paused_at or box.terms.ends < time.time() + seconds - 1:
-            await box.connect(seconds)  # Its time counts from now, if the start was slow.
+        name = hashlib.sha256(key.encode(errors="replace")).hexdigest()[:20]
+    box = await template.start(boxes, tenant, name, given | sizes_in(body), agreed)
+    if box.terms.paused_at or box.terms.ends < time.time() + seconds - 1:
+        await box.connect(seconds)  # Its time counts from now, if the start was slow.
     return web.json_response(_handle(request, box), status=201)
 
 
@@ -143,7 +126,8 @@ async def describe(request: web.Request) -> web.Response:
         "lifecycle": {"onTimeout": ending, "autoResume": agreed.auto_resume},
     }
     if box.paused:
-        more["pauseMode"] = "full" if box.managed.state == "paused" else "filesystem"
+        is_saved = box.managed.options.hibernate and agreed.has_memory
+        more["pauseMode"] = "full" if box.managed.state == "paused" or is_saved else "filesystem"
     return web.json_response({**_handle(request, box), **_listed(box), **more})
 
 
@@ -165,7 +149,7 @@ async def list_sandboxes(request: web.Request) -> web.Response:
         for box in filter(None, (request.app[BOXES].known.get(record.id) for record in ours))
         if wanted.items() <= box.terms.metadata.items()
         and (not states or _state(box) in states)
-        and query.get("template", box.terms.template).lower() == box.terms.template
+        and query.get("template", box.terms.template).lower() == box.terms.template.lower()
         and _started(box) >= after
     ]
     return answer(request, found, lambda box: (box.managed.record.created, box.id), _listed)
@@ -246,7 +230,7 @@ async def fork(request: web.Request) -> web.Response:
         raise ConfigError(f"count must be from 1 to {_MOST_FORKS}; fork again for more")
     seconds = seconds_to_live(tenant, body.get("timeout"))
     agreed = replace(box.terms, secret=new_secret(), ends=time.time() + seconds, paused_at=None)
-    names = [f"{agreed.template}.{new_name()}" for _ in range(count)]
+    names = [f"{templates.base_of(box.managed.record.name)}.{new_name()}" for _ in range(count)]
     with boxes.making(tenant, *names):
         sandboxes = await tenant.fork(box.managed, list(names), extra=agreed.as_extra())
         forks = [boxes.of(managed) for managed in sandboxes]
@@ -260,29 +244,14 @@ async def fields_of(
     return bodies.check_fields(await bodies.read_json(request, _LARGEST_BODY), required, **types)
 
 
+def sizes_in(body: dict[str, Any]) -> dict[str, int]:
+    units = {"cpus": ("cpuCount", 1), "memory": ("memoryMB", MIB)}
+    return {name: body[field] * unit for name, (field, unit) in units.items() if field in body}
+
+
 def as_time(seconds: float) -> str:
     moment = datetime.fromtimestamp(seconds, UTC)
     return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
-
-
-async def _template(request: web.Request, asked: str) -> tuple[str, dict[str, Any], str | None]:
-    """The template's name and options, and the snapshot, if that is what was named."""
-    service = request.app[SERVICE]
-    known, snapshot = templates.read(service.config), None
-    reference = asked.strip().removesuffix(":default")
-    if (name := reference.lower()) not in known:
-        try:
-            found = await request[TENANT].find_snapshot(reference)
-        except Refused:
-            remedy = suggestion(name[:100], known) or (
-                f"use {', '.join(known)} or a snapshot, or add it to the server's [templates]"
-            )
-            message = f"the template {quoted(asked)} was not found; {remedy}"
-            raise Refused(404, "not_found", message) from None
-        snapshot, name = found.id, (found.source or "").rpartition(".")[0]
-        name = name if name in known else "base"
-    template = {**known[name], "setup": ()} if snapshot else known[name]
-    return name, templates.preset(service, template), snapshot
 
 
 def _texts(body: dict[str, Any], name: str) -> dict[str, str]:
@@ -387,54 +356,3 @@ def answer(
         when, id = place(ordered[limit - 1])
         response.headers["X-Next-Token"] = f"{float(when)!r}_{id}"
     return response
-
-
-@routes.post("/sandboxes/{id}/snapshots")
-async def take(request: web.Request) -> web.Response:
-    box, tenant = box_in_path(request), request[TENANT]
-    body = await fields_of(request, name=str, memory=bool)
-    name = _name(request, body["name"]) if body.get("name") else None
-    older = [it for it in await tenant.snapshots.list() if name and it.name == name]
-    # A name moves to the new snapshot, but only once there is one that will do.
-    snapshot = await tenant.snapshot(box.managed, None if older else name)
-    if body.get("memory") and snapshot.beyond_files != "memory":
-        await tenant.snapshots.delete(snapshot.id)
-        raise not_served("a snapshot with memory on this back end", "use mode='filesystem'")
-    if older:
-        await tenant.snapshots.delete(older[0].id)
-        spare, snapshot = snapshot, await tenant.snapshot(box.managed, name)
-        await tenant.snapshots.delete(spare.id)
-    return web.json_response(_shown(snapshot), status=201)
-
-
-@routes.get("/snapshots")
-async def list_snapshots(request: web.Request) -> web.Response:
-    tenant, query = request[TENANT], request.query
-    found = await tenant.list_snapshots()
-    if "sandboxID" in query:
-        names = {it.name for it in tenant.records() if it.id == query["sandboxID"]}
-        found = [it for it in found if it.source in names]
-    if name := query.get("name", "").removesuffix(_TAG):
-        found = [it for it in found if name in (it.name, it.id)]
-    return answer(request, found, lambda it: (it.created, it.id), _shown)
-
-
-@routes.delete("/templates/{snapshot}")
-async def delete(request: web.Request) -> web.Response:
-    tenant, reference = request[TENANT], request.match_info["snapshot"].removesuffix(_TAG)
-    if reference.lower() in templates.read(request.app[SERVICE].config):
-        raise not_served("deleting a template", "its operator can edit the server's [templates]")
-    await tenant.snapshots.delete((await tenant.find_snapshot(reference)).id)
-    return web.Response(status=204)
-
-
-def _name(request: web.Request, asked: str) -> str:
-    with values.called("a snapshot's name"):
-        name = naming.snapshot_name(asked.removesuffix(_TAG))
-    if name.lower() in templates.read(request.app[SERVICE].config):
-        raise Refused(409, "conflict", f"{name!r} is a template of the server's; use another name")
-    return name
-
-
-def _shown(snapshot: Snapshot) -> dict[str, Any]:
-    return {"snapshotID": snapshot.id, "names": [snapshot.name] if snapshot.name else []}

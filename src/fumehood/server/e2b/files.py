@@ -45,7 +45,7 @@ _T = TypeVar("_T")
 @routes.unary("Stat")
 async def describe(request: web.Request, message: Message) -> Message:
     try:
-        return await _described(await access.entrance_of(request), path_in(message))
+        return await _described(await access.entrance_of(request), path_in(request, message))
     except NotADirectoryError as error:  # Or `exists` would raise.
         raise FileNotFoundError(errno.ENOENT, error.strerror, error.filename) from None
 
@@ -54,7 +54,7 @@ async def describe(request: web.Request, message: Message) -> Message:
 async def list_folder(request: web.Request, message: Message) -> Message:
     if (depth := field(message, "depth", int)) < 0:
         raise ConfigError("depth must be 1 or more")
-    entrance, path = await access.entrance_of(request), path_in(message)
+    entrance, path = await access.entrance_of(request), path_in(request, message)
     listing = envd.List(path, min(depth, _DEEPEST), MOST_ENTRIES)
     rows, more = await entrance.perform(listing, request[HELD])
     if more:
@@ -65,9 +65,9 @@ async def list_folder(request: web.Request, message: Message) -> Message:
 
 @routes.unary("MakeDir")
 async def make_folder(request: web.Request, message: Message) -> Message:
-    entrance, path = await access.entrance_of(request), path_in(message)
+    entrance, path = await access.entrance_of(request), path_in(request, message)
     try:
-        await entrance.perform(files.Mkdir(path, exist_ok=False))
+        await entrance.perform(envd.MakeFolder(path, request[access.CALLER].owner))
     except FileExistsError:
         if not (await entrance.perform(files.Stat(path))).is_dir:
             raise ConfigError(f"{path!r} is there, and is no folder; remove it first") from None
@@ -78,8 +78,10 @@ async def make_folder(request: web.Request, message: Message) -> Message:
 @routes.unary("Move")
 async def move(request: web.Request, message: Message) -> Message:
     entrance = await access.entrance_of(request)
-    destination = path_in(message, "destination", required=True)
-    await entrance.perform(files.Move(path_in(message, "source", required=True), destination))
+    destination = path_in(request, message, "destination", required=True)
+    await entrance.perform(
+        files.Move(path_in(request, message, "source", required=True), destination)
+    )
     return await _described(entrance, destination)
 
 
@@ -87,15 +89,19 @@ async def move(request: web.Request, message: Message) -> Message:
 async def remove(request: web.Request, message: Message) -> Message:
     entrance = await access.entrance_of(request)
     with suppress(FileNotFoundError):
-        await entrance.perform(files.Remove(path_in(message, required=True), recursive=True))
+        await entrance.perform(
+            files.Remove(path_in(request, message, required=True), recursive=True)
+        )
     return {}
 
 
-def path_in(message: Message, name: str = "path", *, required: bool = False) -> str:
+def path_in(
+    request: web.Request, message: Message, name: str = "path", *, required: bool = False
+) -> str:
     """An empty one means the home folder, which must not be moved or removed by a slip."""
     if not (path := field(message, name, str)) and required:
         raise ConfigError(f"the {name} is empty; name a file or a folder")
-    return access.full_path(path, name)
+    return access.full_path(request, path, name)
 
 
 def entry_json(row: files.Row) -> Message:
@@ -137,7 +143,7 @@ async def health(request: web.Request) -> web.Response:
 
 @plain_routes.get("/files", allow_head=False)
 async def download(request: web.Request) -> web.StreamResponse:
-    entrance, path = await _entrance(request), _path(request.query.get("path"))
+    entrance, path = await _entrance(request), _path(request, request.query.get("path"))
     name = quote(posixpath.basename(path), errors="replace")
     headers = {
         "Content-Type": "application/octet-stream",
@@ -162,7 +168,9 @@ async def upload(request: web.Request) -> web.Response:
     named = request.query.get("path")
     if request.content_type != "multipart/form-data":
         body = bodies.pieces(request, request[access.BOX].managed.options.max_file)
-        return web.json_response([await _write(entrance, _path(named), body, metadata)])
+        return web.json_response(
+            [await _write(request, entrance, _path(request, named), body, metadata)]
+        )
     if request.headers.get("Content-Encoding", "identity") != "identity":
         raise ConfigError("a form cannot be compressed; send the file as application/octet-stream")
     written: list[dict[str, Any]] = []
@@ -172,8 +180,8 @@ async def upload(request: web.Request) -> web.Response:
             raise ConfigError("each part of the form must be a file, and be named 'file'")
         if len(written) == (1 if named else _MOST_FILES):
             raise ConfigError(f"send one file with `path`, or up to {_MOST_FILES} without it")
-        path = _path(named or _file_name(part))
-        written.append(await _write(entrance, path, _pieces(part), metadata))
+        path = _path(request, named or _file_name(part))
+        written.append(await _write(request, entrance, path, _pieces(part), metadata))
     if not written:
         raise ConfigError("the form has no file; add a part named 'file'")
     return web.json_response(written)
@@ -185,9 +193,13 @@ async def _entrance(request: web.Request) -> Entrance:
 
 
 async def _write(
-    entrance: Entrance, path: str, pieces: AsyncIterator[bytes], metadata: dict[str, str]
+    request: web.Request,
+    entrance: Entrance,
+    path: str,
+    pieces: AsyncIterator[bytes],
+    metadata: dict[str, str],
 ) -> dict[str, Any]:
-    await entrance.perform(envd.Store(pieces, path))
+    await entrance.perform(envd.Store(pieces, path, request[access.CALLER].owner))
     try:
         if metadata:
             await entrance.perform(envd.Label(path, metadata))
@@ -199,10 +211,10 @@ async def _write(
     return {**answer, "metadata": metadata} if metadata else answer
 
 
-def _path(given: str | None) -> str:
+def _path(request: web.Request, given: str | None) -> str:
     if not given:
         raise ConfigError("the file has no path; give one, as in ?path=notes.txt")
-    return access.full_path(given)
+    return access.full_path(request, given)
 
 
 def _metadata(request: web.Request) -> dict[str, str]:

@@ -6,7 +6,7 @@ import time
 import uuid
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from aiohttp import web
@@ -62,6 +62,7 @@ class Context:
     cwd: str
     name: str
     """The supervisor's for it. Names are used again, as the supervisor never forgets one."""
+    is_default: bool
     count: int = 0
 
     def as_json(self) -> dict[str, str]:
@@ -69,27 +70,30 @@ class Context:
 
 
 class Contexts(dict[str, Context]):
-    """Those of one run of a sandbox, by id."""
+    """A sandbox's, by id. They are in its terms, so that a copy of its memory finds them again."""
 
     def __init__(self, supervisor: Supervisor) -> None:
         super().__init__()
         self.supervisor = supervisor
-        self._defaults: dict[str, str] = {}
-        self.default("python")
 
-    def add(self, language: str, cwd: str) -> Context:
+    async def add(
+        self, box: boxes.Box, language: str, cwd: str, is_default: bool = False
+    ) -> Context:
         taken = {context.name for context in self.values()}
         names = (name for at in range(_MOST_CONTEXTS) if (name := f"e2b-{at}") not in taken)
         if not (name := next(names, "")):
             raise Refused(429, "quota", f"a sandbox may have {_MOST_CONTEXTS} contexts; remove one")
-        context = Context(str(uuid.uuid4()), language, cwd, name)
+        context = Context(str(uuid.uuid4()), language, cwd, name, is_default)
         self[context.id] = context
+        await self.store(box)
         return context
 
-    def default(self, language: str) -> Context:
-        if self._defaults.get(language) not in self:
-            self._defaults[language] = self.add(language, boxes.HOME).id
-        return self[self._defaults[language]]
+    async def store(self, box: boxes.Box) -> None:
+        await box.change(contexts=[asdict(replace(it, count=0)) for it in self.values()])
+
+    async def default(self, box: boxes.Box, language: str) -> Context:
+        found = [it for it in self.values() if it.is_default and it.language == language]
+        return found[0] if found else await self.add(box, language, boxes.HOME, is_default=True)
 
     def find(self, id: str) -> Context:
         if id not in self:
@@ -118,7 +122,7 @@ async def execute(request: web.Request) -> web.StreamResponse:
     if body.get("context_id"):
         context = contexts.find(body["context_id"])
     else:
-        context = contexts.default(_language(body))
+        context = await contexts.default(request[access.BOX], _language(body))
     if context.language == "bash" and "\0" in body["code"]:
         raise ConfigError("Bash code cannot hold a NUL character; send such data as a file")
     launch = commands.prepare(
@@ -134,7 +138,7 @@ async def execute(request: web.Request) -> web.StreamResponse:
     cell = processes.StartCell(_CELL, context.name, launch, followable=True)
     response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
     await response.prepare(request)
-    async with aclosing(_run(entrance, context, cell)) as lines:
+    async with aclosing(_run(request, entrance, context, cell)) as lines:
         async for line in lines:
             pieces = long_json.pieces([*long_json.parts(line), b"\n"])
             await gateway.write(request, response, pieces)
@@ -145,9 +149,9 @@ async def execute(request: web.Request) -> web.StreamResponse:
 async def create(request: web.Request) -> web.Response:
     contexts = await _contexts(request)
     body = bodies.check_fields(await bodies.read_json(request), language=str, cwd=str)
-    language, cwd = _language(body), access.full_path(body.get("cwd", ""), "cwd")
+    language, cwd = _language(body), access.full_path(request, body.get("cwd", ""), "cwd")
     await require_folder(contexts.supervisor.entrance(), cwd)
-    return web.json_response(contexts.add(language, cwd).as_json())
+    return web.json_response((await contexts.add(request[access.BOX], language, cwd)).as_json())
 
 
 @routes.get("/contexts")
@@ -168,11 +172,16 @@ async def remove(request: web.Request) -> web.Response:
     context = contexts.find(request.match_info["id"])
     await contexts.reset(context)
     contexts.pop(context.id, None)
+    await contexts.store(request[access.BOX])
     return web.Response(status=204)
 
 
 async def _contexts(request: web.Request) -> Contexts:
-    return request[access.BOX].part(await access.supervisor_of(request), Contexts)
+    box = request[access.BOX]
+    if not (contexts := box.part(await access.supervisor_of(request), Contexts)):
+        contexts.update({it["id"]: Context(**it) for it in box.terms.contexts})
+        await contexts.default(box, "python")
+    return contexts
 
 
 def _language(body: dict[str, Any]) -> str:
@@ -185,7 +194,7 @@ def _language(body: dict[str, Any]) -> str:
 
 
 async def _run(
-    entrance: Entrance, context: Context, cell: processes.StartCell
+    request: web.Request, entrance: Entrance, context: Context, cell: processes.StartCell
 ) -> AsyncGenerator[Line, None]:
     """The SDKs take a stream that just ends for a success, so every failure is a line.
 
@@ -203,6 +212,8 @@ async def _run(
         for line in lines(result):
             yield line
     except FumehoodError as error:
+        if access.was_killed(request):
+            raise
         yield error_line(type(error).__name__, str(error))
     yield {"type": "end_of_execution"}
 

@@ -81,17 +81,18 @@ async def start(request: web.Request, message: Message) -> AsyncGenerator[Messag
         raise ConfigError(f"the tag is over {_LONGEST_TAG} characters; shorten it")
     cmd, cwd = field(config, "cmd", str), field(config, "cwd", str)
     args, envs = field(config, "args", list), field(config, "envs", dict)
+    caller, folder = request[access.CALLER], access.full_path(request, cwd, "cwd")
     launch = commands.prepare(
-        [cmd, *args],
-        cwd=access.full_path(cwd, "cwd"),
+        access.as_user(caller.name, folder, [cmd, *args]) if caller.owner else [cmd, *args],
+        cwd="/" if caller.owner else folder,
         env={**access.environment(request[access.BOX]), **envs},
         stdin=None if field(message, "stdin", bool, True) else b"",
         timeout=_timeout(request),
     )
     if message.get("pty") is not None:
         launch = replace(launch, tty=_size(message), stdin=None)
-    if launch.cwd != boxes.HOME:
-        await require_folder(table.entrance, launch.cwd)
+    if folder != boxes.HOME:
+        await require_folder(table.entrance, folder)
     shown = {"cmd": cmd, "args": args, "envs": dict(envs), **({"cwd": cwd} if cwd else {})}
     await table.all()  # Which drops the notes of those that have ended.
     # This API cannot claim a result later, so one that was kept would use up the key's memory.

@@ -94,6 +94,8 @@ class Calls(list[web.RouteDef]):
             except Exception as error:
                 if isinstance(error, ConnectionError) or not (it := bodies.refusal_for(error)):
                     raise
+                if response.prepared and access.was_killed(request):
+                    raise
                 failure = _as_error(request, it)
             await response.prepare(request)
             await response.write_eof(connect.end_frame(failure))

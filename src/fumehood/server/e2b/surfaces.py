@@ -3,12 +3,22 @@
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from fumehood.server.e2b import access, control, files, interpreter, processes, rpc, watching
+from fumehood.server.e2b import (
+    access,
+    building,
+    control,
+    files,
+    interpreter,
+    processes,
+    rpc,
+    snapshots,
+    watching,
+)
 from fumehood.server.e2b.access import not_served
 from fumehood.server.e2b.boxes import BOXES, Boxes
 from fumehood.server.gateway import SERVICE, Gateway, Surface
 
-_TEMPLATES = "building or listing templates", "add [templates.NAME] to the server's config file"
+_TEMPLATES = "tags, or lists of templates", "give each build a name, and list the snapshots"
 _VOLUMES = "volumes", "keep files in a snapshot, or in a paused sandbox"
 _SECRETS = "secrets", "pass a header in network.rules, or a variable in envs"
 _OTHER = "this call", "docs/reference/e2b-api.md lists what works"
@@ -17,9 +27,12 @@ _OTHER = "this call", "docs/reference/e2b-api.md lists what works"
 def mount(gateway: Gateway) -> None:
     boxes = gateway.app[BOXES] = Boxes(gateway.app[SERVICE])
     gateway.app.cleanup_ctx.append(boxes.lifespan)
+    builds = gateway.app[building.BUILDS] = building.Builds()
+    gateway.lasting.append(builds)
     calls = [*processes.routes, *files.routes, *watching.routes, *_UNSERVED_CALLS]
     for surface in (
-        Surface("e2b", [*control.routes, *control.routes, *_UNSERVED]),
+        Surface("e2b", [*control.routes, *snapshots.routes, *building.routes, *_UNSERVED]),
+        Surface("e2b-uploads", building.uploads, building.by_link, is_visitor=True),
         Surface("e2b-envd", calls, access.by_envd_token, rpc.render),
         Surface(
             "e2b-files",

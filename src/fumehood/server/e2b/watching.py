@@ -125,8 +125,7 @@ class Watchers(dict[str, Watcher]):
         self._supervisor = supervisor
         supervisor.guest.after_end(self._close_all)
 
-    async def add(self, message: Message) -> str:
-        path = path_in(message)
+    async def add(self, path: str, message: Message) -> str:
         if not (await self._supervisor.perform(files.Stat(path))).is_dir:
             raise ConfigError(f"{path!r} is not a folder; watch the one that it is in")
         if len(self) >= _MOST_WATCHERS:
@@ -153,7 +152,8 @@ class Watchers(dict[str, Watcher]):
 
 @routes.unary("CreateWatcher")
 async def create(request: web.Request, message: Message) -> Message:
-    return {"watcherId": await (await _watchers(request)).add(message)}
+    watchers = await _watchers(request)
+    return {"watcherId": await watchers.add(path_in(request, message), message)}
 
 
 @routes.unary("GetWatcherEvents")
@@ -174,7 +174,7 @@ async def remove(request: web.Request, message: Message) -> Message:
 @routes.streaming("WatchDir")
 async def stream(request: web.Request, message: Message) -> AsyncGenerator[Message, None]:
     watchers, quiet = await _watchers(request), rpc.quiet_seconds(request)
-    id = await watchers.add(message)
+    id = await watchers.add(path_in(request, message), message)
     watcher = watchers[id]
     try:
         yield {"start": {}}

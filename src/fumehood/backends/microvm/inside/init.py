@@ -45,7 +45,7 @@ class Init:
     def start(self, order: dict[str, Any]) -> None:
         self.wake(order)
         terms = order["terms"]
-        agent = terms["agent_user"]
+        agent = terms["agent_user"] or terms.get("account")
         user = confine.add_agent(agent) if agent else confine.find_user(terms["user"])
         home = f"/home/{agent}" if agent else layout.HOME
         if self._docker:
