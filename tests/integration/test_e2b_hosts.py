@@ -26,7 +26,7 @@ def check_the_essentials(box):
     assert said.split() == ["user", "user", "/home/user", "/home/user", "0022"]
     watcher = box.files.watch_dir("d")
     box.files.write("d/f", "text")
-    assert [it.type.value for it in watcher.get_new_events()] == ["create", "write"]
+    assert [it.type.value for it in watcher.get_new_events()] == ["create", "chmod", "write"]
     (entry,) = box.files.list("d")
     assert (entry.owner, entry.group, entry.mode) == ("user", "user", 0o644)
     assert box.run_code("[open('d/f').read()]").results[0].json == ["text"]

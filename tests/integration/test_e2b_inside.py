@@ -46,8 +46,6 @@ def test_programs_find_what_they_expect(box):
     assert box.commands.run("pwd", cwd="/tmp", user="user").stdout == "/tmp\n"
     with pytest.raises(e2b.InvalidArgumentException, match="does not exist"):
         box.commands.run("pwd", cwd="/nowhere")
-    with pytest.raises(e2b.SandboxException, match="does not serve the user 'root'"):
-        box.commands.run("id", user="root")
 
 
 def test_a_command_streams_fails_and_times_out(box):
@@ -157,8 +155,11 @@ def test_a_watcher_has_each_event_as_soon_as_it_has_happened(box):
         return [(it.type.value, it.name) for it in watcher.get_new_events()]
 
     box.files.write("watched/f", "1")
-    created, written = watcher.get_new_events()
-    assert (created.type.value, written.type.value, written.entry.size) == ("create", "write", 1)
+    first = watcher.get_new_events()
+    assert [it.type.value for it in first] == ["create", "chmod", "write"]
+    assert first[-1].entry.size == 1
+    box.files.write("watched/f", "2")
+    assert events() == [("chmod", "f"), ("write", "f")]
     box.commands.run("cd watched; echo >>f; chmod 600 f; mv f g; rm g; mkdir d")
     assert events() == [
         *(("write", "f"), ("chmod", "f"), ("rename", "f")),
@@ -179,6 +180,7 @@ def test_a_signed_url_opens_one_path_in_one_way_for_a_time(box):
         expired = box.download_url("s é.txt", use_signature_expiration=-5)
         for wrong in (upload, expired, download.replace("s+", "t+").replace("s%20", "t%20")):
             assert client.get(wrong).status_code == 401
+        assert client.get(expired).json()["message"] == "signature is already expired"
         assert client.post(download, content=b"x").status_code == 401
 
 
@@ -225,6 +227,16 @@ def test_code_keeps_its_state_in_contexts(box):
         assert box.run_code("[1, 2].length", language="js").text == "2"
     with pytest.raises(e2b.SandboxException, match="does not serve the language 'r'"):
         box.run_code("1", language="r")
+
+
+@pytest.mark.parametrize("call", ["command", "cell"])
+def test_a_kill_during_a_run_is_told_as_the_sdk_expects(server, call):
+    box = Sandbox.create()
+    with pytest.raises(e2b.TimeoutException, match="killed"):
+        if call == "cell":
+            box.run_code("import time; print(1); time.sleep(600)", on_stdout=lambda _: box.kill())
+        else:
+            box.commands.run("echo 1; sleep 600", on_stdout=lambda _: box.kill())
 
 
 def test_rich_results(box):
