@@ -94,7 +94,8 @@ same([listed.map((it) => it.sandboxId), pages.hasNext], [[copies[1].sandboxId, b
 for (const copy of copies) same([await copy.files.read('d/f'), await copy.kill()], ['é', true])
 assert.ok(await Plain.deleteSnapshot(snapshot.snapshotId))
 
-await assert.rejects(Template.exists('any'), /fumehood does not serve/)
+assert.deepEqual([await Template.exists('base'), await Template.exists('any')], [true, false])
+await assert.rejects(Template.getTags('base'), /fumehood does not serve/)
 await box.kill()
 same(await box.isRunning(), false)
 console.log('all passed')

@@ -72,7 +72,7 @@ class Terms:
     user: str = USER
     folder: str = ""
     """For a call that names neither. Empty for that user's home."""
-    services: list[dict[str, str]] = field(default_factory=list)
+    services: list[dict[str, Any]] = field(default_factory=list)
     """A built template's start command."""
     contexts: list[dict[str, Any]] = field(default_factory=list)
 
