@@ -88,6 +88,7 @@ def test_a_rules_header_is_added_outside_and_never_stored(tmp_path):
         where = f"api.test:{web.port}"
         (trusted := tmp_path / "ca.pem").write_bytes(web.authority.certificate)
         flags = ["--allow", where, "--hosts", "api.test=127.0.0.1", "--trust", trusted]
+        flags.append("--no-sudo")  # Which would first copy the host's system.
         rules = {where: [{"transform": {"headers": {"X-Key": "canary-1234"}}}]}
         with serving_e2b(tmp_path, *flags), Sandbox.create(network={"rules": rules}) as box:
             fetch = f"import urllib.request as u; u.urlopen('https://{where}/').status"
@@ -104,7 +105,7 @@ def test_a_rules_header_is_added_outside_and_never_stored(tmp_path):
 def test_a_client_that_reads_nothing_holds_its_command_up_and_no_memory(tmp_path):
     script = "head -c 400000000 /dev/zero; touch done"
     start = connect.frame({"process": {"cmd": "sh", "args": ["-c", script]}})
-    with serving_e2b(tmp_path) as server, Sandbox.create() as box:
+    with serving_e2b(tmp_path, "--no-sudo") as server, Sandbox.create() as box:
 
         def resident():
             status = Path(f"/proc/{server.process.pid}/status").read_text()

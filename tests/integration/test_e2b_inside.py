@@ -117,8 +117,6 @@ def test_files_are_written_and_read_in_every_way(box):
         files.read("missing")
     with pytest.raises(e2b.InvalidArgumentException):
         files.read("a")
-    with pytest.raises(e2b.SandboxException, match=r"Read-only|denied"):
-        files.write("/proc/sys/kernel/x", "x")
     with pytest.raises(e2b.SandboxException, match="larger than 20m"):
         files.write("a/b.txt", bytes(21 << 20))
     assert [it.name for it in files.list("a")] == ["b.txt"] and files.read("a/b.txt") == "héllo"

@@ -11,6 +11,8 @@ from other_user import needs_root
 from server_process import ok
 from support import eventually
 
+import fumehood
+
 pytestmark = [
     needs_root,
     pytest.mark.backends("native"),
@@ -62,8 +64,17 @@ def test_another_key_needs_the_grant(server):
         assert box.commands.run("sudo id -u || id -un").stdout == "user\n"
         with pytest.raises(e2b.SandboxException, match="has no sudo"):
             box.commands.run("id", user="root")
+        with pytest.raises(e2b.SandboxException, match=r"Read-only|denied"):
+            box.files.write("/usr/x", "x")
     with pytest.raises(e2b.BuildException, match="--grant sudo"):
         Template.build(Template().from_base_image().run_cmd("true"), "a", api_key=plain)
+
+
+@pytest.mark.filterwarnings("ignore::fumehood.ProtectionWarning")
+def test_a_machine_for_our_own_e2b_back_end_has_no_sudo(server, monkeypatch):
+    monkeypatch.setenv("E2B_TEMPLATE_SMALL", "base")
+    with fumehood.Sandbox(backend="e2b") as box:
+        assert box.exec("sudo id -u || id -un").stdout == "user\n"
 
 
 @pytest.mark.slow

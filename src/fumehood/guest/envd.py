@@ -10,7 +10,7 @@ import termios
 from ..shared import linux
 from ..shared.new_file import ENTERING, READING, TEMPORARY_PREFIX, Closing
 from ..wire.channels import ChannelClosed
-from . import loop, watching
+from . import loop, state, watching
 from .files import as_line
 from .paths import ResolvedPath, opened
 from .state import Refusal
@@ -35,6 +35,9 @@ _PLAIN_EVENTS = {
 class _Entries:
     def __init__(self) -> None:
         self._users, self._groups = _names("/etc/passwd"), _names("/etc/group")
+        if "namespace" in (sudo := state.setup.get("sudo", ())):  # One id, seen as the code does.
+            uid, gid, _ = sudo["user"]
+            self._users[0], self._groups[0] = self._users.get(uid, ""), self._groups.get(gid, "")
 
     def of(self, folder: int, name: str, path: str) -> list[Any]:
         """Path, mode, size, time, owner, group, a link's target and its mode, and metadata."""

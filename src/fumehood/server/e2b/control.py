@@ -13,6 +13,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 from aiohttp import web
 
+from fumehood.backends.providers import machine
 from fumehood.errors import ConfigError
 from fumehood.ops.sandbox import Ping
 from fumehood.options import values
@@ -72,7 +73,10 @@ async def create(request: web.Request) -> web.Response:
     asked = dict(body.get("network", {}))
     if "allow_internet_access" in body:
         asked["allow_internet_access"] = body["allow_internet_access"]
-    template = await templates.find(request.app[SERVICE], tenant, body.get("templateID", "base"))
+    # Our own `e2b` back end bars sudo with no-new-privileges, which ours does not heed.
+    root = False if machine.ID in _metadata(body) else None
+    named = body.get("templateID", "base")
+    template = await templates.find(request.app[SERVICE], tenant, named, root=root)
     given = {**network.translate(asked, tenant.policy.ceiling), "env": _texts(body, "envVars")}
     seconds = seconds_to_live(tenant, body.get("timeout"))
     resuming = bodies.check_fields(body.get("autoResume", {}), enabled=bool)

@@ -79,11 +79,11 @@ def base_of(sandbox: str | None) -> str:
     return (sandbox or "").rpartition(".")[0]
 
 
-async def find(service: Service, tenant: Tenant, asked: str, *, root: bool = False) -> Template:
-    """One of the config file's, or else a snapshot. With `root`, it has sudo or is refused."""
+async def find(service: Service, tenant: Tenant, asked: str, *, root: bool | None) -> Template:
+    """One of the config file's, or else a snapshot. If `root` is None, it has sudo where it may."""
     known, reference = read(service.config), asked.strip().removesuffix(TAG)
     if (base := reference.lower()) in known:
-        preset = await _preset(service, tenant, known[base], root or None)
+        preset = await _preset(service, tenant, known[base], root)
         return Template(base, preset, {"template": base})
     try:
         found = await tenant.find_snapshot(reference)
@@ -95,12 +95,11 @@ async def find(service: Service, tenant: Tenant, asked: str, *, root: bool = Fal
         raise Refused(404, "not_found", message) from None
     base = base if (base := base_of(found.source)) in known else "base"
     own, origin = {**known[base], "setup": ()}, await tenant.snapshots.origin(found.id)
-    had_root = None
     if found.beyond_files:  # Which fits only the sandbox that it was taken of.
         own |= {name: origin[name] for name in ("image", "memory", "cpus", "pids", "disk")}
-        had_root = origin.get("sudo", False)
+        root = origin.get("sudo", False) if root is None else root
     terms = {"template": base, **Terms.from_snapshot(origin.get("note"))}
-    return Template(base, await _preset(service, tenant, own, root or had_root), terms, found.id)
+    return Template(base, await _preset(service, tenant, own, root), terms, found.id)
 
 
 async def _preset(
@@ -124,8 +123,8 @@ async def _preset(
         expected["backend"] = "native"  # Where the service gives the user its name.
     else:
         expected |= {"agent_user": USER, "preload": ()}
-        if defaults.sudo:
-            expected |= {"sudo": False, "readonly_root": True}
+    if why_not and defaults.sudo:
+        expected |= {"sudo": False, "readonly_root": True}
     return {**expected, **template, "env": {**defaults.env, **template.get("env", {})}}
 
 
