@@ -34,11 +34,14 @@ def fresh():
         hardened = docker_run(profile.name, "--runtime=runsc")
         rivals = {peer: hardened, "cold": ours(**GVISOR, spares=0)}
         report("A fresh sandbox", race(rivals, 12, 0.3), peer, {"cold": 0.5})
-        with fumehood.Pool(size=1, **GVISOR, spares=0, memory="900m") as pool:
-            rivals = {peer: hardened, "a spare": ours(**GVISOR), "a pool": ours(run=pool.run)}
-            rivals["a spare"]()
-            times = race(rivals, 10, 0.7)
-            report("A fresh sandbox, from", times, peer, {"a spare": 0.05, "a pool": 0.05})
+
+        def ahead(name, call):  # One at a time, since a pool's refill would discard the spare.
+            times = race({peer: hardened, name: call}, 10, 0.7)
+            report("A fresh sandbox, from", times, peer, {name: 0.05})
+
+        ahead("a spare", ours(**GVISOR))
+        with fumehood.Pool(size=1, **GVISOR, spares=0) as pool:
+            ahead("a pool", ours(run=pool.run))
 
 
 def preloaded():
