@@ -80,6 +80,11 @@ def parts(value: object, default: Callable[[object], object] | None = None) -> l
     return [*(it for pair in zip(before, longs, strict=True) for it in pair), last]
 
 
+def size_of(written: Iterable[bytes | Long]) -> int:
+    """The bytes that are held until all of it has been sent."""
+    return sum(len(it) if isinstance(it, bytes) else it.size for it in written)
+
+
 def pieces(written: Iterable[bytes | Long]) -> Iterator[bytes]:
     """Small ones are joined."""
     ready = b""

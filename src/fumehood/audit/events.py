@@ -198,6 +198,8 @@ class Denied(Event):
     target: str | None = None
     reason: str
     retry_after: float | None = None
+    rule: str | None = None
+    """What to add to `allow` to permit it, where that would."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -192,10 +192,9 @@ class Traffic:
             False: _Ration("network denials", *DENIALS),
         }
         self._calls = _Ration("calls of host functions", *CALLS)
-        self._last_lookup: tuple[str, float] = ("", 0.0)
 
     def watch(self, entry: Entry) -> None:
-        if not entry.port and (entry.allowed or self._is_repeat(entry.host)):
+        if not entry.port and entry.allowed:
             return
         if not self._rations[entry.allowed].take():
             return
@@ -211,7 +210,9 @@ class Traffic:
         else:
             place = f"{entry.host}:{entry.port}" if entry.port else entry.host
             target = f"{entry.method} {place}{entry.path or ''}" if entry.method else place
-            self._recorder.denied("network", target, entry.reason)
+            self._recorder.emit(
+                events.Denied, kind="network", target=target, reason=entry.reason, rule=entry.rule
+            )
 
     def function_called(self, name: str) -> None:
         if self._calls.take():
@@ -219,20 +220,11 @@ class Traffic:
 
     def flush(self) -> None:
         """Say how many were left out. Called as a run or the sandbox ends."""
-        self._last_lookup = ("", 0.0)
         for ration in (*self._rations.values(), self._calls):
             if count := ration.dropped:
                 ration.dropped = 0
                 reason = f"too many {ration.what}"
                 self._recorder.emit(events.EventsDropped, count=count, reason=reason)
-
-    def _is_repeat(self, host: str) -> bool:
-        """A resolver asks for each kind of address, and then again."""
-        now = time.monotonic()
-        if host == self._last_lookup[0] and now - self._last_lookup[1] < 1:
-            return True
-        self._last_lookup = (host, now)
-        return False
 
 
 def fingerprint(options: Options, protections: Protections) -> str:

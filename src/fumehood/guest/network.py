@@ -135,6 +135,11 @@ async def configure(channel: Channel, request: dict[str, Any]) -> dict[str, Any]
     }
 
 
+def loopback_ports() -> set[int]:
+    """Those that stand for the host's own."""
+    return {port for _, port in _loopback}
+
+
 def _listen_on_loopback(places: list[tuple[str, int]]) -> None:
     for place in set(_loopback) - set(places):
         _loopback.pop(place).close()

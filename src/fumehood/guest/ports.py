@@ -115,15 +115,32 @@ async def connect(channel: Channel, request: dict[str, Any]) -> None:
 
 async def served(channel: Channel, request: dict[str, Any]) -> dict[str, Any]:
     """The lowest ports on which a peer would find a server."""
-    own = f"{struct.unpack('=I', _socket.inet_aton(state.own_address()))[0]:08X}"
+    return {"ports": sorted(_served_on(_as_listed(_socket.AF_INET, state.own_address())))[:256]}
+
+
+async def listening(channel: Channel, request: dict[str, Any]) -> dict[str, Any]:
+    """The lowest ports on which `connect` would find a server of the code's."""
+    from .network import loopback_ports
+
+    found = _served_on(*(_as_listed(*it) for it in _LOOPBACK))
+    return {"ports": sorted(found - loopback_ports())[:256]}
+
+
+def _as_listed(family: int, address: str) -> str:
+    words = struct.iter_unpack("=I", _socket.inet_pton(family, address))
+    return "".join(f"{word:08X}" for (word,) in words)
+
+
+def _served_on(*addresses: str) -> set[int]:
+    """With the ports that are served on every address."""
     ports = set()
     for table in filter(os.path.exists, ("/proc/net/tcp", "/proc/net/tcp6")):
         with open(table) as rows:
             for _, local, _, status, *_ in map(str.split, rows):
                 address, _, port = local.partition(":")
-                if status == _LISTENING and (address.endswith(own) or not int(address, 16)):
+                if status == _LISTENING and (address.endswith(addresses) or not int(address, 16)):
                     ports.add(int(port, 16))
-    return {"ports": sorted(ports)[:256]}
+    return ports
 
 
 async def probe(channel: Channel, request: dict[str, Any]) -> None:

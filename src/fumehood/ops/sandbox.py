@@ -25,6 +25,13 @@ class Stats:
     """Bytes."""
 
 
+@dataclass(frozen=True)
+class Listening:
+    """On the sandbox's own word."""
+
+    ports: list[int]
+
+
 def _address(host: str, name: str) -> str:
     import ipaddress  # A first run does without it.
 
@@ -158,6 +165,13 @@ class AwaitPort(Operation[None]):
     op = "ports.wait"
     inside: Port
     timeout: Seconds
+
+
+class FindPorts(Operation[Listening]):
+    """List the ports on which a published one would find a server."""
+
+    op = "ports.listening"
+    route = Route("GET", "listening", "listListening", {})
 
 
 class Connect(Operation[Channel]):

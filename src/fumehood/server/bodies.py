@@ -85,10 +85,13 @@ def refusal_for(error: BaseException) -> Refused | None:
     return None
 
 
-def as_json(request: web.Request, refused: Refused) -> web.Response:
+def document_of(refused: Refused) -> dict[str, Any]:
     """Our shape. E2B's clients read it too."""
-    body = {"code": refused.status, "error": refused.error, "message": str(refused)}
-    return web.json_response(body, status=refused.status)
+    return {"code": refused.status, "error": refused.error, "message": str(refused)}
+
+
+def as_json(request: web.Request, refused: Refused) -> web.Response:
+    return web.json_response(document_of(refused), status=refused.status)
 
 
 def headers_of(refused: Refused) -> dict[str, str]:

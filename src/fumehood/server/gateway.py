@@ -265,7 +265,7 @@ def hang_up(request: web.Request) -> None:
 async def send(request: web.Request, document: object, status: int = 200) -> web.StreamResponse:
     """`document` has a `long_json.Long` for all that may be large."""
     parts = long_json.parts(document)
-    hold(request, sum(len(it) if isinstance(it, bytes) else it.size for it in parts))
+    hold(request, long_json.size_of(parts))
     pieces, start = long_json.pieces(parts), b""
     for piece in pieces:
         if len(start := start + piece) > LARGE:

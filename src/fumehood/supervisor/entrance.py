@@ -269,6 +269,9 @@ class Entrance:
     async def _await_port(self, op: sandbox.AwaitPort) -> None:
         await self._live().ports.wait(op.inside, op.timeout)
 
+    async def _find_ports(self, op: sandbox.FindPorts) -> sandbox.Listening:
+        return sandbox.Listening(await self._live().ports.listening())
+
     async def _connect(self, op: sandbox.Connect) -> Channel:
         guest = self._live().guest
         channel = guest.open("ports.connect", port=op.inside)

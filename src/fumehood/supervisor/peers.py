@@ -6,6 +6,7 @@ from contextlib import suppress
 from fumehood.errors import FumehoodError
 from fumehood.firewall.pipes import ChannelPipe, Pipe
 from fumehood.supervisor.guest_connection import GuestConnection
+from fumehood.supervisor.ports import ports_in
 
 _MOST_PORTS = 32  # As many as a guest stands in for.
 _ANSWER_SECONDS = 4.0  # A resolver gives up after five.
@@ -20,12 +21,10 @@ class Peer:
 
     async def ports(self) -> list[int]:
         """Those on which it serves others just now."""
-        listed: object = None
         with suppress(FumehoodError, OSError):
             async with asyncio.timeout(_ANSWER_SECONDS), self._asking:
-                listed = (await self.guest.call("ports.served")).get("ports")
-        found = listed[:_MOST_PORTS] if isinstance(listed, list) else []
-        return [it for it in found if type(it) is int and 0 < it < 65536]
+                return ports_in(await self.guest.call("ports.served"), _MOST_PORTS)
+        return []
 
     def connect(self, port: int) -> Pipe:
         try:

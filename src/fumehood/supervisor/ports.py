@@ -6,6 +6,7 @@ import os
 import socket
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
+from typing import Any
 
 from fumehood.errors import ConfigError, SandboxGone
 from fumehood.firewall.pipes import ChannelPipe, Pipe, SocketPipe, splice
@@ -71,6 +72,10 @@ class Ports(Listeners):
             raise self._guest.gone()
         return listener
 
+    async def listening(self) -> list[int]:
+        with self._guest.unnoticed():
+            return ports_in(await self._guest.call("ports.listening"), MOST_PORTS)
+
     async def wait(self, inside: int, timeout: float | None) -> None:
         with self._guest.channel("ports.probe", port=inside) as channel:
             try:
@@ -127,6 +132,13 @@ class Listener:
             carry(client, self._dial, self.inside)
         )
         task.add_done_callback(lambda _: self.connections.pop(client))
+
+
+def ports_in(reply: dict[str, Any], most: int) -> list[int]:
+    """A guest's list of them is hostile."""
+    listed = reply.get("ports")
+    found = listed[:most] if isinstance(listed, list) else []
+    return [it for it in found if type(it) is int and 0 < it < 65536]
 
 
 async def carry(client: Pipe, dial: Dial, inside: int) -> None:

@@ -3,19 +3,27 @@
 import asyncio
 import os
 from collections import deque
+from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
+
+from aiohttp import web
 
 from fumehood.audit import chain
+from fumehood.manager import ManagedSandbox
 from fumehood.server.api import schemas
-from fumehood.server.api.routes import route
-from fumehood.server.api.schemas import answer, array, count, of
+from fumehood.server.api.routes import BOX, route
+from fumehood.server.api.schemas import answer, array, count, of, ref
+from fumehood.server.gateway import SERVICE
+from fumehood.server.policy import fits
 from fumehood.server.tenant import BY_ID, NAME_LABEL, Tenant
 
 _QUOTAS = ("max_running", "max_sandboxes", "max_snapshots", "max_snapshot_space", "rate", "burst")
 WINDOW = 16 << 20
 """How much of the log's end is searched."""
+_MOST_COUNTED = 10_000
+_NO_END = 1 << 53
 
 
 @route(
@@ -25,12 +33,13 @@ WINDOW = 16 << 20
     reply=answer(
         name=str,
         **dict.fromkeys(("allow", "deny", "grants"), list[str]),
+        audit_include=array(str, "Which of code and output its audit records hold."),
         limits=schemas.LIMITS,
         quotas=dict[str, float],
         usage=dict[str, int],
     ),
 )
-async def describe(tenant: Tenant) -> object:
+async def describe(request: web.Request, tenant: Tenant) -> object:
     """What this key may do, and what it uses."""
     key, policy = tenant.key, tenant.policy
     return {
@@ -38,6 +47,7 @@ async def describe(tenant: Tenant) -> object:
         "allow": policy.ceiling,
         "deny": key.deny,
         "grants": key.grants,
+        "audit_include": request.app[SERVICE].defaults.audit_include,
         "limits": policy.limits,
         "quotas": {name: getattr(key, name) for name in _QUOTAS},
         "usage": await tenant.usage(),
@@ -50,7 +60,7 @@ async def describe(tenant: Tenant) -> object:
     "listAuditRecords",
     query={
         "sandbox": of(str, "A sandbox's name, or id:ID."),
-        "before": count(1, 1 << 53, 1 << 53, "Only records with a lower seq."),
+        "before": count(1, _NO_END, _NO_END, "Only records with a lower seq."),
         "limit": count(1, 1000, 100),
     },
     reply=answer(records=array(answer(seq=int, type=str, time=str))),
@@ -58,16 +68,62 @@ async def describe(tenant: Tenant) -> object:
 async def audit(tenant: Tenant, sandbox: str | None, before: int, limit: int) -> object:
     """The key's latest audit records, oldest first."""
     subject = None if sandbox is None else Subject(sandbox)
-    if sandbox and sandbox.startswith(BY_ID):  # All who had its name had gone when it was made.
-        managed = tenant.get(sandbox)
-        recording = managed.supervisor and managed.supervisor.guest.recording
-        running_as = recording.recorder.sandbox if recording else None
-        subject = Subject(managed.record.name, managed.record.created, running_as)
+    if sandbox and sandbox.startswith(BY_ID):
+        subject = Subject.of(tenant.get(sandbox))
     async with tenant.reading_audit:
         found = await asyncio.to_thread(
             latest, tenant.audit_path, tenant.owner, subject, before, limit
         )
     return {"records": found}
+
+
+@route(
+    "GET",
+    BOX + "/attempts",
+    "listAttempts",
+    query={"limit": count(1, 1000, 100)},
+    reply=answer(attempts=array(ref("Attempts"))),
+)
+async def attempts(tenant: Tenant, managed: ManagedSandbox, limit: int) -> object:
+    """What it has tried to reach in all its starts, counted from the audit, latest last."""
+    where = (tenant.audit_path, tenant.owner, Subject.of(managed))
+    async with tenant.reading_audit:
+        records = await asyncio.to_thread(latest, *where, _NO_END, _MOST_COUNTED, _is_attempt)
+    found: dict[tuple[str, str], dict[str, Any]] = {}
+    for record in records:
+        target, reason = key = record.get("target") or _target(record), record["reason"]
+        before = found.pop(key, {"count": 0, "first": _time_of(record)})
+        found[key] = {
+            "target": target,
+            "allowed": record["type"] == "connection",
+            "reason": reason,
+            "count": before["count"] + 1,
+            "first": before["first"],
+            "last": _time_of(record),
+            "rule": record.get("rule"),
+        }
+    shown = list(found.values())[-limit:]
+    for it in shown:
+        it["within_ceiling"] = _fits(it["rule"], tenant.policy.ceiling)
+    return {"attempts": shown}
+
+
+def _is_attempt(record: dict[str, Any]) -> bool:
+    return record["type"] == "connection" or record.get("kind") == "network"
+
+
+def _target(connection: dict[str, Any]) -> str:
+    """As a denial has it."""
+    place = f"{connection['host']}:{connection['port']}"
+    method = connection.get("method")
+    return f"{method} {place}{connection.get('path', '')}" if method else place
+
+
+def _fits(rule: str | None, ceiling: tuple[str, ...]) -> bool:
+    try:
+        return rule is not None and fits(rule, ceiling)
+    except ValueError:  # The code chose the name, and the log may have scrubbed it.
+        return False
 
 
 class Subject(NamedTuple):
@@ -78,9 +134,21 @@ class Subject(NamedTuple):
     running_as: str | None = None
     """The audit's id for one whose start may be too far back to be found."""
 
+    @classmethod
+    def of(cls, managed: ManagedSandbox) -> Self:
+        """All who had its name had gone when it was made."""
+        recording = managed.supervisor and managed.supervisor.guest.recording
+        running_as = recording.recorder.sandbox if recording else None
+        return cls(managed.record.name, managed.record.created, running_as)
+
 
 def latest(
-    path: Path, owner: str, subject: Subject | None, before: int, limit: int
+    path: Path,
+    owner: str,
+    subject: Subject | None,
+    before: int,
+    limit: int,
+    is_wanted: Callable[[dict[str, Any]], bool] = bool,
 ) -> list[dict[str, Any]]:
     """The last `limit` records with a `seq` under `before`, oldest first. It blocks."""
     found: deque[dict[str, Any]] = deque(maxlen=limit)
@@ -98,7 +166,8 @@ def latest(
             continue
         if label in record.get("labels", ()) and _time_of(record) >= since:
             starts.add(record.get("sandbox"))
-        if record["seq"] < before and (subject is None or record.get("sandbox") in starts):
+        is_its = subject is None or record.get("sandbox") in starts
+        if is_its and record["seq"] < before and is_wanted(record):
             found.append(record)
     return list(found)
 

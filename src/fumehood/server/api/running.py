@@ -3,20 +3,24 @@
 import base64
 import binascii
 import errno
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any
 
 from aiohttp import web
 
+from fumehood import long_json
 from fumehood.client import commands
 from fumehood.client.commands import Script
 from fumehood.client.files import file_path
-from fumehood.errors import ConfigError
+from fumehood.client.process import Piece
+from fumehood.errors import ConfigError, FumehoodError
 from fumehood.long_json import Base64, Items, Text, is_utf8
 from fumehood.manager import ManagedSandbox
 from fumehood.ops import files, processes
 from fumehood.options.values import format_size, quoted
 from fumehood.result import Result
-from fumehood.server import bodies
+from fumehood.server import bodies, gateway
 from fumehood.server.api import schemas
 from fumehood.server.api.routes import BOX, route, with_credentials
 from fumehood.server.api.schemas import answer, array, count, given, of, ref
@@ -29,9 +33,22 @@ _DATA = ref("Data")
 _FILES = of({"type": "object", "additionalProperties": _DATA}, "Files to write first, by path.")
 _LANGUAGE = of(str, "python (the default), javascript or bash.", examples=["python"])
 _COMMAND = of({"oneOf": [of(str), array(str)]}, "Text for the shell, or argv.")
+_EXEC = given(
+    "command",
+    command=_COMMAND,
+    cwd=str,
+    env=dict[str, str],
+    stdin=_DATA,
+    files=_FILES,
+    timeout=schemas.TIME,
+)
+_CELL = given("code", code=str, language=_LANGUAGE, context=str, files=_FILES, timeout=schemas.TIME)
+_LINES = "application/x-ndjson"
 
 _PIECE = 1 << 20
 _LARGEST = 1 << 53
+
+OnOutput = Callable[[Piece], Awaitable[None]]
 
 
 @route(
@@ -62,53 +79,75 @@ async def run_fresh(tenant: Tenant, body: dict[str, Any]) -> object:
         return _shown(await box.execute(box.as_its_last(launch), files))
 
 
-@route(
-    "POST",
-    BOX + "/exec",
-    "exec",
-    body=given(
-        "command",
-        command=_COMMAND,
-        cwd=str,
-        env=dict[str, str],
-        stdin=_DATA,
-        files=_FILES,
-        timeout=schemas.TIME,
-    ),
-    reply=ref("Result"),
-)
+@route("POST", BOX + "/exec", "exec", body=_EXEC, reply=ref("Result"))
 async def execute(tenant: Tenant, managed: ManagedSandbox, body: dict[str, Any]) -> object:
     """Run a command to its end."""
-    result = await tenant.sandbox(managed).exec(
-        body["command"],
-        cwd=body.get("cwd"),
-        env=body.get("env"),
-        stdin=_data(body.get("stdin", ""), "stdin"),
-        files=_files(body),
-        timeout=_timeout(tenant, body),
-    )
-    return _shown(result)
+    return _shown(await tenant.sandbox(managed).exec(**_command(tenant, body)))
 
 
-@route(
-    "POST",
-    BOX + "/run",
-    "runCell",
-    body=given(
-        "code", code=str, language=_LANGUAGE, context=str, files=_FILES, timeout=schemas.TIME
-    ),
-    reply=ref("Result"),
-)
+@route("POST", BOX + "/exec/stream", "streamExec", body=_EXEC, reply=ref("Line"), media=_LINES)
+async def stream_command(
+    request: web.Request, tenant: Tenant, managed: ManagedSandbox, body: dict[str, Any]
+) -> object:
+    """Run a command to its end, and send its output as it comes."""
+    box, asked = tenant.sandbox(managed), _command(tenant, body)
+    if asked["timeout"] is ...:
+        asked["timeout"] = box.options.timeout
+
+    async def run(on_output: OnOutput) -> Result:
+        process = await box.spawn(**asked)
+        try:
+            async for piece in process.stream():
+                await on_output(piece)
+            return await process.wait()
+        finally:
+            if process.running:
+                with suppress(FumehoodError, OSError):
+                    await process.kill()
+
+    return await _streamed(request, run)
+
+
+@route("POST", BOX + "/run", "runCell", body=_CELL, reply=ref("Result"))
 async def run_cell(tenant: Tenant, managed: ManagedSandbox, body: dict[str, Any]) -> object:
     """Run a cell in an interpreter that keeps its state."""
-    result = await tenant.sandbox(managed).run(
-        body["code"],
-        language=body.get("language", "python"),
-        context=body.get("context"),
-        files=_files(body) or None,
-        timeout=_timeout(tenant, body),
-    )
-    return _shown(result)
+    return _shown(await tenant.sandbox(managed).run(**_cell(tenant, body)))
+
+
+@route("POST", BOX + "/run/stream", "streamCell", body=_CELL, reply=ref("Line"), media=_LINES)
+async def stream_cell(
+    request: web.Request, tenant: Tenant, managed: ManagedSandbox, body: dict[str, Any]
+) -> object:
+    """Run a cell, and send its output as it comes."""
+    box, asked = tenant.sandbox(managed), _cell(tenant, body)
+    return await _streamed(request, lambda on_output: box.run(**asked, on_output=on_output))
+
+
+async def _streamed(
+    request: web.Request, run: Callable[[OnOutput], Awaitable[Result]]
+) -> web.StreamResponse:
+    """The head waits for the first line, so that a refusal still has its status."""
+    # nginx would otherwise hold the lines back.
+    response = web.StreamResponse(headers={"Content-Type": _LINES, "X-Accel-Buffering": "no"})
+
+    async def send(**line: object) -> None:
+        await response.prepare(request)
+        await gateway.write(request, response, long_json.pieces([*long_json.parts(line), b"\n"]))
+
+    async def send_output(piece: Piece) -> None:
+        exact = {} if piece.text.encode() == piece.data else {"base64": Base64(piece.data)}
+        await send(output={"stream": piece.stream, "text": Text(piece.text), **exact})
+
+    try:
+        result = _shown(await run(send_output))
+        gateway.hold(request, long_json.size_of(long_json.parts(result)))
+    except FumehoodError as error:
+        if not (response.prepared and (refused := bodies.refusal_for(error))):
+            raise
+        await send(error=bodies.document_of(refused))
+    else:
+        await send(result=result)
+    return response
 
 
 @route(
@@ -133,6 +172,15 @@ async def kill_process(request: web.Request, tenant: Tenant, managed: ManagedSan
         if str(process.pid) == pid:
             return await entrance.perform(processes.Kill(process.id, SIGKILL))
     raise Refused(404, "not_found", f"no process with pid {quoted(pid)} is running; list them")
+
+
+def _command(tenant: Tenant, body: dict[str, Any]) -> dict[str, Any]:
+    stdin = _data(body.get("stdin", ""), "stdin")
+    return body | {"stdin": stdin, "files": _files(body), "timeout": _timeout(tenant, body)}
+
+
+def _cell(tenant: Tenant, body: dict[str, Any]) -> dict[str, Any]:
+    return body | {"files": _files(body) or None, "timeout": _timeout(tenant, body)}
 
 
 def _files(body: dict[str, Any]) -> dict[str, str | bytes]:

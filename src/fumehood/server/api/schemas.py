@@ -155,6 +155,20 @@ NAMED: dict[str, Schema] = {
         network=array(answer(host=str, port=int, allowed=bool, reason=str)),
         displays=array(answer("data base64", mime=str, data=str, base64=str)),
     ),
+    "Line": of(
+        answer(
+            "output result error",
+            output=answer(
+                "base64",
+                stream=one_of("stdout", "stderr"),
+                text=str,
+                base64=of(str, "The exact bytes, where they are not those of `text`."),
+            ),
+            result=ref("Result"),
+            error=ref("Error"),
+        ),
+        "Each line has one of these. The last has `result` or `error`.",
+    ),
     "Summary": answer(
         id=str,
         name=str,
@@ -185,6 +199,16 @@ NAMED: dict[str, Schema] = {
         max_connections=int,
         max_upload=int | None,
         credentials=array(answer(host=str, header=str)),
+    ),
+    "Attempts": answer(
+        target=of(str, "HOST:PORT, METHOD HOST:PORT/PATH, or for a lookup HOST alone."),
+        allowed=bool,
+        reason=str,
+        count=int,
+        first=of(float, "Seconds since the epoch."),
+        last=float,
+        rule=of(str | None, "What to add to `allow` to permit it, where that would."),
+        within_ceiling=of(bool, "Whether this key may add that rule."),
     ),
     "Link": answer(
         port=int,
