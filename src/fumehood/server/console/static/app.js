@@ -2,19 +2,27 @@
 
 import * as api from "./api.js";
 import { $, ask, badge, empty, field, fill, h, size, whenChanged } from "./dom.js";
+import { strandedDrafts } from "./drafts.js";
+import { idsOf, keep } from "./kept.js";
 import { auditPanel } from "./records.js";
 import { TABS, sandboxPage } from "./sandbox.js";
 import { cpuText, record, sparkline } from "./usage.js";
 
 const POLL_SECONDS = 2;
+const ANSWER_SECONDS = 5;
+const NO_SUCH = "There is no such sandbox. It may have been destroyed.";
 const THEMES = ["auto", "light", "dark"];
 
 /** By name: the latest record, its samples of use, its row in the list, and its page if opened. */
 const boxes = new Map();
-const missing = empty("There is no such sandbox. It may have been destroyed.");
+const missing = empty();
+const drafts = strandedDrafts();
 let home;
 let page;
 let polls = 0;
+let isLookingCloser = false;
+/** What is wrong with the list, and with all else that is polled. */
+const trouble = { list: null, rest: null };
 
 function setTheme(theme) {
   document.documentElement.dataset.theme = theme;
@@ -30,7 +38,7 @@ async function refresh() {
   const turn = ++polls;
   const records = [];
   for (let after = ""; after !== null; ) {
-    const found = await api.get("sandboxes", { limit: 1000, after });
+    const found = await api.get("sandboxes", { limit: 1000, after }, ANSWER_SECONDS);
     records.push(...found.sandboxes);
     after = found.next;
   }
@@ -42,6 +50,8 @@ async function refresh() {
     box.row.remove();
     box.page?.close();
   }
+  for (const id of idsOf("cells")) if (!ids.has(id)) keep("cells", id, null);
+  trouble.list = null;
   let previous;
   for (const found of records) {
     if (!boxes.has(found.name)) {
@@ -58,23 +68,43 @@ async function refresh() {
   draw();
 }
 
+/** The list asks no sandbox anything, so only the server's own trouble can delay it. */
 async function poll() {
-  let wait = POLL_SECONDS;
-  try {
-    if (!document.hidden || !polls) {
+  if (!document.hidden || !polls) {
+    try {
       await refresh();
-      for (const [name, use] of Object.entries((await api.get("stats")).stats)) {
-        if (boxes.has(name)) record(boxes.get(name).samples, use);
-      }
+      if (!isLookingCloser) lookCloser();
+    } catch (error) {
+      trouble.list = error;
+      for (const box of boxes.values()) box.samples = [];
       draw();
-      await page?.poll();
     }
-    $("#offline").hidden = true;
-  } catch (error) {
-    fill($("#offline"), error.message).hidden = false;
-    wait = Math.max(wait, error.retryAfter || 0);
   }
-  setTimeout(poll, wait * 1000);
+  const waits = Object.values(trouble).map((it) => it?.retryAfter || 0);
+  setTimeout(poll, Math.max(POLL_SECONDS, ...waits) * 1000);
+}
+
+async function lookCloser() {
+  isLookingCloser = true;
+  try {
+    for (const [name, use] of Object.entries((await api.get("stats")).stats)) {
+      if (boxes.has(name)) record(boxes.get(name).samples, use);
+    }
+    draw();
+    await page?.poll();
+    trouble.rest = null;
+  } catch (error) {
+    trouble.rest = error;
+  }
+  isLookingCloser = false;
+  drawTrouble();
+}
+
+function drawTrouble() {
+  const error = trouble.list ?? trouble.rest;
+  const text = error ? `${error.message}; trying again` : "";
+  if ($("#offline").title !== text) $("#offline").textContent = $("#offline").title = text;
+  $("#offline").hidden = !error;
 }
 
 function draw() {
@@ -82,26 +112,33 @@ function draw() {
   const wanted = $("#filter").value.trim().toLowerCase();
   for (const box of boxes.values()) {
     const latest = box.samples.at(-1);
-    const isLive = box.state === "running" && latest;
+    box.shownState = trouble.list ? "unknown" : box.state;
+    const isLive = box.shownState === "running" && latest;
     box.row.hidden = !box.name.toLowerCase().includes(wanted);
     box.link.ariaCurrent = box.name === name ? "page" : null;
     // The parts are kept, since a click is lost if its target goes between press and release.
     if (!box.link.firstChild) fill(box.link, h("i"), h("b", box.name), h("small"));
     const [dot, , use, line] = box.link.children;
-    dot.className = `dot ${box.state}`;
+    dot.className = `dot ${box.shownState}`;
     const cpu = latest?.cpu == null ? "" : `${cpuText(latest.cpu)} CPU · `;
-    use.textContent = isLive ? cpu + size(latest.memory) : box.state;
+    use.textContent = isLive ? cpu + size(latest.memory) : box.shownState;
     line?.remove();
     if (isLive) box.link.append(sparkline(box.samples, "cpu", 1));
   }
-  $("#none").hidden = $("#sandboxes li:not([hidden])") !== null;
+  drawTrouble();
+  $("#none").hidden = Boolean(trouble.list || $("#sandboxes li:not([hidden])"));
   $("#none").textContent = boxes.size ? "No name matches." : "No sandboxes yet.";
 
   const box = boxes.get(name);
+  const before = page;
   page = box ? (box.page ??= sandboxPage(box, refresh)) : name ? null : home;
+  if (before !== page) before?.leave?.();
   const shown = page?.element ?? missing;
+  missing.textContent = trouble.list ? "This sandbox's state is unknown." : NO_SUCH;
+  if (!trouble.list) drafts.draw([...boxes.values()].map((it) => it.id));
   if (!shown.isConnected) $("main").append(shown);
   for (const element of $("main").children) element.hidden = element !== shown;
+  drafts.element.hidden = Boolean(box);
   $("#home").ariaCurrent = name ? null : "page";
   $("#console").classList.toggle("inside", Boolean(name));
   document.title = box ? `${box.name} · fumehood` : "fumehood";
@@ -188,6 +225,7 @@ function enter() {
   $("#sign-in").hidden = true;
   $("#console").hidden = $("#sign-out").hidden = false;
   home = homePage();
+  $("main").append(drafts.element);
   $("#new").onclick = create;
   $("#filter").oninput = draw;
   $("nav").onkeydown = moveInList;
@@ -215,6 +253,7 @@ $("#sign-in").onsubmit = async (event) => {
 if (api.key()) {
   enter();
 } else {
+  fill($("#sign-in .problem"), api.takeReason());
   $("#sign-in").hidden = false;
   $("#key").focus();
 }

@@ -1,19 +1,26 @@
 // Cells in the sandbox's interpreter, newest first.
 
 import * as api from "./api.js";
-import { display, text } from "./displays.js";
-import { badge, button, empty, fill, h, oneLine, size } from "./dom.js";
+import { INTERRUPTED, card } from "./cell.js";
+import { MAX_TEXT } from "./displays.js";
+import { button, empty, h } from "./dom.js";
+import { keep, recall } from "./kept.js";
 
 const KEPT = 20;
-const MOST_DISPLAYS = 50;
+/** Characters of a sandbox's cells that outlast a reload. A browser stores about five million. */
+const MAX_STORED = 2 << 20;
+const DRAW_MILLISECONDS = 100;
 const LANGUAGES = { python: "Python", javascript: "JavaScript", bash: "Bash" };
 
 export function codePanel(box) {
   const choices = Object.entries(LANGUAGES).map(([value, it]) => h("option", { value }, it));
   const language = h("select", { ariaLabel: "Language" }, choices);
   const editor = h("textarea", { ariaLabel: "Code", spellcheck: false, rows: 5 });
+  const limit = h("input.short", { spellcheck: false, title: "Such as 90, 5m or none" });
   const hint = empty("Output, tables and charts appear here. Variables last from run to run.");
-  const cells = h("div.stack", { ariaLive: "polite" }, hint);
+  /** Each has `code`, `stdout` and `stderr`, and at its end a `result` or a `failure`. */
+  const cells = recall("cells", box.id) ?? [];
+  const list = h("div.stack", { ariaLive: "polite" }, cells.length ? cells.map(card) : hint);
   const run = button("Run", runCell, "primary");
   const interrupt = button("Interrupt", () => running.abort());
   let running;
@@ -21,63 +28,78 @@ export function codePanel(box) {
   async function runCell() {
     const code = editor.value;
     if (!code.trim()) return editor.focus();
-    const source = h("details", h("summary", h("code", code.trim().split("\n")[0])), text(code));
-    const cell = h("article.card.cell", source, h("small", "Running…"));
+    const cell = { code, stdout: "", stderr: "" };
+    const element = card(cell);
     hint.remove();
-    cells.prepend(cell);
-    cells.children[KEPT]?.remove();
+    list.prepend(element);
+    list.children[KEPT]?.remove();
+    cells.unshift(cell);
+    cells.splice(KEPT);
     running = new AbortController();
-    interrupt.hidden = false;
+    interrupt.ariaDisabled = null;
+    let timer;
+    const onOutput = ({ stream, text }) => {
+      cell.isCut ||= cell[stream].length + text.length > MAX_TEXT;
+      cell[stream] = (cell[stream] + text).slice(-MAX_TEXT);
+      timer ??= setTimeout(() => ((timer = null), element.draw()), DRAW_MILLISECONDS);
+    };
     try {
-      const asked = { code, language: language.value };
-      fill(cell, source, outcome(await api.post(`${box.path}/run`, asked, running.signal)));
+      const asked = { code, language: language.value, timeout: limit.value.trim() || null };
+      const result = await api.stream(`${box.path}/run/stream`, asked, running.signal, onOutput);
+      cell.result = { ...result, stdout: null, stderr: null, stdout_base64: null, stderr_base64: null };
     } catch (error) {
-      fill(cell, source, text(error.message, "stderr"));
-    } finally {
-      interrupt.hidden = true;
+      // The server interrupts a cell whose client has gone, as it has in a reload.
+      cell.failure = running.signal.aborted || error.kind === "lost" ? INTERRUPTED : error.message;
     }
+    clearTimeout(timer);
+    interrupt.ariaDisabled = "true";
+    element.draw();
+    keepCells(box.id, cells);
   }
 
-  interrupt.hidden = true;
+  function keepDraft() {
+    const draft = { name: box.name, code: editor.value, language: language.value, limit: limit.value };
+    keep("draft", box.id, draft.code || draft.limit ? draft : null);
+  }
+
+  const draft = recall("draft", box.id);
+  if (draft) [editor.value, language.value, limit.value] = [draft.code, draft.language, draft.limit];
+  const onLeaving = () => keepCells(box.id, cells);
+  addEventListener("pagehide", onLeaving);
+  interrupt.ariaDisabled = "true";
   editor.placeholder = "print(6 * 7)";
   editor.onkeydown = (event) => {
     if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey)) return;
     event.preventDefault();
     run.click();
   };
-  const bar = h("div.bar", run, interrupt, language, h("small", "Ctrl+Enter runs it"));
+  run.title = "Ctrl+Enter";
+  const bar = h("div.bar", run, interrupt, language, h("label.bar.muted", "Time limit", limit));
   return {
-    element: h("div.panel.split", h("div.stack.editor", editor, bar), cells),
+    element: h("div.panel.split", h("div.stack.editor", { oninput: keepDraft }, editor, bar), list),
     focus: () => editor.focus(),
-    close: () => running?.abort(),
+    async poll() {
+      if (box.limits) limit.placeholder = box.limits.timeout ? `${box.limits.timeout}s` : "none";
+    },
+    close() {
+      removeEventListener("pagehide", onLeaving);
+      running?.abort();
+    },
   };
 }
 
-function outcome(result) {
-  const { error, displays } = result;
-  const denied = new Set(result.network.filter((it) => !it.allowed).map((it) => it.host));
-  const failure = result.status === "exited" ? "failed" : result.status.replaceAll("_", " ");
-  const notes = [
-    result.limit && `hit ${result.limit}`,
-    (result.truncated || displays.length > MOST_DISPLAYS) && "output cut short",
-    result.state_lost && "variables lost",
-    ...[...denied].slice(0, 5).map((host) => `denied ${oneLine(host)}`),
-  ];
-  return [
-    text(result.stdout),
-    text(result.stderr, "stderr"),
-    ...displays.slice(0, MOST_DISPLAYS).map(display),
-    displays.length ? value(result.value) : text(result.value),
-    error && text(error.traceback || `${error.name}: ${error.message}`, "stderr"),
-    h(
-      "div.bar",
-      result.ok ? badge("ok", "good") : badge(failure, "bad"),
-      notes.filter(Boolean).map((it) => badge(it, "warn")),
-      h("small", `${result.duration.toFixed(2)} s`),
-      result.peak_memory > 0 && h("small", size(result.peak_memory)),
-    ),
-  ];
+/** As many of the newest as there is room for. A display too large to store is left out. */
+function keepCells(id, cells) {
+  if (!api.key()) return;
+  const stored = [];
+  let room = MAX_STORED;
+  for (let cell of cells) {
+    if (!cell.result && !cell.failure) cell = { ...cell, failure: INTERRUPTED };
+    if (cell.result && JSON.stringify(cell).length > room) {
+      cell = { ...cell, result: { ...cell.result, displays: [], network: [] }, isTrimmed: true };
+    }
+    if ((room -= JSON.stringify(cell).length) < 0) break;
+    stored.push(cell);
+  }
+  while (!keep("cells", id, stored) && stored.length) stored.pop();
 }
-
-/** Beside a display it is often the same thing again. */
-const value = (content) => content && h("details", h("summary", "Value as text"), text(content));

@@ -2,7 +2,7 @@
 
 import { button, h, visible } from "./dom.js";
 
-const MAX_TEXT = 256 << 10;
+export const MAX_TEXT = 256 << 10;
 const MAX_HTML = 2 << 20;
 const PICTURES = ["png", "jpeg", "gif", "webp", "svg+xml"].map((it) => `image/${it}`);
 const COLOURS = /\x1b\[[0-9;]*m/g;

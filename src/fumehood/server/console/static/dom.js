@@ -14,7 +14,7 @@ export function h(kind, ...children) {
 }
 
 export function fill(element, ...children) {
-  element.replaceChildren(...children.flat().filter((it) => it || it === 0));
+  element.replaceChildren(...children.flat(2).filter((it) => it || it === 0));
   return element;
 }
 
@@ -49,8 +49,10 @@ export function table(heads, rows) {
   return h("div.card.scrolls", { tabIndex: 0 }, h("table", head, h("tbody", rows)));
 }
 
-export function toast(error) {
-  const note = h("p.toast", { onclick: () => note.remove() }, visible(error.message));
+export const toast = (error) => announce(error.message, "failure");
+
+export function announce(text, kind = "news") {
+  const note = h(`p.toast.${kind}`, { onclick: () => note.remove() }, visible(text));
   $("#toasts").append(note);
   setTimeout(() => note.remove(), 8000);
 }
@@ -58,8 +60,9 @@ export function toast(error) {
 /** Busy while `action` runs, and not disabled, which would lose the focus. */
 export function button(label, action, kind = "plain") {
   const element = h(`button.${kind}`, { type: "button" }, label);
-  element.onclick = async () => {
-    if (element.ariaBusy) return;
+  element.onclick = async (event) => {
+    // By a double click's second half, the button may mean the opposite, or be another.
+    if (element.ariaBusy || element.ariaDisabled || event.detail > 1) return;
     element.ariaBusy = "true";
     try {
       await action();

@@ -1,17 +1,19 @@
 // The file browser.
 
 import * as api from "./api.js";
-import { picture, save, text } from "./displays.js";
-import { ask, button, empty, field, fill, h, oneLine, size, table, toast, when } from "./dom.js";
+import { MAX_TEXT, picture, save, text } from "./displays.js";
+import { ask, button, empty, field, fill, h, oneLine, size, table, when } from "./dom.js";
+import { uploader } from "./uploads.js";
 
 const MOST_ENTRIES = 1000;
-const MAX_TEXT = 256 << 10;
+const GONE = ["ENOENT", "ENOTDIR"];
 const MAX_PICTURE = 16 << 20;
 const PICTURES = new Map(
   Object.entries({ png: "png", jpg: "jpeg", jpeg: "jpeg", gif: "gif", webp: "webp", svg: "svg+xml" }),
 );
 
 const nameOf = (path) => path.split("/").at(-1);
+const parentOf = (path) => path.slice(0, path.lastIndexOf("/")) || "/";
 
 export function filesPanel(box) {
   const files = `${box.path}/files`;
@@ -20,14 +22,28 @@ export function filesPanel(box) {
   const preview = h("div.card.cell", { hidden: true, role: "region", ariaLabel: "Preview" });
   const picker = h("input", { type: "file", multiple: true, hidden: true });
   let folder = "/workspace";
+  let previewed;
   let turn = 0;
 
   const inFolder = (name) => `${folder.replace(/\/$/, "")}/${name}`;
   const read = async (query) => (await api.send("GET", files, { query })).arrayBuffer();
 
-  async function list(path = folder) {
+  /** The listing and the preview, as they are now. */
+  async function refresh() {
+    await list(folder);
+    if (!preview.hidden) await open(previewed);
+  }
+
+  /** In place of a folder that has gone, the nearest above it. */
+  async function list(path) {
     const own = ++turn;
-    const found = await api.get(`${files}/list`, { path, limit: MOST_ENTRIES });
+    let found;
+    try {
+      found = await api.get(`${files}/list`, { path, limit: MOST_ENTRIES });
+    } catch (error) {
+      if (!GONE.includes(error.kind) || path === "/") throw error;
+      return own === turn && list(parentOf(path));
+    }
     if (own !== turn) return;
     const hadFocus = [listing, trail].some((it) => it.contains(document.activeElement));
     if (path !== folder) preview.hidden = true;
@@ -58,7 +74,7 @@ export function filesPanel(box) {
       "tr",
       h(
         "td.name",
-        canName ? button(label, () => open(entry), `link.${entry.kind}`) : label,
+        canName ? button(label, () => open(entry.path, true), `link.${entry.kind}`) : label,
         entry.target && h("span.muted", ` → ${oneLine(entry.target)}`),
       ),
       h("td.muted", entry.kind === "file" && size(entry.size)),
@@ -67,9 +83,14 @@ export function filesPanel(box) {
     );
   }
 
-  async function open({ path }) {
-    const entry = await api.get(`${files}/stat`, { path });
-    if (entry.kind === "folder") return list(path);
+  async function open(path, isChosen) {
+    const entry = await api.get(`${files}/stat`, { path }).catch(async (error) => {
+      preview.hidden = true;
+      if (isChosen) await list(folder);
+      if (isChosen || !GONE.includes(error.kind)) throw error;
+    });
+    if (entry?.kind === "folder" && isChosen) return list(path);
+    if (!entry || entry.kind === "folder") return (preview.hidden = true);
     const own = ++turn;
     const format = entry.size <= MAX_PICTURE && PICTURES.get(path.split(".").at(-1).toLowerCase());
     const data = await read({ path, size: format ? MAX_PICTURE : MAX_TEXT });
@@ -86,8 +107,9 @@ export function filesPanel(box) {
       content ?? empty("This file is empty."),
       data.byteLength < entry.size && h("small", `The start of ${size(entry.size)}.`),
     );
+    previewed = path;
     preview.hidden = false;
-    preview.scrollIntoView({ block: "nearest" });
+    if (isChosen) preview.scrollIntoView({ block: "nearest" });
   }
 
   function confirmRemoval({ path, kind, size, modified }, name) {
@@ -95,12 +117,12 @@ export function filesPanel(box) {
     const remove = async () => {
       const now = kind !== "link" && (await api.get(`${files}/stat`, { path }));
       if (now && (now.size !== size || now.modified !== modified)) {
-        await list();
+        await refresh();
         throw new Error("It has changed since it was listed; cancel, and look at it again.");
       }
       await api.remove(files, { path, recursive: kind === "folder" });
       preview.hidden = true;
-      await list();
+      await refresh();
     };
     ask(`Delete ${name}?`, h("p", warning), "Delete", remove, "danger");
   }
@@ -109,40 +131,35 @@ export function filesPanel(box) {
     const name = h("input", { required: true });
     ask("New folder", field("Name", name), "Create", async () => {
       await api.send("POST", `${files}/mkdir`, { query: { path: inFolder(name.value) } });
-      await list();
+      await refresh();
     });
   }
 
-  /** Returns those whose names are taken. Only the server knows: the listing may be old. */
-  async function upload(chosen, replace) {
-    const taken = [];
-    for (const { body, path } of chosen) {
-      await api.send("PUT", files, { body, query: { path, replace } }).catch((error) => {
-        if (replace || error.kind !== "EEXIST") throw error;
-        taken.push({ body, path });
-      });
-    }
-    await list();
-    return taken;
+  async function downloadFolder() {
+    const path = folder;
+    const response = await api.send("GET", `${files}/zip`, { query: { path } });
+    const data = await response.blob().catch(() => {
+      throw new Error("The download broke off, as it does for a very large folder; take it in parts");
+    });
+    save(data, `${nameOf(path) || "root"}.zip`);
   }
 
-  picker.onchange = async () => {
-    const chosen = [...picker.files].map((body) => ({ body, path: inFolder(body.name) }));
+  const uploads = uploader(files, refresh);
+  picker.onchange = () => {
+    uploads.send([...picker.files].map((body) => ({ body, path: inFolder(body.name) })));
     picker.value = "";
-    const taken = await upload(chosen, false).catch(toast);
-    if (!taken?.length) return;
-    const names = h("p", taken.map((it) => oneLine(it.body.name)).join(", "));
-    ask("Replace these files?", names, "Replace", () => upload(taken, true), "danger");
   };
 
   const actions = h(
     "div.bar.end",
-    button("Refresh", list),
+    button("Refresh", refresh),
     button("New folder", makeFolder),
+    button("Download folder", downloadFolder),
     button("Upload", () => picker.click()),
   );
+  const bar = h("div.bar", trail, actions, picker);
   return {
-    element: h("div.panel", h("div.bar", trail, actions, picker), h("div.split", listing, preview)),
-    show: list,
+    element: h("div.panel", bar, uploads.element, h("div.split", listing, preview)),
+    show: refresh,
   };
 }

@@ -1,11 +1,15 @@
-// One sandbox's page. It is kept while others are shown, and so is its shell.
+// One sandbox's page. It is kept while others are shown.
 
 import * as api from "./api.js";
 import { changesPanel } from "./changes.js";
 import { codePanel } from "./code.js";
-import { ask, badge, button, empty, fill, h, size, toast, visible, whenChanged } from "./dom.js";
+import { announce, ask, badge, button, empty, field, fill, h, size, toast } from "./dom.js";
+import { visible, whenChanged } from "./dom.js";
 import { filesPanel } from "./files.js";
-import { auditPanel, networkPanel } from "./records.js";
+import { keep } from "./kept.js";
+import { networkPanel } from "./network.js";
+import { portsPanel } from "./ports.js";
+import { auditPanel } from "./records.js";
 import { terminalPanel } from "./terminal.js";
 import { cpuText, sparkline } from "./usage.js";
 
@@ -14,11 +18,12 @@ export const TABS = {
   terminal: { label: "Terminal", make: terminalPanel, needsRunning: true },
   files: { label: "Files", make: filesPanel, needsRunning: true },
   code: { label: "Code", make: codePanel, needsRunning: true },
+  ports: { label: "Ports", make: portsPanel },
   changes: { label: "Changes", make: changesPanel },
   network: { label: "Network", make: networkPanel },
   audit: { label: "Audit", make: auditPanel },
 };
-const TONES = { running: "good", paused: "warn", stopped: "plain" };
+const TONES = { running: "good", paused: "warn", stopped: "plain", unknown: "bad" };
 const NEXT_STEP = { running: "Pause", paused: "Resume", stopped: "Start" };
 
 export function sandboxPage(box, refresh) {
@@ -34,14 +39,34 @@ export function sandboxPage(box, refresh) {
   };
   const destroy = async () => {
     await api.remove(box.path);
+    keep("draft", box.id, null);
     location.hash = "#/";
     await refresh();
   };
   const warning = h("p", "Its processes end and its files are removed. Its snapshots stay.");
-  const toggle = button("", () => step(NEXT_STEP[box.state]));
-  const stop = button("Stop", () => step("stop").then(() => toggle.focus()));
+  const snapshot = () =>
+    askName("Snapshot", "A copy of its files, to start from or to compare with.", async (name) => {
+      const taken = await api.post(`${box.path}/snapshots`, { name });
+      announce(`The snapshot ${taken.name ?? taken.id} is taken: ${size(taken.size)}.`);
+      if (current === "changes") await shown?.show();
+    });
+  const fork = () =>
+    askName("Fork", "A new sandbox, with these options and a copy of its files.", async (name) => {
+      const made = await api.post(`${box.path}/fork`, { name });
+      await refresh();
+      location.hash = `#/sandboxes/${made.name}`;
+    });
+  const toggle = button("", () => step(NEXT_STEP[box.state]), "toggle");
+  const stop = button("Stop", () => step("stop"));
   const confirm = () => ask(`Destroy ${box.name}?`, warning, "Destroy", destroy, "danger");
-  const actions = h("div.bar.end", toggle, stop, button("Destroy", confirm, "wary"));
+  const actions = h(
+    "div.bar.end.actions",
+    toggle,
+    stop,
+    button("Snapshot", snapshot),
+    button("Fork", fork),
+    button("Destroy", confirm, "wary"),
+  );
   const facts = h("div.bar");
   const warnings = h("p.problem");
   const tiles = h("div.tiles");
@@ -68,6 +93,12 @@ export function sandboxPage(box, refresh) {
     body,
   );
 
+  function askName(verb, meaning, action) {
+    const name = h("input", { placeholder: "Optional", spellcheck: false });
+    const body = [h("p.muted", meaning), field("Name", name)];
+    ask(`${verb} ${box.name}`, body, verb, () => action(name.value.trim() || null));
+  }
+
   function open(name, entering) {
     location.replace(`#/sandboxes/${box.name}/${name}`);
     draw(name);
@@ -75,19 +106,24 @@ export function sandboxPage(box, refresh) {
     if (entering) shown?.focus?.();
   }
 
-  const describe = whenChanged(async () => {
+  const describe = whenChanged(async ([state]) => {
+    if (state === "unknown") return;
     details = await api.get(box.path).catch(toast);
-    drawFacts([box.state, box.reason, details]);
+    box.limits = details?.limits;
+    drawFacts([box.shownState, box.reason, details]);
   });
-  const drawFacts = whenChanged(([state, reason]) => {
+  const drawFacts = whenChanged(([shownState, reason]) => {
+    const { state } = box;
     const labels = Object.entries(box.labels).map(([name, it]) => badge(visible(`${name}=${it}`)));
     const boundary = [box.backend, details?.isolation].filter(Boolean).join(" · ");
-    fill(facts, badge(state, TONES[state]), badge(boundary), labels);
+    fill(facts, badge(shownState, TONES[shownState]), badge(boundary), labels);
     fill(warnings, details?.warnings.join("\n"));
     fill(toggle, NEXT_STEP[state]);
-    fill(resting, `This sandbox is ${state}${reason ? ` (${visible(reason)})` : ""}.`);
+    const tense = shownState === state ? "is" : "was";
+    fill(resting, `This sandbox ${tense} ${state}${reason ? ` (${visible(reason)})` : ""}.`);
     resting.append(` ${NEXT_STEP[state]} it to go on.`);
-    stop.hidden = state === "stopped";
+    // It keeps its place, so that no other button slides under the pointer.
+    stop.ariaDisabled = state === "stopped" ? "true" : null;
   });
 
   function drawUse() {
@@ -111,8 +147,8 @@ export function sandboxPage(box, refresh) {
 
   function draw(name) {
     if (names.includes(name)) current = name;
-    describe([box.started, box.state]);
-    drawFacts([box.state, box.reason, details]);
+    describe([box.shownState, box.started]);
+    drawFacts([box.shownState, box.reason, details]);
     drawUse();
     tabs.forEach((tab, place) => {
       tab.ariaSelected = `${names[place] === current}`;
@@ -130,6 +166,7 @@ export function sandboxPage(box, refresh) {
     element,
     draw,
     open,
+    leave: () => (shown = null),
     poll: async () => shown?.poll?.(),
     close() {
       for (const panel of Object.values(panels)) panel.close?.();
