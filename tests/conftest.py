@@ -275,7 +275,7 @@ def _engine_runtimes():
     import asyncio
     from concurrent.futures import ThreadPoolExecutor
 
-    from fumehood.backends.docker import engine_report
+    from fumehood.backends.docker.engine import engine_report
     from fumehood.errors import BackendUnavailable
 
     # In a thread, since this one may have an event loop of pytest-asyncio's.

@@ -69,6 +69,14 @@ def test_steps_see_and_keep_what_earlier_ones_did(build):
     assert sum(line.endswith("(cached)") for line in said) == 3 and "  done" not in said
 
 
+def test_a_cached_build_loads_no_back_end(write):
+    fumehood.build_image(folder := write("RUN true"))
+    program = "import sys, fumehood; fumehood.build_image(sys.argv[1]); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program, folder], text=True).split()
+    assert "fumehood.builds.stages" in loaded
+    assert not [name for name in loaded if name.endswith(".backend")]
+
+
 async def test_builds_at_once_run_a_step_once(write):
     folder, said = write("RUN echo ran && cat /proc/sys/kernel/random/uuid >/own"), []
     builds = (fumehood.abuild_image(folder, on_output=said.append) for _ in range(3))

@@ -14,7 +14,8 @@ import pytest
 from docker_engine import docker
 
 import fumehood
-from fumehood.backends.docker import engine_report, images
+from fumehood.backends.docker import images
+from fumehood.backends.docker.engine import engine_report
 from fumehood.backends.docker.images import our_image
 from fumehood.errors import BackendUnavailable
 

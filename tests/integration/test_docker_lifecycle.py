@@ -10,7 +10,8 @@ import pytest
 from docker_engine import Mark, docker, wait_until
 
 from fumehood.backends import launch
-from fumehood.backends.docker import DockerBackend, container
+from fumehood.backends.docker import container
+from fumehood.backends.docker.backend import DockerBackend
 from fumehood.backends.docker.engine import Engine
 from fumehood.backends.docker.plan import Plan
 from fumehood.errors import BackendUnavailable, ConfigError
@@ -21,7 +22,8 @@ pytestmark = pytest.mark.backends("docker")
 # Prints a line once it has a container: a started one, or with "created", one that never starts.
 OWNER = """
 import asyncio, sys
-from fumehood.backends.docker import DockerBackend, container, engine
+from fumehood.backends.docker import container, engine
+from fumehood.backends.docker.backend import DockerBackend
 from fumehood.options import Options
 
 async def hold(*_):

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import fumehood
-from fumehood.backends.docker import EngineReport
+from fumehood.backends.docker.engine import EngineReport
 from fumehood.cli.doctor import probes
 from fumehood.cli.doctor.examine import advice_for, judge, runc_is_fixed
 from fumehood.protections import Protection

@@ -12,8 +12,9 @@ from types import SimpleNamespace
 import pytest
 
 from fumehood.backends import owner
-from fumehood.backends.docker import EngineReport, mounts
+from fumehood.backends.docker import mounts
 from fumehood.backends.docker.container import MACHINE_LABEL, OWNER_LABEL, is_orphan, machine_id
+from fumehood.backends.docker.engine import EngineReport
 from fumehood.backends.docker.images import Image, User, our_image
 from fumehood.backends.docker.plan import Plan
 from fumehood.backends.docker.promises import protections_of

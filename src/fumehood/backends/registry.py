@@ -13,7 +13,7 @@ ENTRY_POINT_GROUP = "fumehood.backends"
 _BUILT_IN = {
     "native": "fumehood.backends.native.backend:NativeBackend",
     "gvisor": "fumehood.backends.gvisor.backend:GVisorBackend",
-    "docker": "fumehood.backends.docker:DockerBackend",
+    "docker": "fumehood.backends.docker.backend:DockerBackend",
     "microvm": "fumehood.backends.microvm.backend:MicroVMBackend",
     "kubernetes": "fumehood.backends.kubernetes.backend:KubernetesBackend",
     "e2b": "fumehood.backends.providers.backend:E2BBackend",

@@ -9,7 +9,7 @@ from typing import Any
 from fumehood import Sandbox, Script
 from fumehood.backends import registry
 from fumehood.backends.base import container_options
-from fumehood.backends.docker import EngineReport, engine_report
+from fumehood.backends.docker.engine import EngineReport, engine_report
 from fumehood.cli.doctor import probes
 from fumehood.client import endpoints
 from fumehood.client.background import call
