@@ -30,8 +30,11 @@ def cluster():
 
 def measure(name):
     print(f"== {name}", flush=True)
+    argv = [sys.executable, HERE / f"{name}.py"]
+    if name == "builds":  # It needs Harbor and Docker's plugins.
+        argv = [HERE.parent / "scripts/test-builds", "benchmark"]
     with cluster() if name == "kubernetes_pods" else nullcontext():
-        printed = subprocess.check_output([sys.executable, HERE / f"{name}.py"], text=True)
+        printed = subprocess.check_output(argv, text=True)
     print(printed, flush=True)
     return printed
 
