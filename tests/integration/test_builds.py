@@ -124,6 +124,7 @@ def test_docker_loads_what_the_command_builds_and_saves(write, tmp_path):
     ids=["status", "timeout", "disk", "name"],
 )
 def test_a_failed_step_says_why(build, command, keywords, cause, output):
+    build("RUN true")  # Now it is cached, and cannot run into the limit itself.
     with pytest.raises(ConfigError, match=f"line 4: .*{cause}") as failure:
         build(f"RUN true\nRUN {command}", **keywords)
     assert output is None or failure.value.__notes__ == [output]
