@@ -1,5 +1,6 @@
 """The real Harbor, with our environment and with its Docker one."""
 
+import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -63,6 +64,16 @@ def test_the_oracle_scores_1_and_nop_0(environment, agent, score, tmp_path):
     (summed,) = (it["folder"] for it in done if it["task_name"] == "sum")
     assert "42 kg" in (summed / "verifier/test-stdout.txt").read_text()
     assert [it.read_text() for it in summed.glob("artifacts/**/sum")] == ["42 kg\n"] * score
+
+
+def test_a_trial_has_the_mounts_that_it_is_given(tmp_path):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/file").write_text("given")
+    check = 'test "$(cat /data/file)" = given; if touch /data/new; then exit 1; fi; touch /new'
+    task = write_task(tmp_path / "task", "FROM BOOKWORM", check=check)
+    mount = {"type": "bind", "source": f"{tmp_path}/data", "target": "/data", "read_only": True}
+    (done,) = trials(task, OURS, "oracle", tmp_path, "--mounts", json.dumps([mount]))
+    assert reward(done) == 1
 
 
 @pytest.fixture

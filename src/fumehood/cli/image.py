@@ -86,7 +86,8 @@ def build(
 ) -> None:
     """Build the Dockerfile in FOLDER with no engine, and cache the image.
 
-    Each RUN is a sandbox with root. It has no network but what --allow gives.
+    Each RUN is a sandbox with root. It has no network but what --allow gives. Unless you set
+    them, it has an hour and 32g of disk.
     """
     with values.called("--build-arg"):
         arguments = values.pairs(build_arg)
