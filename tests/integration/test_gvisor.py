@@ -16,6 +16,7 @@ from support import descendants, eventually
 import fumehood
 from fumehood import BackendUnavailable, ConfigError, Credential, Sandbox
 from fumehood.backends.gvisor import memory, plan
+from fumehood.firewall.authority import Authority
 from fumehood.storage.kinds import MEMORY_IMAGES, PRELOADED
 from fumehood.workspace import store
 
@@ -103,6 +104,28 @@ def test_a_runsc_that_cannot_start_says_why(tmp_path):
         fumehood.run("", backend="gvisor", runtime=runtime)
 
 
+@pytest.mark.skipif(os.getuid() != 0, reason="only root's sandboxes run as another user")
+def test_a_start_that_fails_keeps_hibernated_memory(tmp_path):
+    shutil.copy(shutil.which("runsc"), runsc := tmp_path / "runsc")
+    (ca := tmp_path / "ca.pem").write_bytes(Authority().certificate)
+    options = {"runtime": str(runsc), "allow": [API], "trust": [ca]}
+    box = Sandbox.open("waiting", hibernate=True, **options)
+    try:
+        box.run("table = [1]")
+        box.stop()
+        runsc.chmod(0o700)
+        with pytest.raises(BackendUnavailable, match=r"may not run it, so `chmod a\+rx` it"):
+            box.start()
+        runsc.chmod(0o755)
+        ca.rename(away := tmp_path / "away")  # This is found only once the memory is back.
+        with pytest.raises(ConfigError, match=r"ca\.pem"):
+            box.start()
+        away.rename(ca)
+        assert box.start().run("table").value == "[1]"
+    finally:
+        box.destroy()
+
+
 def test_gvisors_own_processes_see_none_of_the_host(tmp_path):
     (canary := tmp_path / "canary").write_text("canary")
     box, kernel = with_its_kernel(memory="1100m")
@@ -139,6 +162,16 @@ def test_a_memory_kill_takes_the_largest_process_and_no_other():
         result = box.exec(fumehood.Script(hog))
         assert (result.status, result.exit_code, result.limit) == ("out_of_memory", 137, "memory")
         assert box.run("small").value == "1"
+
+
+def test_too_many_processes_are_named_though_the_code_has_cleaned_up():
+    pool = "import multiprocessing; multiprocessing.Pool({}).terminate()"
+    unrelated = "import os; os.read(os.pipe2(os.O_NONBLOCK)[0], 1)"
+    with Sandbox(backend="gvisor", pids=16) as box:
+        for run in (box.run, lambda code: box.exec(fumehood.Script(code))):
+            results = map(run, (pool.format(2), pool.format(30), unrelated))
+            expected = [(True, None), (False, "pids"), (False, None)]
+            assert [(it.ok, it.limit) for it in results] == expected
 
 
 def test_work_outlives_the_death_of_gvisor(tmp_path):

@@ -45,7 +45,11 @@ def test_a_machine_is_picked_where_nothing_lighter_is_enough(wanted, monkeypatch
         ({"backend": "native", "isolation": "gvisor"}, ConfigError, "gives only process"),
         ({"runtime": "runc", "isolation": "gvisor"}, ConfigError, "'runc' gives only process"),
         ({"runtime": "runsc", "isolation": "vm"}, ConfigError, "'runsc' gives only gvisor"),
-        ({"backend": "gvisor", "isolation": "vm"}, ConfigError, "gives only gvisor"),
+        (
+            {"backend": "gvisor", "isolation": "vm"},
+            ConfigError,
+            "only gvisor.*use backend='microvm'",
+        ),
         ({"runtime": "kata-unknown", "isolation": "vm"}, FumehoodError, "kata-unknown"),
         ({"backend": "docker", "isolation": "vm"}, BackendUnavailable, "install Kata"),
         ({"isolation": "vm", "kernel": "/missing"}, BackendUnavailable, "no back end gives"),

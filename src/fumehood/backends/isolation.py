@@ -88,7 +88,8 @@ async def _runtime_for(options: Options) -> str:
 
 def _too_weak(name: str, given: str, options: Options) -> ConfigError:
     under = f" with runtime={options.runtime!r}" if options.runtime else ""
+    remedy = _REMEDIES[name if name == "kubernetes" else options.isolation]
     return ConfigError(
         f"the {name} back end{under} gives only {given} isolation, and `isolation` asks for"
-        f" {options.isolation}; {_REMEDIES.get(name) or _REMEDIES[options.isolation]}"
+        f" {options.isolation}; {remedy}"
     )

@@ -256,6 +256,8 @@ class Supervisor:
         try:
             refuse_or_warn_of_gaps(supervisor.protections, options)
             await supervisor.guest.greet()
+            # Its saved memory is used up by now, so a failure below must save it again.
+            supervisor.guest.hibernates = options.hibernate and options.storage_exists
             if fill:
                 await fill(supervisor)
             if options.packages:

@@ -13,6 +13,7 @@ from fumehood.ops.processes import Launch
 from fumehood.options import Options
 from fumehood.result import CellError, Display, Result
 from fumehood.supervisor.guest_connection import GuestConnection
+from fumehood.supervisor.outcome import shows_too_many_tasks
 from fumehood.supervisor.processes import KILL_SECONDS, ProcessTable, Running, driver
 
 MAX_DISPLAYS = 100
@@ -214,14 +215,17 @@ class Cell(Running):
         self._lost = ended or (was_gone and context.has_state) or context.untold_loss
         context.untold_loss = self._lost and self._abandoned
         context.has_state = not ended and "error" not in report
+        error, limit = self._error(result, ended), result.limit
+        if error and not limit and shows_too_many_tasks(error.traceback):
+            limit = "pids"
         return dataclasses.replace(
             result,
             value=answer.value,
-            error=self._error(result, ended),
+            error=error,
             displays=answer.displays,
             state_lost=self._lost,
             truncated=result.truncated or answer.cut or answer.dropped,
-            limit=result.limit or ("max_output" if answer.cut else None),
+            limit=limit or ("max_output" if answer.cut else None),
         )
 
     def _error(self, result: Result, ended: bool) -> CellError | None:

@@ -48,7 +48,12 @@ _LIMITS = ("memory", "pids", "disk", "host_disk", "shm")
 
 # The kernel keeps no count of these. The words can only suggest `limit`, never change `status`.
 _SYMPTOMS = {
-    "pids": (b"can't start new thread", b"fork: Resource temporarily unavailable"),
+    "pids": (
+        rb"can't start new thread|fork: Resource temporarily unavailable|: Cannot fork\n",
+        # Python's last frame, for os.fork, multiprocessing and subprocess.
+        rb"(?:fork|fork_exec|posix_spawn)\(.*\n(?: {4}.*\n)*BlockingIOError: \[Errno 11\]",
+        rb"Error: spawn\w* \S+ EAGAIN\n",  # Node.
+    ),
     "disk": (b"No space left on device", b"no space left on device", _TOO_LARGE),
 }
 
@@ -258,7 +263,7 @@ def build(
             return True
         if limit in hit or limit in claimed:
             return alone or (exit_code == KILLED_EXIT_CODE if limit == "memory" else exit_code != 0)
-        return exit_code != 0 and any(words in stderr[-4096:] for words in symptoms.get(limit, ()))
+        return exit_code != 0 and _shows(stderr, symptoms.get(limit, ()))
 
     limit = next(filter(was_hit, _LIMITS), "max_output" if truncated else None)
     if killed_for in ("timeout", "lifetime"):
@@ -278,6 +283,15 @@ def build(
         cpu_time=_bounded(report.get("cpu_time"), 1e9),
         peak_memory=int(_bounded(report.get("peak_memory"), 1 << 60)),
     )
+
+
+def _shows(text: bytes, symptoms: Collection[bytes]) -> bool:
+    return any(re.search(it, text[-4096:]) for it in symptoms)
+
+
+def shows_too_many_tasks(traceback: str) -> bool:
+    """For a cell, whose error is not on its standard error."""
+    return _shows(traceback.encode(errors="replace"), _SYMPTOMS["pids"])
 
 
 def refusal_note(stderr: bytes, options: Options) -> bytes:

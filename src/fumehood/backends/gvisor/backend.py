@@ -14,7 +14,7 @@ from fumehood.backends.native.backend import MonitoredBackend, request_for
 from fumehood.backends.native.monitor_client import Monitor
 from fumehood.backends.native.recipe import Key
 from fumehood.backends.native.stack import Stack
-from fumehood.errors import BackendUnavailable
+from fumehood.errors import BackendUnavailable, FumehoodError
 from fumehood.options import Options
 from fumehood.storage.kinds import PRELOADED
 from fumehood.storage.layers import Layer, id_for
@@ -68,22 +68,30 @@ class GVisorBackend(MonitoredBackend):
             finally:
                 await boundary.destroy()
 
-        why = None
-        if saved := memory.saved_for(options):
-            if not (why := memory.misfit(saved, await terms())):
-                try:
-                    return await begin(saved)
-                except BackendUnavailable as error:
-                    why = str(error)
+        async def take_up(saved: Layer) -> GVisorBoundary:
+            try:
+                if not (why := memory.misfit(saved, await terms())):
+                    try:
+                        return await begin(saved)
+                    except BackendUnavailable as error:
+                        why = str(error)
+                boundary = await begin(None)
+                await boundary.wait_for_guest()
+            except FumehoodError:  # Nothing starts at all, so the fault is not the image's.
+                memory.put_back(saved, options)
+                raise
+            boundary.memory_left_out = why
             await asyncio.to_thread(memory.let_go, saved)
-        elif options.preload and options.readonly_root and not (options.binds or more):
+            return boundary
+
+        if saved := memory.saved_for(options):
+            return await take_up(saved)
+        if options.preload and options.readonly_root and not (options.binds or more):
             # As with a zygote, its copies share an address layout, so it serves only for a while.
             id = id_for(await terms(), key, time.time() // _PRELOADED_SECONDS)
             with suppress(BackendUnavailable, OSError):  # A plain start reports what is wrong.
                 return await begin(await PRELOADED.once(id, preload, label=id))
-        boundary = await begin(None)
-        boundary.memory_left_out = why
-        return boundary
+        return await begin(None)
 
     async def collect_garbage(self) -> list[str]:
         """What its monitors leave, the native back end finds."""

@@ -23,6 +23,7 @@ from fumehood.options import Options
 from fumehood.storage.kinds import MEMORY_IMAGES
 from fumehood.storage.layers import Layer
 
+_START_SECONDS = 30
 _ORDER_SECONDS = 900
 _MOST_STALE = 64 << 20
 
@@ -75,6 +76,19 @@ class GVisorBoundary(NativeBoundary):
             raise
         # A later runsc may read the pages as they are needed.
         self._saved, self.ends_unseen, self._writes_to_host = saved, False, True
+
+    async def wait_for_guest(self) -> None:
+        """Until it speaks, which is left to be read. A failure ends it."""
+        try:
+            with suppress(TimeoutError):  # Whoever waits for its hello reports that.
+                if not (data := await asyncio.wait_for(self.stream.read(), _START_SECONDS)):
+                    ending = await self.why_ended()
+                    remedy = f"; raise `{ending.limit}`" if ending.limit else ""
+                    raise BackendUnavailable(f"the sandbox did not start: {ending.reason}{remedy}")
+                self._stream.unread(data)
+        except BaseException:
+            await self.destroy()
+            raise
 
     def limit_hits(self) -> Mapping[str, int]:
         """A kill by the host ends gVisor. The guest tells of its own."""

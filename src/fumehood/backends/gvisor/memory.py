@@ -67,6 +67,13 @@ def saved_for(options: Options) -> Layer | None:
     return saved
 
 
+def put_back(saved: Layer, options: Options) -> None:
+    """Undo `saved_for`, after a start in which no code ran."""
+    if options.storage and options.storage_exists:
+        MEMORY_IMAGES.pin(options.storage, saved.id)
+    saved.release()
+
+
 def let_go(saved: Layer) -> None:
     """It blocks."""
     is_pinned = MEMORY_IMAGES.pinned(saved.facts.get("label", "")).get("id") == saved.id

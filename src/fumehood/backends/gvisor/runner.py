@@ -132,6 +132,9 @@ def _runsc(words: list[str], *streams: int) -> bool:
     actions = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(streams)]
     try:
         pid = os.posix_spawn(JAILED_RUNSC, [*_RUNSC, *words, _ID], {}, file_actions=actions)
+    except PermissionError:  # Root's sandboxes run as another user.
+        os.write(streams[2], b"the sandbox's user may not run it, so `chmod a+rx` it")
+        return False
     except OSError as error:
         os.write(streams[2], f"it is no static program ({error.strerror})".encode())
         return False
