@@ -167,9 +167,9 @@ def test_a_memory_kill_takes_the_largest_process_and_no_other():
 def test_too_many_processes_are_named_though_the_code_has_cleaned_up():
     pool = "import multiprocessing; multiprocessing.Pool({}).terminate()"
     unrelated = "import os; os.read(os.pipe2(os.O_NONBLOCK)[0], 1)"
-    with Sandbox(backend="gvisor", pids=16) as box:
+    with Sandbox(backend="gvisor", pids=8) as box:
         for run in (box.run, lambda code: box.exec(fumehood.Script(code))):
-            results = map(run, (pool.format(2), pool.format(30), unrelated))
+            results = map(run, (pool.format(1), pool.format(30), unrelated))
             expected = [(True, None), (False, "pids"), (False, None)]
             assert [(it.ok, it.limit) for it in results] == expected
 
