@@ -15,7 +15,9 @@ from support import descendants, eventually
 
 import fumehood
 from fumehood import BackendUnavailable, ConfigError, Credential, Sandbox
+from fumehood.backends.base import Usage
 from fumehood.backends.gvisor import memory, plan
+from fumehood.backends.native.boundary import Cgroups
 from fumehood.firewall.authority import Authority
 from fumehood.storage.kinds import MEMORY_IMAGES, PRELOADED
 from fumehood.workspace import store
@@ -162,6 +164,16 @@ def test_a_memory_kill_takes_the_largest_process_and_no_other():
         result = box.exec(fumehood.Script(hog))
         assert (result.status, result.exit_code, result.limit) == ("out_of_memory", 137, "memory")
         assert box.run("small").value == "1"
+
+
+def test_without_a_cgroup_the_guest_tells_of_memory_and_cpu_time(monkeypatch):
+    monkeypatch.setattr(Cgroups, "usage", lambda self: Usage())
+    with Sandbox(backend="gvisor") as box:
+        before = box.stats()
+        box.run("kept = b'x' * (64 << 20); sum(range(5_000_000))")
+        after = box.stats()
+    assert 48 << 20 < after.memory - before.memory < 128 << 20
+    assert after.cpu_time > before.cpu_time
 
 
 def test_too_many_processes_are_named_though_the_code_has_cleaned_up():

@@ -22,9 +22,10 @@ async def report(channel: Channel, request: dict[str, Any]) -> dict[str, int]:
         found["memory"] = _number("memory.current") or _number("memory/memory.usage_in_bytes")
         microseconds = linux.read_counter("/sys/fs/cgroup/cpu.stat", b"usage_usec")
         found["cpu_ns"] = 1000 * microseconds or _number("cpuacct/cpuacct.usage")
-    elif "watch_memory" in state.setup:
+    elif state.setup.keys() & {"watch_memory", "owns_memory"}:
         pids = trees.scan()
-        found["memory"] = usage.memory_held()
+        is_ours = "owns_memory" in state.setup
+        found["memory"] = usage.kernels_memory_used() if is_ours else usage.memory_held()
         found["cpu_ns"] = sum(map(_ticks, (*pids, os.getpid()))) * 10**9 // os.sysconf("SC_CLK_TCK")
     return found
 

@@ -149,7 +149,17 @@ async def _kill_when_full() -> NoReturn:
             await loop.sleep(_SHORTEST_POLL)
 
 
+def kernels_memory_used() -> int:
+    """All that counts towards `memory`, where the kernel is the sandbox's own."""
+    total, free = _total_and_free_memory()
+    return total - free
+
+
 def _free_memory() -> int:
+    return _total_and_free_memory()[1]
+
+
+def _total_and_free_memory() -> tuple[int, int]:
     answer = ctypes.create_string_buffer(128)
     linux.libc.sysinfo(answer)
-    return int(struct.unpack_from("Q", answer, 40)[0])
+    return struct.unpack_from("QQ", answer, 32)
