@@ -283,6 +283,16 @@ async def test_a_cancelled_run_is_recorded_and_frees_its_place(options):
 
 
 @native
+def test_an_interrupted_cell_is_told_from_one_that_raised(options):
+    events = []
+    with fumehood.Sandbox(hooks=[events.append], **options) as box:
+        box.run("raise KeyboardInterrupt")
+        with pytest.raises(ZeroDivisionError):
+            box.run("import time; print(1); time.sleep(60)", on_output=lambda _: 1 / 0)
+    assert [it.failure for it in only(events, audit.RunFinished)] == [None, "interrupted"]
+
+
+@native
 def test_a_place_is_freed_however_the_sandbox_ends(options):
     limited = {"rate_limiter": RateLimiter(max_live=1), **options}
     with pytest.raises(ConfigError):

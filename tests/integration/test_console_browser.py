@@ -337,6 +337,7 @@ def test_code_shows_charts_and_its_output_stays_text(page, server):
     expect(finished.filter(has_text="timeout")).to_contain_text("time.sleep(999)")
     expect(finished.filter(has_text="ValueError")).to_contain_text("failed with code 1")
     expect(finished.filter(has_text="ValueError")).to_contain_text(MARKUP)
+    expect(finished.filter(has_text="x = 42")).to_contain_text("interrupted")
     finished.last.click()
     photograph(page, "audit")
     # Were a later change to write markup from text, the browser would refuse.

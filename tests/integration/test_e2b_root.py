@@ -1,6 +1,9 @@
 """Root and built templates, through E2B's own SDK."""
 
 import os
+import signal
+import socket
+from urllib.parse import urlsplit
 
 import e2b
 import pytest
@@ -78,10 +81,10 @@ def test_a_machine_for_our_own_e2b_back_end_has_no_sudo(server, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.backends("docker", "gvisor", "microvm")
+@pytest.mark.backends("docker", "runsc", "gvisor", "microvm")
 def test_root_on_each_back_end(backend, options, tmp_path):
     flags = [word for name, it in options.items() for word in (f"--{name}", it)]
-    with serving_e2b(tmp_path, *flags, *["--sudo"] * (backend == "docker")):
+    with serving_e2b(tmp_path, *flags, *["--sudo"] * (options["backend"] == "docker")):
         with Sandbox.create(request_timeout=600) as box:
             check_root(box)
         Template.build(Template().from_base_image().run_cmd("echo 1 > /built", user="root"), "a")
@@ -147,6 +150,44 @@ def test_a_failed_build_says_why_and_keeps_the_last_good_one(server):
     assert [ok(server.client().get(f"/v1/{it}")) for it in ("sandboxes", "snapshots")] == before
     with Sandbox.create("kept") as box:
         assert box.files.read("f") == "good\n"
+
+
+@pytest.mark.parametrize(("user", "ids"), [("4321", "4321:4321"), ("user:4322", "1000:4322")])
+def test_a_templates_user_may_be_a_number_or_have_a_group(server, user, ids):
+    steps = Template().from_base_image().set_user(user).set_workdir("/srv/a").run_cmd("touch f")
+    Template.build(steps, "numbered")
+    with Sandbox.create("numbered") as box:
+        said = box.commands.run("echo $(id -u):$(id -g); stat -c %u:%g . f").stdout
+        assert said.split() == [ids] * 3
+
+
+def test_a_build_that_a_crash_cuts_short_leaves_no_sandbox(server):
+    with Sandbox.create() as kept:
+        built = Template.build_in_background(Template().from_base_image().run_cmd("sleep 99"), "a")
+        eventually(lambda: Template.get_build_status(built).logs)
+        assert len(Sandbox.list().next_items()) == 2
+        server.stop(signal.SIGKILL)
+        server.start()
+        eventually(lambda: len(Sandbox.list().next_items()) == 1)
+        assert kept.commands.run("echo 1").stdout == "1\n"
+
+
+def test_a_build_that_was_given_up_takes_no_more_of_an_upload(server):
+    api = server.client()
+    ok(api.post("/v3/templates", json={"name": "sent"}))
+    link = urlsplit(ok(api.get("/templates/sent/files/abc"))["url"])
+    head = f"PUT {link.path} HTTP/1.1\r\nHost: {link.netloc}\r\nContent-Length: 9\r\n\r\n"
+    with socket.create_connection(("127.0.0.1", server.port), timeout=10) as sender:
+        sender.sendall(head.encode() + b"1")
+        assert not ok(api.get("/templates/sent/files/abc"))["present"]
+        ok(api.post("/v3/templates", json={"name": "sent"}))
+        sender.sendall(b"2")
+        assert sender.recv(100).startswith(b"HTTP/1.1 409")
+
+
+def test_a_server_with_a_writable_root_can_still_turn_sudo_off(tmp_path):
+    with serving_e2b(tmp_path, "--no-sudo", "--no-readonly-root"), Sandbox.create() as box:
+        assert box.commands.run("sudo id -u || id -un").stdout == "user\n"
 
 
 @pytest.mark.slow

@@ -152,7 +152,7 @@ class RunFinished(_RunEvent):
     peak_memory: int | None = None
     ok: bool
     failure: str | None = None
-    """Why there was no result."""
+    """Why there was no result, or "interrupted" for a cell that its caller stopped."""
     stdout: str | None = None
     stderr: str | None = None
     value: str | None = None

@@ -185,6 +185,7 @@ class Cell(Running):
         if self.result.done():
             self._context.untold_loss |= self._lost
             return
+        self.was_interrupted = True
         self.output.drain()
         # A timer and not a wait, so that it holds even if the caller is cancelled again.
         overdue = self._guest.clock.call_later(GRACE_SECONDS + KILL_SECONDS, self._time_is_up)

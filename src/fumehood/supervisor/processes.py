@@ -39,6 +39,8 @@ class Running:
 
     _OP = "processes.spawn"
     is_cell = False
+    was_interrupted = False
+    """Only of a cell, whose result would pass for that of one which raised."""
 
     def __init__(
         self, guest: GuestConnection, options: Options, id: str, launch: Launch, *, followable: bool

@@ -112,9 +112,11 @@ class Recording:
         self.recorder.emit(events.RunStarted, required=True, code=shown, **run)
         began = time.monotonic()
 
-        def finish(outcome: Result | BaseException) -> None:
+        def finish(outcome: Result | BaseException, was_interrupted: bool = False) -> None:
             self.traffic.flush()
             facts = self._facts(outcome, time.monotonic() - began)
+            if was_interrupted and facts["status"] == "exited" and not facts["ok"]:
+                facts["failure"] = "interrupted"
             self.recorder.emit(events.RunFinished, **run, **facts)
 
         def ended(result: asyncio.Task[Result]) -> None:
@@ -122,7 +124,7 @@ class Recording:
                 outcome: Result | BaseException = result.result()
             except (Exception, asyncio.CancelledError) as error:
                 outcome = error
-            finish(outcome)
+            finish(outcome, process.was_interrupted)
 
         try:
             process = start()

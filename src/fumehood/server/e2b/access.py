@@ -109,9 +109,14 @@ async def _find(supervisor: Supervisor, user: str) -> Caller:
     if not supervisor.options.sudo:
         remedy = "this sandbox has no sudo, so leave it out, or see docs/reference/e2b-api.md#root"
         raise not_served(f"the user {quoted(user)} here", remedy)
-    table = await supervisor.perform(files.Read("/etc/passwd", size=_LARGEST_TABLE))
+
+    async def read(path: str) -> str:
+        table = await supervisor.perform(files.Read(path, size=_LARGEST_TABLE))
+        return table.decode(errors="replace")
+
+    groups = await read("/etc/group") if ":" in user else ""
     try:
-        uid, gid, _, home = accounts.find(user, table.decode(errors="replace"), "")
+        uid, gid, _, home = accounts.find(user, await read("/etc/passwd"), groups)
     except LookupError:
         message = f"invalid username: {quoted(user)}; name one that the sandbox has"
         raise Refused(401, "unauthorized", message) from None
@@ -119,8 +124,10 @@ async def _find(supervisor: Supervisor, user: str) -> Caller:
 
 
 def as_user(user: str, folder: str, argv: list[str]) -> list[str]:
-    """For a sandbox with sudo. It may be that only this user can enter `folder`."""
-    return ["/usr/local/bin/sudo", "-EH", "-u", user, "-D", folder, "--", *argv]
+    """For a sandbox with sudo. `user` is as in a Dockerfile, and may alone enter `folder`."""
+    name, *group = ("#" * it.isdigit() + it for it in user.split(":", 1))
+    who = ["-u", name, *(["-g", *group] if group else [])]
+    return ["/usr/local/bin/sudo", "-EH", *who, "-D", folder, "--", *argv]
 
 
 async def entrance_of(request: web.Request) -> Entrance:

@@ -75,6 +75,7 @@ class Terms:
     services: list[dict[str, Any]] = field(default_factory=list)
     """A built template's start command."""
     contexts: list[dict[str, Any]] = field(default_factory=list)
+    is_for_build: bool = False
 
     @classmethod
     def of(cls, record: Record) -> Self:
@@ -302,7 +303,10 @@ class Boxes:
         for record in self._service.manager.list(owner):
             if KEY in record.extra and (managed := self._service.manager.by_id(record.id)):
                 with suppress(FumehoodError):  # A newer one's. Its client is told, if it asks.
-                    self.of(managed)
+                    box = self.of(managed)
+                    if box.terms.is_for_build:  # Which ended with the server that ran it.
+                        box.terms = replace(box.terms, ends=0.0)
+                        box.arm()
 
     def of(self, managed: ManagedSandbox) -> Box:
         if KEY not in managed.record.extra:

@@ -89,7 +89,7 @@ class Build:
         given = network.translate({}, tenant.policy.ceiling) | self.sizes
         if body.get("fromImage", _DEFAULT_IMAGE) != _DEFAULT_IMAGE:
             given["image"] = body["fromImage"]
-        terms = Terms(template=self.name, ends=time.time() + _SECONDS)
+        terms = Terms(template=self.name, ends=time.time() + _SECONDS, is_for_build=True)
         box = await template.start(boxes, tenant, new_name(), given, terms)
         try:
             for number, step in enumerate(recipe.steps, 1):
@@ -220,7 +220,8 @@ async def upload(request: web.Request) -> web.Response:
     file = tempfile.TemporaryFile(dir=request.app[SERVICE].folder)  # noqa: SIM115
     try:
         async for piece in bodies.pieces(request, build.room):
-            build.room -= len(piece)
+            # A build that was given up no longer counts among the key's, so it may take no more.
+            _waiting(build).room -= len(piece)
             if build.room < 0:
                 raise Refused(
                     413, "too_large", "a build may upload 1g; download the rest in a step"

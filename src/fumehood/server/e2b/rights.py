@@ -16,7 +16,8 @@ async def why_no_sudo(service: Service, tenant: Tenant) -> str | None:
     if not is_granted:
         if tenant.owner != OWN:
             return "this key has no grant for it (`fumehood keys create --grant sudo`)"
-        if defaults.asked & {"sudo", "readonly_root"} and defaults.readonly_root:
+        is_read_only = "readonly_root" in defaults.asked and defaults.readonly_root
+        if "sudo" in defaults.asked or is_read_only:
             return "the server has it turned off"
         if service.backend == "docker":
             return "nothing caps a writable root on Docker; serve with --sudo to accept that"

@@ -17,7 +17,7 @@ _WORDS = {"RUN": (1, 2), "COPY": (2, 3, 4), "WORKDIR": (1,), "USER": (1,), "ENV"
 _FOLDERS = """\
 set -e
 owner=$1
-[[ $owner = *:* ]] || owner=$owner:$(id -g -- "$owner")
+[[ $owner = *:* ]] || owner=$owner:$(id -g -- "$owner" || echo "$owner")
 folder() { [ -d "$1" ] || { folder "$(dirname "$1")"; mkdir "$1"; chown -- "$owner" "$1"; }; }
 """
 _WORKDIR = _FOLDERS + 'folder "$2"'
@@ -95,8 +95,10 @@ class Recipe:
             self.folder = posixpath.normpath(posixpath.join(self.folder, words[0]))
             return Step(title, _as_root(_WORKDIR, self.user, self.folder))
         if kind == "USER":
-            self.user = words[0]
-            return Step(title, _as_root(_USER, self.user))
+            if not (found := re.fullmatch(r"([^\s:]+)(:[^\s:]+)?", words[0])):
+                raise ConfigError(f"{quoted(words[0])} is no user; give USER or USER:GROUP")
+            self.user, name = found[0], found[1]
+            return Step(title, [] if name.isdigit() else _as_root(_USER, name))
         self._exports += "".join(map(_export, words[::2], words[1::2]))
         return Step(title, [])
 

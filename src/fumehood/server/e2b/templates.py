@@ -123,7 +123,8 @@ async def _preset(
         expected["backend"] = "native"  # Where the service gives the user its name.
     else:
         expected |= {"agent_user": USER, "preload": ()}
-    if why_not and defaults.sudo:
+    # On native, `user` can have a writable root only with sudo.
+    if why_not and (defaults.sudo or service.backend == "native"):
         expected |= {"sudo": False, "readonly_root": True}
     return {**expected, **template, "env": {**defaults.env, **template.get("env", {})}}
 

@@ -124,5 +124,5 @@ function gist(it, code) {
 
 function outcomeOf({ ok, status, exit_code, failure }) {
   if (ok) return "ok";
-  return status === "exited" ? `failed with code ${exit_code}` : (failure ?? status.replaceAll("_", " "));
+  return failure ?? (status === "exited" ? `failed with code ${exit_code}` : status.replaceAll("_", " "));
 }
