@@ -206,5 +206,9 @@ def test_forks_and_pauses_keep_memory_where_the_back_end_can(tmp_path):
         server.stop()
         server.start()
         assert box.connect().run_code("x").text == "1"
+        with pytest.raises(e2b.SandboxException, match="pause with mode='filesystem' first"):
+            box.create_snapshot(mode="filesystem")
         box.pause(mode="filesystem")
+        with Sandbox.create(box.create_snapshot(mode="filesystem").snapshot_id) as copy:
+            assert copy.run_code("x").error.name == "NameError"
         assert box.connect().run_code("x").error.name == "NameError"

@@ -22,10 +22,15 @@ async def take(request: web.Request) -> web.Response:
     box, tenant = box_in_path(request), request[TENANT]
     body = await fields_of(request, name=str, memory=bool)
     name = new_name(request, body["name"]) if body.get("name") else None
+    is_cold = box.managed.state == "stopped" and box.paused and not box.terms.has_memory
     snapshot = await tenant.snapshot(box.managed)
     if body.get("memory") and snapshot.beyond_files != "memory":
         await tenant.snapshots.delete(snapshot.id)
         raise not_served("a snapshot with memory on this back end", "use mode='filesystem'")
+    if body.get("memory") is False and snapshot.beyond_files == "memory" and not is_cold:
+        await tenant.snapshots.delete(snapshot.id)
+        remedy = "leave `mode` out, or pause with mode='filesystem' first"
+        raise not_served("a snapshot that leaves a sandbox's memory out on this back end", remedy)
     snapshot = await tenant.snapshots.publish(snapshot.id, name, box.terms.for_snapshot())
     return web.json_response(_shown(snapshot), status=201)
 

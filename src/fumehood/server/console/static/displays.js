@@ -68,9 +68,9 @@ function frame(html) {
   // A frame with no origin cannot be measured.
   const lines = body.querySelectorAll("tr, p, li, br, h1, h2, h3").length;
   const height = body.querySelector("img") ? 400 : Math.min(Math.max(lines * 29 + 24, 64), 400);
-  const daemon = h("div.frame", element);
-  daemon.style.height = `${height}px`;
-  return daemon;
+  const wrapper = h("div.frame", element);
+  wrapper.style.height = `${height}px`;
+  return wrapper;
 }
 
 function copyInto(target, source) {
