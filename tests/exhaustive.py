@@ -64,6 +64,7 @@ TESTS = {
     "test_root_on_each_back_end[microvm]",
     "test_root_on_each_back_end[runsc]",
     "test_a_short_soak[docker]",
+    "test_a_build_that_a_crash_cuts_short_leaves_no_sandbox",
     "test_an_install_runs_code_on_each_back_end[git]",
     "test_an_ordinary_account_builds[a range]",
     "test_an_outage_of_the_engine_at_each_step[destroy]",

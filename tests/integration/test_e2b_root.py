@@ -154,8 +154,8 @@ def test_a_failed_build_says_why_and_keeps_the_last_good_one(server):
 
 @pytest.mark.parametrize(("user", "ids"), [("4321", "4321:4321"), ("user:4322", "1000:4322")])
 def test_a_templates_user_may_be_a_number_or_have_a_group(server, user, ids):
-    steps = Template().from_base_image().set_user(user).set_workdir("/srv/a").run_cmd("touch f")
-    Template.build(steps, "numbered")
+    steps = f"FROM e2bdev/base:latest\nUSER {user}\nWORKDIR /srv/a\nRUN touch f"
+    Template.build(Template().from_dockerfile(steps), "numbered")
     with Sandbox.create("numbered") as box:
         said = box.commands.run("echo $(id -u):$(id -g); stat -c %u:%g . f").stdout
         assert said.split() == [ids] * 3

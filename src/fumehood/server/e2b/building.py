@@ -87,7 +87,7 @@ class Build:
         if body.get("startCmd") or body.get("readyCmd"):
             services = [recipe.service(body.get("startCmd", ""), body.get("readyCmd", ""))]
         given = network.translate({}, tenant.policy.ceiling) | self.sizes
-        if body.get("fromImage", _DEFAULT_IMAGE) != _DEFAULT_IMAGE:
+        if body.get("fromImage", _DEFAULT_IMAGE).removesuffix(":latest") != _DEFAULT_IMAGE:
             given["image"] = body["fromImage"]
         terms = Terms(template=self.name, ends=time.time() + _SECONDS, is_for_build=True)
         box = await template.start(boxes, tenant, new_name(), given, terms)
