@@ -45,7 +45,7 @@ def settings(backend, options, index, tmp_path, monkeypatch):
     index.seen.clear()
     yield {**options, **index.settings}
     shutil.rmtree(PACKAGES.folder, ignore_errors=True)
-    if backend != "native":
+    if backend not in ("native", "gvisor"):
         collect_garbage()
 
 
