@@ -1,43 +1,31 @@
 """What runs only with --exhaustive, so that CI ends in good time.
 
-Each file tests what lies above the stream, or real programs, and CI runs it on native and Docker.
-Containment runs on every kind of boundary.
+CI runs each of these files on another back end that shares what it tests. Containment runs on every
+kind of boundary.
 """
 
 from pathlib import Path
 
+_CONTRACT = {it.stem for it in Path(__file__).parent.glob("contract/test_*.py")}
 _LANGUAGES = {"test_interpreter_languages", "test_python_fork"}
+_CELLS = _LANGUAGES | {"test_interpreter"}
+_CLIENTS = {"test_corpus", "test_git_layouts", "test_network_clients", "test_packages"}
+_LIFECYCLE = {"test_expiry", "test_manager"}
 _ON_THE_HOST = {"test_kept_work", "test_pool", "test_tokens", "test_tools", "test_workspace_review"}
 _ON_THE_HOST |= {"test_git_layouts", "test_grade", "test_sync"}
+_ROOT = {"test_image_workdir", "test_root_in_an_image", "test_sudo"}
 FILES = {
+    "docker": {"test_corpus", "test_expiry", "test_network_clients"},
     # gVisor under Docker: `gvisor` has the same kernel, and `docker` the same engine.
-    "runsc": {
-        *(it.stem for it in Path(__file__).parent.glob("contract/test_*.py")),
-        *(
-            "test_any_image",
-            "test_e2b_hosts",
-            "test_syscalls",
-            "test_keeper",
-            "test_root_in_an_image",
-        ),
-    }
-    - {"test_run", "test_mounts"},
-    "gvisor": {
-        "test_corpus",
-        "test_expiry",
-        "test_git_layouts",
-        "test_manager",
-        "test_python_fork",
-        "test_interpreter_languages",
-        "test_network_clients",
-        "test_packages",
-    },
-    "kubernetes": _LANGUAGES | _ON_THE_HOST,
-    "microvm": _LANGUAGES
-    | _ON_THE_HOST
-    | {"test_interpreter", "test_manager", "test_expiry", "test_root_in_an_image", "test_sudo"},
+    "runsc": _CONTRACT - {"test_run"}
+    | {"test_any_image", "test_command", "test_disk", "test_doctor", "test_keeper", "test_syscalls"}
+    | {"test_docker_containers", "test_docker_storage", "test_e2b_hosts", "test_root_in_an_image"},
+    "gvisor": _CELLS | _CLIENTS | _LIFECYCLE | _ON_THE_HOST | _ROOT | {"test_e2b_lifecycle"},
+    "kubernetes": _CELLS | _LIFECYCLE | _ON_THE_HOST | {"test_services", "test_snapshots"},
+    "microvm": _CELLS | _LIFECYCLE | _ON_THE_HOST | _ROOT,
     # A server's sandboxes are native ones, and `attached` crosses the same protocol.
-    "remote": _LANGUAGES | {"test_interpreter", "test_syscalls"},
+    "remote": _CELLS | _CLIENTS | {"test_expiry", "test_kept_work", "test_syscalls"},
+    "e2b": _CELLS | {"test_expiry"},
 }
 # Each repeats, at another size or step or on another engine, what a test in CI shows.
 TESTS = {
@@ -63,6 +51,20 @@ TESTS = {
     "test_root_on_each_back_end[gvisor]",
     "test_root_on_each_back_end[microvm]",
     "test_root_on_each_back_end[runsc]",
+    *(
+        f"test_an_output_flood_costs_the_host_nothing[{it}]"
+        for it in ("daytona", "kubernetes", "remote", "runsc")
+    ),
+    "test_a_client_that_reads_nothing_holds_its_command_up_and_no_memory",
+    "test_a_disk_larger_than_memory_is_guarded[gvisor-far down]",
+    "test_a_holder_that_shuts_down_stops_its_sandboxes_and_hands_over",
+    "test_a_third_partys_back_end_runs_the_shipped_suite",
+    "test_an_outage_of_the_engine_at_each_step[snapshot]",
+    "test_each_failure_to_start_gives_its_reason",
+    "test_schemathesis_finds_no_fault",
+    "test_snapshots_forks_and_restores[kubernetes]",
+    "test_the_containment_suite_passes_in_an_image",
+    "test_the_same_commands_work_on_a_server",
     "test_a_short_soak[docker]",
     "test_a_build_that_a_crash_cuts_short_leaves_no_sandbox",
     "test_an_install_runs_code_on_each_back_end[git]",

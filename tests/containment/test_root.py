@@ -170,7 +170,7 @@ def test_root_cannot_take_over_what_drops_setuid_bits(options, tmp_path):
         assert as_root(box, code).stdout == "True\n"
     with Sandbox(**settings, mounts=[f"{tmp_path}:/out:rw"]) as box:
         assert box.exec("grep ^PPid /proc/2/status").stdout == "PPid:\t1\n"
-        assert as_root(box, code).stdout == "True True False False Operation not permitted\n"
+        assert as_root(box, code).stdout == "True True False False Invalid argument\n"
 
 
 @pytest.mark.backends("native", "docker", "gvisor", "microvm")

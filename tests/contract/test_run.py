@@ -179,7 +179,7 @@ def test_protections_are_all_named_and_hold(box, backend):
     ("arguments", "words"),
     [
         ({"language": "cobol"}, "use python, javascript or bash"),
-        ({"backend": "dokcer"}, "unknown back end 'dokcer'; use auto, native, docker"),
+        ({"backend": "dokcer"}, "unknown back end 'dokcer'; use auto, native, gvisor, docker"),
         ({"backend": "native", "runtime": "runsc"}, "use backend='gvisor' or 'docker'"),
         ({"memory": "lots"}, "memory"),
         ({"memroy": "1g"}, "memory"),

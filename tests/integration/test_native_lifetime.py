@@ -141,7 +141,7 @@ def test_runs_cancellations_and_failed_starts_leak_nothing():
             await fumehood.AsyncSandbox(**options).start()  # Dropped without a close.
 
             # Each of these makes the kernel refuse one step: cgroup, storage, mount, uid, seccomp.
-            honest = backend._request
+            honest = backend.request_for
             faults = [("limits", "pids", -9), ("sandbox", "scratch_bytes", -1)]
             faults += [("sandbox", "uid", -1), ("sandbox", "seccomp", bytes(8))]
             faults += [(None, "storage", "/proc")]
@@ -150,7 +150,7 @@ def test_runs_cancellations_and_failed_starts_leak_nothing():
                     request = honest(*arguments)
                     (request[part] if part else request)[key] = value
                     return request
-                backend._request = broken
+                backend.request_for = broken
                 try:
                     await fumehood.arun("print('unconfined')", **options)
                 except fumehood.BackendUnavailable as error:

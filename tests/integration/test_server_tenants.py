@@ -49,7 +49,7 @@ def test_no_route_reaches_another_keys_things(server, tmp_path):
     snapshot = ok(owner.post(f"{box}/snapshots", json={"name": "canary"}))
     ok(owner.post(f"{box}/ports", json={"port": 8000}))
     theirs = {"name": "canary", "id": made["id"], "snapshot": snapshot["id"], "port": "8000"}
-    theirs["pid"] = "2"
+    theirs |= {"pid": "2", "hash": "0", "secret": "0"}
 
     def state():
         paths = (box, f"{box}/ports", f"{box}/files?path=f", "/v1/snapshots", "/v1/audit")
@@ -197,7 +197,9 @@ def test_e2bs_tokens_open_only_their_own_sandbox(server, tmp_path):
     for route in gateway.app.router.routes():
         surface = gateway._surfaces[route.handler].name
         method, pattern = route.method.replace("*", "POST"), route.resource.canonical
-        if surface.startswith("e2b-"):
+        if surface == "e2b-uploads":  # Only a build's own link opens it.
+            assert call(method, pattern, id, victim).status_code == 401, pattern
+        elif surface.startswith("e2b-"):
             seen.add(surface)
             assert call(method, pattern, id, own).status_code == 502, pattern
             assert call(method, pattern, "f" * 32, own).status_code == 502, pattern
