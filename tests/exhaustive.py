@@ -19,58 +19,69 @@ FILES = {
     # gVisor under Docker: `gvisor` has the same kernel, and `docker` the same engine.
     "runsc": _CONTRACT - {"test_run"}
     | {"test_any_image", "test_command", "test_disk", "test_doctor", "test_keeper", "test_syscalls"}
-    | {"test_docker_containers", "test_docker_storage", "test_e2b_hosts", "test_root_in_an_image"},
+    | {"test_docker_containers", "test_docker_storage", "test_e2b_hosts", "test_root_in_an_image"}
+    | {"test_limits"},
     "gvisor": _CELLS | _CLIENTS | _LIFECYCLE | _ON_THE_HOST | _ROOT | {"test_e2b_lifecycle"},
     "kubernetes": _CELLS | _LIFECYCLE | _ON_THE_HOST | {"test_services", "test_snapshots"},
-    "microvm": _CELLS | _LIFECYCLE | _ON_THE_HOST | _ROOT,
+    "microvm": _CELLS | _LIFECYCLE | _ON_THE_HOST | _ROOT | {"test_persistent"},
     # A server's sandboxes are native ones, and `attached` crosses the same protocol.
     "remote": _CELLS | _CLIENTS | {"test_expiry", "test_kept_work", "test_syscalls"},
     "e2b": _CELLS | {"test_expiry"},
 }
-# Each repeats, at another size or step or on another engine, what a test in CI shows.
+# Those that install the latest release of another's program, slow ones that no promise cites, and
+# repeats of a test at another size or on another engine.
 TESTS = {
     *(
         f"test_a_tool_that_needs_no_privilege_works[{case}]"
         for case in ("cargo-default", "chromium-dev", "go-default", "go-dev", "playwright-default")
     ),
-    # These install the latest release of another's program.
     *(
         f"test_a_real_agent_edits_installs_and_tests[{it}]"
         for it in ("claude", "codex", "gemini", "opencode")
     ),
-    "test_the_real_aider_edits",
-    "test_the_real_claude_works_in_a_container",
-    "test_an_uploaded_repository_keeps_its_link_and_is_clean[microvm]",
-    "test_containment_holds_with_a_delegated_cgroup[root]",
-    "test_memory_and_pids_hold[microvm]",
-    "test_the_image_runs_on_each_local_back_end[microvm]",
-    "test_the_root_counts_towards_disk[microvm-deleted]",
-    "test_the_root_counts_towards_disk[microvm-named]",
-    "test_a_capture_starts_copies_that_outlive_it[runsc-flattened]",
-    "test_a_kill_at_each_step[docker-destroy]",
-    "test_root_on_each_back_end[gvisor]",
-    "test_root_on_each_back_end[microvm]",
-    "test_root_on_each_back_end[runsc]",
     *(
         f"test_an_output_flood_costs_the_host_nothing[{it}]"
-        for it in ("daytona", "kubernetes", "remote", "runsc")
+        for it in ("daytona", "kubernetes", "remote")
     ),
+    "test_a_build_that_a_crash_cuts_short_leaves_no_sandbox",
+    "test_a_capture_starts_copies_that_outlive_it[docker-flattened]",
     "test_a_client_that_reads_nothing_holds_its_command_up_and_no_memory",
     "test_a_disk_larger_than_memory_is_guarded[gvisor-far down]",
+    "test_a_fork_keeps_variables_servers_and_open_files_and_then_goes_its_own_way[sudo]",
+    "test_a_full_disk_at_each_step[restore]",
     "test_a_holder_that_shuts_down_stops_its_sandboxes_and_hands_over",
-    "test_a_third_partys_back_end_runs_the_shipped_suite",
-    "test_an_outage_of_the_engine_at_each_step[snapshot]",
-    "test_each_failure_to_start_gives_its_reason",
-    "test_schemathesis_finds_no_fault",
-    "test_snapshots_forks_and_restores[kubernetes]",
-    "test_the_containment_suite_passes_in_an_image",
-    "test_the_same_commands_work_on_a_server",
+    "test_a_kill_at_each_step[docker-destroy]",
+    "test_a_kill_at_each_step[native-restore]",
+    "test_a_pod_passes_though_its_pause_keeps_no_memory",
     "test_a_short_soak[docker]",
-    "test_a_build_that_a_crash_cuts_short_leaves_no_sandbox",
+    "test_a_third_partys_back_end_runs_the_shipped_suite",
+    "test_after_the_holder_is_killed_a_sandbox_starts_elsewhere_with_its_files",
     "test_an_install_runs_code_on_each_back_end[git]",
     "test_an_ordinary_account_builds[a range]",
     "test_an_outage_of_the_engine_at_each_step[destroy]",
     "test_an_outage_of_the_engine_at_each_step[restore]",
+    "test_an_outage_of_the_engine_at_each_step[snapshot]",
+    "test_an_update_says_when_it_applies_and_is_stored[kubernetes]",
+    "test_an_uploaded_repository_keeps_its_link_and_is_clean[microvm]",
+    "test_containment_holds_with_a_delegated_cgroup[root]",
+    "test_containment_holds_with_a_delegated_cgroup[session]",
+    "test_cut_and_stalled_streams_lose_and_repeat_nothing[daytona]",
+    "test_each_failure_to_start_gives_its_reason",
+    "test_memory_and_pids_hold[microvm]",
+    "test_only_changes_are_sent_and_none_is_missed[microvm-stored]",
+    "test_real_clients_verify_opened_and_tunnelled_hosts[microvm]",
+    "test_root_on_each_back_end[gvisor]",
+    "test_root_on_each_back_end[microvm]",
+    "test_root_on_each_back_end[runsc]",
+    "test_schemathesis_finds_no_fault",
+    "test_snapshots_forks_and_restores[kubernetes]",
+    "test_the_containment_suite_passes_in_an_image",
+    "test_the_image_runs_on_each_local_back_end[microvm]",
+    "test_the_real_aider_edits",
+    "test_the_real_claude_works_in_a_container",
+    "test_the_root_counts_towards_disk[microvm-deleted]",
+    "test_the_root_counts_towards_disk[microvm-named]",
+    "test_the_same_commands_work_on_a_server",
     "test_thousands_of_harmless_runs_all_succeed",
     "test_thousands_of_jobs[native]",
 }
