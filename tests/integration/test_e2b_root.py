@@ -93,8 +93,8 @@ def test_root_on_each_back_end(backend, options, tmp_path):
 
 
 def test_a_template_is_built_and_used(server, tmp_path):
-    (tmp_path / "site/deep").mkdir(parents=True)
-    for name in ("site/index.html", "site/deep/.dot", "a b.txt", "c.txt"):
+    for name in ("site/index.html", "site/deep/.dot", "a b.txt", "c.txt", "top/bin/t", "top/etc/t"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(name)
     template = (
         Template(file_context_path=tmp_path)
@@ -105,6 +105,7 @@ def test_a_template_is_built_and_used(server, tmp_path):
         .set_user("app")
         .set_workdir("/srv/app")
         .copy("site", "site")
+        .copy("top", "/")
         .copy("*.txt", "texts/", mode=0o600)
         .copy("c.txt", "/etc/renamed", user="root")
         .set_start_cmd("python3 -m http.server 8000 -d site", e2b.wait_for_file("site/index.html"))
@@ -129,6 +130,7 @@ def test_a_template_is_built_and_used(server, tmp_path):
                 *("texts/a b.txt app 600", "texts/c.txt app 600"),
                 *("site/deep app 755", "/etc/renamed root 644"),
             ]
+            assert run("stat -c %U /bin/t /etc/t /etc").stdout == "app\napp\nroot\n"
             fetch = "import urllib.request as u; u.urlopen('http://localhost:8000/').read()"
             eventually(lambda: "site/index.html" in (box.run_code(fetch).text or ""))  # noqa: B023
             assert box.files.exists("/opt/by-sudo") and box.files.exists("/srv/app/site/deep/.dot")

@@ -34,11 +34,22 @@ chown -hR -- "$owner" .
 [ -z "$mode" ] || chmod -R -- "$mode" .
 shopt -s dotglob globstar nullglob
 IFS=
+# A folder that is there keeps its owner, and may be a link, as /bin is.
+merge() {
+    local entry
+    for entry in "$1"/*; do
+        if [ -d "$entry" ] && [ ! -L "$entry" ] && [ -d "$2/${entry##*/}" ]; then
+            merge "$entry" "$2/${entry##*/}"
+        else
+            cp -a "$entry" "$2/"
+        fi
+    done
+}
 [ -e "$source" ] && found=("./$source") || found=(./$source)
 for it in "${found[@]}"; do
     if [ -d "$it" ] && [ ! -L "$it" ]; then
         folder "$target"
-        for entry in "$it"/*; do cp -a "$entry" "$target/"; done
+        merge "$it" "$target"
     else
         [[ $target = */ || ${#found[@]} != 1 ]] && folder "$target" || folder "$(dirname "$target")"
         cp -a "$it" "$target"
