@@ -85,6 +85,11 @@ def size_of(written: Iterable[bytes | Long]) -> int:
     return sum(len(it) if isinstance(it, bytes) else it.size for it in written)
 
 
+def line(value: object) -> Iterator[bytes]:
+    """The pieces of one line of JSON Lines."""
+    return pieces([*parts(value), b"\n"])
+
+
 def pieces(written: Iterable[bytes | Long]) -> Iterator[bytes]:
     """Small ones are joined."""
     ready = b""

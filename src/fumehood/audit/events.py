@@ -202,6 +202,12 @@ class Denied(Event):
     """What to add to `allow` to permit it, where that would."""
 
 
+def network_target(host: str, port: int, method: str | None, path: str | None) -> str:
+    """A lookup has no port, and a tunnel no method."""
+    place = f"{host}:{port}" if port else host
+    return f"{method} {place}{path or ''}" if method else place
+
+
 @dataclass(frozen=True, kw_only=True)
 class EventsDropped(Event):
     """Stands for events that were left out."""

@@ -208,8 +208,7 @@ class Traffic:
                 path=entry.path,
             )
         else:
-            place = f"{entry.host}:{entry.port}" if entry.port else entry.host
-            target = f"{entry.method} {place}{entry.path or ''}" if entry.method else place
+            target = events.network_target(entry.host, entry.port, entry.method, entry.path)
             self._recorder.emit(
                 events.Denied, kind="network", target=target, reason=entry.reason, rule=entry.rule
             )

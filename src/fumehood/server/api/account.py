@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 
 from aiohttp import web
 
-from fumehood.audit import chain
+from fumehood.audit import chain, events
 from fumehood.manager import ManagedSandbox
 from fumehood.server.api import schemas
 from fumehood.server.api.routes import BOX, route
@@ -114,9 +114,8 @@ def _is_attempt(record: dict[str, Any]) -> bool:
 
 def _target(connection: dict[str, Any]) -> str:
     """As a denial has it."""
-    place = f"{connection['host']}:{connection['port']}"
-    method = connection.get("method")
-    return f"{method} {place}{connection.get('path', '')}" if method else place
+    host, port = connection["host"], connection["port"]
+    return events.network_target(host, port, connection.get("method"), connection.get("path"))
 
 
 def _fits(rule: str | None, ceiling: tuple[str, ...]) -> bool:

@@ -132,7 +132,7 @@ async def _streamed(
 
     async def send(**line: object) -> None:
         await response.prepare(request)
-        await gateway.write(request, response, long_json.pieces([*long_json.parts(line), b"\n"]))
+        await gateway.write(request, response, long_json.line(line))
 
     async def send_output(piece: Piece) -> None:
         exact = {} if piece.text.encode() == piece.data else {"base64": Base64(piece.data)}

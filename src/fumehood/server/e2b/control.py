@@ -233,8 +233,8 @@ async def fork(request: web.Request) -> web.Response:
     if not 1 <= (count := body.get("count", 1)) <= _MOST_FORKS:
         raise ConfigError(f"count must be from 1 to {_MOST_FORKS}; fork again for more")
     seconds = seconds_to_live(tenant, body.get("timeout"))
-    agreed = replace(box.terms, secret=new_secret(), ends=time.time() + seconds, paused_at=None)
-    agreed = replace(agreed, is_for_build=False)
+    ends = time.time() + seconds
+    agreed = replace(box.terms, secret=new_secret(), ends=ends, paused_at=None, is_for_build=False)
     names = [f"{templates.base_of(box.managed.record.name)}.{new_name()}" for _ in range(count)]
     with boxes.making(tenant, *names):
         sandboxes = await tenant.fork(box.managed, list(names), extra=agreed.as_extra())

@@ -140,8 +140,7 @@ async def execute(request: web.Request) -> web.StreamResponse:
     await response.prepare(request)
     async with aclosing(_run(request, entrance, context, cell)) as lines:
         async for line in lines:
-            pieces = long_json.pieces([*long_json.parts(line), b"\n"])
-            await gateway.write(request, response, pieces)
+            await gateway.write(request, response, long_json.line(line))
     return response
 
 
