@@ -1,11 +1,13 @@
 import asyncio
 import threading
+from unittest import mock
 
 import pytest
 from support import eventually
 
 from fumehood import audit
 from fumehood.audit import hooks
+from fumehood.rpc.callbacks import Audience
 
 EVENT = audit.Denied(time=0, kind="file", reason="why")
 
@@ -74,3 +76,9 @@ def test_an_idle_hook_keeps_no_thread():
     hooks.deliver([got.append], EVENT)
     hooks.settle_blocking([got.append])
     assert got == [EVENT, EVENT]
+
+
+async def test_a_servers_clients_are_told_at_once():
+    client = mock.Mock()
+    hooks.deliver([Audience("key", lambda: [client])], EVENT)
+    client.tell.assert_called_once_with(EVENT)

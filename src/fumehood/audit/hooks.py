@@ -12,6 +12,7 @@ import logging
 import os
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
 from concurrent import futures
@@ -36,6 +37,16 @@ _log = logging.getLogger("fumehood")
 _lock = threading.RLock()
 _lanes: dict[object, "_Lane"] = {}
 _crowded = False
+
+
+class Relay(ABC):
+    """A hook of our own, which never blocks, and so is called at once.
+
+    In a queue it could pass for slow on a busy machine, and be too late for a client that leaves.
+    """
+
+    @abstractmethod
+    def __call__(self, event: Event) -> None: ...
 
 
 class _Delivery(NamedTuple):
@@ -160,7 +171,9 @@ def deliver(hooks: Iterable[Hook], event: Event) -> None:
     places = 1 + sum(len(getattr(event, it, None) or "") for it in CONTENT) // _CHARACTERS_A_PLACE
     with _lock:
         for hook in hooks:
-            if lane := _lanes.get(_key(hook)) or _new_lane(hook):
+            if isinstance(hook, Relay):
+                hook(event)
+            elif lane := _lanes.get(_key(hook)) or _new_lane(hook):
                 lane.give(_Delivery(event, contextvars.copy_context(), loop, places))
 
 

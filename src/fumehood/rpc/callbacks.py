@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import threading
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
@@ -10,6 +11,7 @@ from typing import Any
 from weakref import WeakSet
 
 from fumehood.audit.events import Event, EventsDropped
+from fumehood.audit.hooks import Relay
 from fumehood.audit.recorder import Recorder
 from fumehood.errors import FumehoodError, FunctionError
 from fumehood.options import Options
@@ -104,22 +106,22 @@ async def fetch_secrets(options: Options) -> None:
                 await asyncio.gather(*fetches, return_exceptions=True)
 
 
-class Audience:
+class Audience(Relay):
     """The one hook of a sandbox. It passes each event to the clients that have hooks."""
 
     def __init__(self, key: object, clients: Callable[[], Iterable[Callbacks]]) -> None:
         self.key = key
         self._clients = clients
         self._loop = asyncio.get_running_loop()
+        self._thread = threading.current_thread()
 
     def __call__(self, event: Event) -> None:
-        """Hooks are called in a thread."""
-        with suppress(RuntimeError):
-            self._loop.call_soon_threadsafe(self._pass_on, event)
-
-    def _pass_on(self, event: Event) -> None:
-        for client in self._clients():
-            client.tell(event)
+        if threading.current_thread() is self._thread:
+            for client in self._clients():
+                client.tell(event)
+        else:
+            with suppress(RuntimeError):
+                self._loop.call_soon_threadsafe(self, event)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Audience) and self.key == other.key

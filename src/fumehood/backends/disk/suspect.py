@@ -85,6 +85,7 @@ class Suspect:
         self.freezer = Freezer(freezer) if freezer else Stopper(first)
         self._cgroup = freezer
         self._killed: set[int] = set()
+        self._dying: set[int] = set()
 
     def processes(self) -> set[int]:
         """Without those that we have killed: what they hold is about to be freed."""
@@ -97,13 +98,14 @@ class Suspect:
             if not (found := self.processes() - {self.first if spare_first else 0}):
                 return
             self._killed |= found
+            self._dying |= found
             for pid in found:
                 _signal(pid, signal.SIGKILL)
 
     def is_dying(self) -> bool:
-        if self._killed:
-            self.processes()
-        return any(map(_has_memory, self._killed))
+        """Until its parent can reap it, which is well after it has left its cgroup."""
+        self._dying = {pid for pid in self._dying if _status(pid)[:1] not in ([], [b"Z"])}
+        return bool(self._dying)
 
     def ticks(self) -> int:
         """The processor time that they have had."""
