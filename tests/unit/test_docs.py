@@ -17,7 +17,8 @@ import pytest
 from manual_pages import PAGES, ROOT, anchors, code_spans, links, snippets
 
 import fumehood
-from fumehood.cli.app import SUBCOMMANDS, group
+from fumehood.cli.app import group
+from fumehood.cli.contents import SUBCOMMANDS
 from fumehood.options import parse_option
 from fumehood.options.layers import read_config
 from fumehood.options.table import OPTIONS

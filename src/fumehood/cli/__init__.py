@@ -1,4 +1,4 @@
-"""The `fumehood` command. `app.py` lists its subcommands."""
+"""The `fumehood` command. `contents.py` lists its subcommands."""
 
 import os
 import sys
@@ -12,15 +12,29 @@ def main() -> None:
     _fill_standard_streams()
     # Searching newly imported modules for garbage, then and at exit, is a tenth of a short run.
     gc.set_threshold(200_000)
-    is_named = any(word.partition("=")[0] == "--name" for word in sys.argv[2:])
-    if sys.platform == "linux" and sys.argv[1:2] in (["run"], ["exec"], ["shell"]) and not is_named:
-        from fumehood.backends.native.launcher import launch_early
+    if sys.argv[1:] in (["-h"], ["--help"]) and _showed_overview():
+        return
+    if sys.platform == "linux":
+        from fumehood.cli.handover import hand_over, is_named
 
-        launch_early()  # It loads while we do, and does nothing unless a native sandbox is wanted.
+        hand_over()
+        if sys.argv[1:2] in (["run"], ["exec"], ["shell"]) and not is_named():
+            from fumehood.backends.native.launcher import launch_early
+
+            launch_early()  # It loads while we do, and is idle unless a native sandbox is wanted.
 
     from fumehood.cli import app
 
     app.main()
+
+
+def _showed_overview() -> bool:
+    from fumehood.cli.contents import overview
+
+    try:
+        return bool(os.write(1, f"{overview()}\n".encode()))
+    except OSError:
+        return False  # `app` meets the same fault, and reports it.
 
 
 def _fill_standard_streams() -> None:

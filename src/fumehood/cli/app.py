@@ -10,62 +10,17 @@ from typing import Any, NoReturn
 
 import click
 
+from fumehood.cli.contents import SUBCOMMANDS, overview
 from fumehood.cli.terminal import say
 from fumehood.errors import FumehoodError
 
+# A subcommand is in the module of its name, or else in this. That is imported only when it is run.
 _SHARED = {
     "exec": "run",
     **dict.fromkeys(("create", "pause", "resume", "stop", "start", "fork", "rm"), "steps"),
     **dict.fromkeys(("ls", "inspect", "stats"), "listing"),
     **dict.fromkeys(("diff", "apply", "sync"), "changes"),
 }
-# Each is in the module of its name, unless `_SHARED` gives another. That is imported only when it
-# is run, so that listing them costs nothing.
-SECTIONS = {
-    "Run code": {
-        "agent": "Let a coding agent work on this project.",
-        "run": "Run Python, JavaScript or Bash in a sandbox.",
-        "exec": "Run a command in a sandbox.",
-        "shell": "Open a terminal in a sandbox.",
-        "mcp": "Offer sandboxes to an MCP client.",
-    },
-    "Named sandboxes": {
-        "create": "Make a named sandbox, and start it.",
-        "ls": "List named sandboxes.",
-        "inspect": "Show a sandbox's state, labels and options.",
-        "update": "Change a sandbox's rules, limits, variables or mounts.",
-        "stats": "Show what sandboxes use.",
-        "logs": "Show a sandbox's log.",
-        "cp": "Copy files into or out of a sandbox.",
-        "snapshot": "Take, list, restore, export and import snapshots.",
-        "pause": "Freeze sandboxes, keeping their memory.",
-        "resume": "Let paused sandboxes go on.",
-        "stop": "End sandboxes' processes, keeping their files.",
-        "start": "Start stopped sandboxes.",
-        "fork": "Make independent copies of a sandbox.",
-        "rm": "Remove sandboxes, with their files.",
-    },
-    "Review": {
-        "diff": "Show the changes kept from a workspace.",
-        "apply": "Write kept changes to their folder.",
-        "sync": "Bring your later edits into a sandbox's workspace.",
-        "audit": "Show, filter or verify an audit log.",
-    },
-    "Serve": {
-        "serve": "Serve sandboxes over HTTP, to clients with a key.",
-        "keys": "Make, list and revoke a server's keys.",
-    },
-    "This machine": {
-        "image": "Pull, build, list and remove images.",
-        "doctor": "Try each protection on each back end.",
-        "check": "Prove that a back end works, from create to destroy.",
-        "daytona": "Prepare a Daytona account.",
-        "gc": "Remove what dead owners left behind.",
-        "completion": "Print the script for Tab completion.",
-    },
-}
-SUBCOMMANDS = {name: text for section in SECTIONS.values() for name, text in section.items()}
-
 _HABITS = {"list": "ls", "ps": "ls", "kill": "stop", "delete": "rm", "version": "--version"}
 
 OWN_FAILURE = 125
@@ -91,11 +46,8 @@ class _LazyGroup(click.Group):
             ctx.fail(f"No such command {args[0][:100]!r}.{_meant(args[0])}")
         return super().resolve_command(ctx, args)
 
-    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        width = max(map(len, SUBCOMMANDS))
-        for title, section in SECTIONS.items():
-            with formatter.section(title):
-                formatter.write_dl([(name.ljust(width), text) for name, text in section.items()])
+    def get_help(self, ctx: click.Context) -> str:
+        return overview()
 
     def shell_complete(self, ctx: click.Context, incomplete: str) -> list[Any]:
         from click.shell_completion import CompletionItem
@@ -109,13 +61,11 @@ class _LazyGroup(click.Group):
     cls=_LazyGroup,
     invoke_without_command=True,
     no_args_is_help=False,
-    subcommand_metavar="COMMAND [ARGS]...",
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="fumehood", message="fumehood %(version)s")
 @click.pass_context
 def group(context: click.Context) -> None:
-    """Run untrusted code so that it cannot harm this machine, its files, secrets or network."""
     if context.invoked_subcommand is None:
         click.echo(context.get_help())
 

@@ -20,7 +20,7 @@ import click
 from fumehood.backends.head_start import give_head_start
 from fumehood.cli.flags import keywords_from, name_flag
 from fumehood.cli.networking import Networking, input_turn, output_turn, publish_flag
-from fumehood.cli.terminal import Output, say, write_all
+from fumehood.cli.terminal import Output, is_foreground, say, write_all
 from fumehood.errors import ConfigError, FumehoodError
 from fumehood.options import Options, resolve
 from fumehood.options.table import OPTIONS
@@ -82,7 +82,7 @@ def prepare(flags: Mapping[str, Any]) -> Options:
         return options
     # This process makes one sandbox, so a spare would never be used.
     options = dataclasses.replace(options, spares=0)
-    if flags.get("ask") and "timeout" not in options.asked and not flags.get("name"):
+    if flags.get("ask") and "timeout" not in options.asked:
         options = dataclasses.replace(options, timeout=None)  # The user needs time to think.
     give_head_start(options)
     return options
@@ -264,13 +264,11 @@ def feed_input(process: Process) -> None:
 def _read_input(process: Process) -> bytes:
     # Reading the terminal from a background job would stop the whole process, deadline and all.
     with contextlib.suppress(OSError, AttributeError):
-        if os.tcgetpgrp(0) != os.getpgrp():
-            return b""
         # What is typed after the code's end is for us, or for the shell.
-        while process.running:
+        while is_foreground() and process.running:
             if select.select([0], [], [], 0.05)[0]:
                 with input_turn:  # A question may have taken the line meanwhile.
-                    if process.running and select.select([0], [], [], 0)[0]:
+                    if is_foreground() and process.running and select.select([0], [], [], 0)[0]:
                         return os.read(0, _CHUNK)
         return b""
     while True:

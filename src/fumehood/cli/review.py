@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from fumehood.cli import showing
 from fumehood.cli.execution import say_withheld
-from fumehood.cli.terminal import escaped, say, write_all
+from fumehood.cli.terminal import escaped, is_foreground, say, write_all
 from fumehood.client.background import call
 from fumehood.client.handle import Handle
 from fumehood.errors import ConfigError, FumehoodError, SandboxGone
@@ -207,7 +207,7 @@ def _write_patch(changes: ChangeSet, path: str) -> None:
 
 def _is_attended() -> bool:
     try:
-        return os.isatty(2) and os.tcgetpgrp(0) == os.getpgrp()
+        return os.isatty(2) and is_foreground()
     except OSError:
         return False
 

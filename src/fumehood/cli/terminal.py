@@ -17,6 +17,18 @@ _UNFINISHED = r"\x1b(?:\[[0-9;:?]{0,64})?\Z"
 _LONGEST_CELL = 120
 _SPANS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
 
+client: int | None = None
+"""The process that has the terminal, if this one stands in for it."""
+
+
+def is_foreground() -> bool:
+    """Whether our job may read the terminal. `OSError` if standard input is not that."""
+    if client is None or not os.isatty(0):
+        return os.tcgetpgrp(0) == os.getpgrp()
+    with open(f"/proc/{client}/stat", "rb") as file:
+        _, _, group, _, _, foreground = file.read().rpartition(b")")[2].split()[:6]
+    return group == foreground
+
 
 def printable(text: str) -> str:
     """`text` as one line, with control characters spelled out."""

@@ -30,20 +30,22 @@ _PROGRAM = (
     " from fumehood.daemon.main import main; main(sys.argv[1])"
 )
 # Where things are, and how to get out. No variable that could hold a secret is among them.
-_KEPT = r"""(?xi) PATH | HOME | USER | LOGNAME | LANG | LC_\w+ | TZ | LD_LIBRARY_PATH
+_KEPT = re.compile(r"""(?xi)
+    PATH | HOME | USER | LOGNAME | LANG | LC_\w+ | TZ | LD_LIBRARY_PATH
     | XDG_(RUNTIME_DIR|(STATE|CACHE|CONFIG|DATA)_HOME) | DBUS_SESSION_BUS_ADDRESS
     | FUMEHOOD_BASE_IMAGE | SSL_CERT_(FILE|DIR) | (HTTPS?|ALL|NO)_PROXY
     | PIP_(CERT|CONFIG_FILE|FIND_LINKS|(EXTRA_)?INDEX_URL) | NPM_CONFIG_(CAFILE|REGISTRY|USERCONFIG)
     | UV_(DEFAULT_INDEX|INDEX|(EXTRA_)?INDEX_URL)
-"""
+""")
 _ROUTES = r"(?i)(HTTPS?|ALL)_PROXY|(PIP|UV)_\w*INDEX(_URL)?|NPM_CONFIG_REGISTRY"
-_ROUTING = r"(?i)\w+_PROXY|PIP_|UV_|NPM_|XDG_CONFIG_HOME"
+_ROUTING = re.compile(r"(?i)\w+_PROXY|PIP_|UV_|NPM_|XDG_CONFIG_HOME")
 # The rest of what presets read. No login in these is ever used.
-_MIRRORS = r"""(?xi) CARGO_(HOME|HTTP_CAINFO|REGISTRIES_\w+_INDEX) | RUSTUP_DIST_SERVER | GH_HOST
+_MIRRORS = re.compile(r"""(?xi)
+    CARGO_(HOME|HTTP_CAINFO|REGISTRIES_\w+_INDEX) | RUSTUP_DIST_SERVER | GH_HOST
     | GO(ENV|PRIVATE|(NO)?(PROXY|SUMDB)) | (MAVEN|M2)_HOME | MVNW_REPOURL | UV_CONFIG_FILE
     | CONDARC | CONDA_\w*CHANNEL\w* | HF_ENDPOINT | HF_HUB_DISABLE_XET
     | NPM_CONFIG_(GLOBALCONFIG|PREFIX|@.+:REGISTRY)
-"""
+""")
 _START_SECONDS = 180.0
 _LONGEST_LOG = 1 << 20
 
@@ -65,8 +67,8 @@ def is_running() -> bool:
 
 def _prepare(options: Options) -> Options:
     """Do what depends on this process's environment, which the daemon does not have."""
-    routing = {name: it for name, it in _kept_variables().items() if re.match(_ROUTING, name)}
-    for name in filter(re.compile(_MIRRORS).fullmatch, os.environ):
+    routing = {name: it for name, it in _kept_variables().items() if _ROUTING.match(name)}
+    for name in filter(_MIRRORS.fullmatch, os.environ):
         routing[name] = re.sub(r"(?<=://)[^/\s]*@", "", os.environ[name])
     options = replace(options, python=python.ours(), routing=routing)
     if options.allow or options.packages or options.image:
@@ -162,7 +164,7 @@ def _kept_variables() -> dict[str, str]:
     return {
         name: value
         for name, value in os.environ.items()
-        if re.fullmatch(_KEPT, name) and not _has_login(name)
+        if _KEPT.fullmatch(name) and not _has_login(name)
     }
 
 

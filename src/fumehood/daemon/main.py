@@ -14,7 +14,7 @@ from typing import Any
 
 from fumehood import locks
 from fumehood.backends.providers import settings
-from fumehood.daemon import sockets
+from fumehood.daemon import commands, sockets
 from fumehood.errors import BackendUnavailable, FumehoodError, ProtectionWarning
 from fumehood.manager import Manager
 from fumehood.options import Options
@@ -97,6 +97,7 @@ async def _serve(folder: Path) -> None:
     service = _Daemon(manager)
     connections = Tasks()
     await manager.start()
+    command_server = asyncio.create_task(commands.serve(folder))
     try:
         with socket.socket(socket.AF_UNIX) as listener:
             (folder / "socket").unlink(missing_ok=True)
@@ -128,10 +129,11 @@ async def _serve(folder: Path) -> None:
             if _is_still(folder / "socket", bound):
                 (folder / "socket").unlink()
     finally:
-        for task in connections:
+        for task in (*connections, command_server):
             task.cancel()
         await service.shutdown()
         await manager.shutdown()
+        await asyncio.wait([command_server])
 
 
 async def _serve_one(service: Service, sock: socket.socket) -> None:
