@@ -89,7 +89,8 @@ def to_text(data: bytes) -> str:
 
 def to_bytes(text: str) -> bytes:
     """Either alphabet will do, with or without padding."""
+    usual = text.replace("-", "+").replace("_", "/")
     try:
-        return base64.b64decode(text + "=" * (-len(text) % 4), b"-_", validate=True)
+        return base64.b64decode(usual + "=" * (-len(text) % 4), validate=True)
     except ValueError:
         raise ConnectError("invalid_argument", "a field of bytes is not base64") from None

@@ -4,12 +4,15 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fumehood import home
 from fumehood.backends import owner
 from fumehood.backends.native import cgroups, folders
 from fumehood.errors import ConfigError
+
+if TYPE_CHECKING:
+    from pathlib import Path
 
 SCRATCH_FOLDER = "scratch-v1"
 _DYING_SECONDS = 60
@@ -30,7 +33,7 @@ def let_go(holder: str | None = None) -> None:
         tidy(remove_folder)
 
 
-def remove_folder(folder: Path) -> None:
+def remove_folder(folder: "Path") -> None:
     """One that a sandbox has written, perhaps as several users."""
     try:
         folders.remove(str(folder))

@@ -2,7 +2,6 @@
 
 import os
 import re
-from pathlib import Path
 
 from fumehood.errors import BackendUnavailable
 from fumehood.options.python import HostPython
@@ -47,6 +46,8 @@ def empty_folders(python: HostPython) -> list[str]:
     """From 3.15, Python complains at each start unless the source of an editable install exists."""
     if int(python.version.split(".")[1]) < 15:
         return []
+    from pathlib import Path
+
     files = [it for site in python.sites.split(":") if site for it in Path(site).glob("*.pth")]
     lines = (line for it in files if it.is_file() for line in it.read_bytes().splitlines())
     return [
