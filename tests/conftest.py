@@ -106,6 +106,7 @@ def pytest_collection_modifyitems(config, items):
     # Every test gets all three back ends and loses some here: pytest groups tests by a
     # parameter's position, so shorter lists would make it rebuild shared sandboxes.
     items[:] = [item for item in items if _runs_on_its_backend(item)]
+    items.sort(key=lambda it: it.path.stem != "test_microvm_docker")  # It is the longest.
     for item in items:
         if _backend_of(item) == "microvm":  # The first to need a disk or a saved machine makes it.
             item.add_marker(pytest.mark.timeout(900))
