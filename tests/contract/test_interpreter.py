@@ -255,3 +255,15 @@ def test_each_cell_reports_its_own_cpu_time(box):
     box.run("pass")
     busy, idle = box.run(work), box.run("pass")
     assert busy.cpu_time > 0.1 > idle.cpu_time
+
+
+def test_an_interpreter_starts_beside_files_named_like_the_standard_library(box):
+    names = "ast.py signal.py token.py"
+    assert box.exec(f"for name in {names}; do echo 1/0 > $name; done").ok
+    try:
+        assert box.run("def f():\n    return 2\nf()", context="beside").value == "2"
+    finally:
+        box.exec(f"rm {names}")
+    shown = box.run("import inspect; print(inspect.getsource(f), end='')", context="beside")
+    assert shown.stdout == "def f():\n    return 2\n"
+    box.reset_context("beside")

@@ -93,7 +93,7 @@ def sources(*more_modules: str) -> bytes:
 
 
 def _guests_modules() -> list[str]:
-    return [
+    return ["guest.drivers.python"] + [
         f"{package}.{file[:-3]}"
         for package in GUEST_PACKAGES
         for file in sorted(os.listdir(os.path.join(_PACKAGE_FOLDER, package)))

@@ -7,10 +7,10 @@ supervisor sends one cell at a time to a context.
 from __future__ import annotations
 
 import os
-import signal
 from binascii import hexlify
 
 from ..shared import linux
+from ..shared.linux import signal
 from ..wire import frames
 from ..wire.channels import ChannelClosed
 from . import children, job, loop, processes, python_main, state, trees, usage

@@ -235,8 +235,10 @@ def _run(job: dict[str, Any]) -> NoReturn:
 def _interpret(language: str, driver: str, needs_exec: bool) -> NoReturn:
     """Become an interpreter, which takes cells from `CONTROL_FD` until it is killed."""
     if language == "python" and not needs_exec:
+        from .drivers import python
+
         python_main.start_afresh([""])
-        exec(compile(driver, "<fumehood>", "exec", dont_inherit=True), {"__name__": "_driver"})
+        exec(driver.rpartition("\n")[2], vars(python))  # The line that the host adds.
     # Not as an argument, where `ps` would show it and `pgrep -f` would match its words.
     os.environ["FUMEHOOD_DRIVER"] = driver
     program, *arguments = _INTERPRETERS[language]

@@ -29,6 +29,9 @@ def _request() -> dict[str, object]:
 
 def before_forking() -> None:
     """Python rewrites code as it warms up, which in a fork would copy the code's pages."""
+    from . import interpreters  # noqa: F401
+    from .drivers import python  # noqa: F401
+
     for _ in range(_WARM_AFTER):
         loop.run(loop.Task(as_guest()))
         as_child()

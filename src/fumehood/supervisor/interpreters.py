@@ -308,7 +308,7 @@ class Interpreters:
 def _driver_for(language: str) -> str:
     text = driver(_DRIVERS[language])
     if language == "python":
-        text += f"\nInterpreter({driver('python_notebook.py')!r}).serve()\n"
+        text += f"\nInterpreter({driver('python_notebook.py')!r}).serve()"
     return text
 
 

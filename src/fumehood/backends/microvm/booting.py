@@ -164,7 +164,7 @@ def _lay_out(folder: Path, kernel: Kernel, archive: bytes | None) -> Boot:
 
 def _name_of(recipe: Recipe, roots: Sequence[int]) -> str:
     options = recipe.options
-    folders = (*launch.GUEST_PACKAGES, "backends/microvm/inside")
+    folders = (*launch.GUEST_PACKAGES, "guest/drivers", "backends/microvm/inside")
     code = sorted(path for folder in folders for path in (_PACKAGE / folder).glob("*.py"))
     code += [_PACKAGE / f"backends/microvm/{name}.py" for name in ("initramfs", "hardware")]
     return id_for(

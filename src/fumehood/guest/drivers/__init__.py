@@ -1,6 +1,6 @@
-"""The programs that run cells, one for each language. They are sent as text, and never imported.
+"""The programs that run cells, one for each language. They are sent as text.
 
-They stay out of the guest's bundle, which every sandbox pays for. Each has a control socket on
+Only Python's is in the guest's bundle too, so that a fork need not compile it. Each has a socket on
 descriptor 3. A cell arrives there as a line, "LENGTH ROOM", and then its code, where ROOM is how
 many characters of a text are worth sending back. Further words on that line are changes to the
 environment, in hex: NAME=VALUE, or NAME to remove it. A last one that starts with "!" is Python

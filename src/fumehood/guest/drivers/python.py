@@ -1,31 +1,32 @@
 """Runs Python cells in `__main__`. It is one file, since it may have to be started by exec.
 
 The host adds a last line, which starts an `Interpreter` with the text of `python_notebook.py`.
+It imports little that the guest has not, since a sandbox's first cell would wait for that.
 """
 
 from __future__ import annotations
 
-import ast
+import _ast
 import builtins
 import ctypes
 import fcntl
-import importlib
 import io
-import linecache
 import os
 import re
-import signal
 import site
 import sys
+from _frozen_importlib_external import PathFinder
 from _thread import RLock, get_ident
 from binascii import b2a_base64
-from importlib.machinery import PathFinder
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    import signal
     from collections.abc import Callable
     from types import ModuleType
     from typing import Any, NoReturn
+else:
+    import _signal as signal
 
 _IS_COROUTINE = 0x80
 _FUTURE_ANNOTATIONS = sys.modules["__future__"].annotations.compiler_flag
@@ -43,7 +44,7 @@ _REPRS = {
 _BINARY = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
 _FOR_IPYTHON = r"(?m)^\s*([%!?]|>>> |In \[)|\?\s*$|=\s*[%!]"  # In a cell that Python refuses.
 _BARE_MAGICS = ("cat", "cd", "cp", "env", "ls", "mkdir", "mv", "pip", "pwd", "rm", "who", "whos")
-_OURS = r"^<fumehood>$|/IPython/(core|utils)/"
+_OURS = r"^<(fumehood|guest)\b|/IPython/(core|utils)/"
 
 
 class Control:
@@ -110,6 +111,11 @@ def _line(kind: str, name: str, data: str | bytes) -> bytes:
     return f"{kind} {name} ".encode() + b2a_base64(data)
 
 
+def _imported(name: str) -> Any:
+    __import__(name)
+    return sys.modules[name]
+
+
 class Screen:
     """Turns objects into displays."""
 
@@ -149,7 +155,7 @@ class Screen:
         return True
 
     def _show_plotly(self, figure: Any, *_: object, **__: object) -> None:
-        plotly = importlib.import_module("plotly.io")
+        plotly = _imported("plotly.io")
         page = plotly.to_html(figure, include_plotlyjs="cdn", full_html=False)
         data = {"text/html": page, "application/vnd.plotly.v1+json": plotly.to_json(figure)}
         self.send({"text/plain": "<plotly figure>", **data})
@@ -158,9 +164,9 @@ class Screen:
         lines: list[bytes] = []
         for mime, data in formats.items():
             if mime in _BINARY and isinstance(data, str):
-                data = importlib.import_module("base64").b64decode(data)
+                data = _imported("base64").b64decode(data)
             elif not isinstance(data, (str, bytes)):
-                data = importlib.import_module("json").dumps(data, default=repr)
+                data = _imported("json").dumps(data, default=repr)
             lines.append(_line("also" if lines else "display", "".join(mime.split()), data))
         self._control.send(b"".join(lines))
 
@@ -231,9 +237,10 @@ def _ask(thing: object, method: str, **keywords: object) -> object:
 
 
 class Adapter:
-    """An import hook that hands over the libraries which draw, once they have loaded."""
+    """An import hook that hands over the libraries which must know of cells, once they load."""
 
-    _MODULES = ("matplotlib.pyplot", "PIL.Image", "plotly.io", "multiprocessing", "IPython")
+    _DRAWING = ("matplotlib.pyplot", "PIL.Image", "plotly.io")
+    _MODULES = (*_DRAWING, "linecache", "multiprocessing", "IPython")
 
     def __init__(self, adapt: Callable[[Any], None]) -> None:
         self._adapt = adapt
@@ -310,18 +317,26 @@ class Interpreter:
         self.screen = Screen(self._control)
         self._newcomers = Newcomers()
         self._names = vars(sys.modules["__main__"])
-        self._flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+        self._flags = _ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
         self._flush_c_streams = ctypes.CDLL(None).fflush
         self._count = 0
+        self._sources: dict[str, Any] = {}
+        """The cache of `linecache`, or what is to go there once that is loaded."""
         self._loop: Any = None
         sys.argv = [""]
         vars(builtins).update(display=self.screen.display, __shell__=self._shell)
         sys.meta_path[:] = [Adapter(self._adapt), *sys.meta_path, self._newcomers]
 
     def _adapt(self, module: Any) -> None:
-        if module.__name__ != "IPython":
+        if module.__name__ == "IPython":
+            self._start_ipython()
+        elif module.__name__ != "linecache":
             self.screen.adapt(module)
-            return
+        elif hasattr(module, "cache"):  # The code may have a file of that name.
+            module.cache.update(self._sources)
+            self._sources = module.cache
+
+    def _start_ipython(self) -> None:
         names: dict[str, Any] = {"__name__": "_notebook"}
         try:
             exec(compile(self._notebook, "<fumehood>", "exec"), names)
@@ -331,7 +346,7 @@ class Interpreter:
 
     def _has_ipython(self) -> bool:
         try:
-            return bool(importlib.import_module("IPython") and self._ipython)
+            return bool(_imported("IPython") and self._ipython)
         except ImportError:
             return False
 
@@ -378,9 +393,9 @@ class Interpreter:
         tree = self._tree_of(io.StringIO(source, newline=None).readlines(), name)
         last = tree.body[-1] if tree.body else None
         parts: list[tuple[Any, str]] = [(tree, "exec")]
-        if isinstance(last, ast.Expr) and not source.rstrip().endswith(";"):
+        if isinstance(last, _ast.Expr) and not source.rstrip().endswith(";"):
             tree.body.pop()
-            parts.append((ast.Expression(last.value), "eval"))
+            parts.append((_ast.Expression(last.value), "eval"))
         programs = []
         for part, mode in parts:  # All of it, so that a cell which cannot compile does nothing.
             programs.append(compile(part, name, mode, self._flags, dont_inherit=True))
@@ -391,13 +406,13 @@ class Interpreter:
                 value = self._await(value)
         return value
 
-    def _tree_of(self, lines: list[str], name: str) -> ast.Module:
+    def _tree_of(self, lines: list[str], name: str) -> _ast.Module:
         code = next((it for it in lines if it.strip() and it.lstrip()[0] != "#"), "")
         if indent := code[: len(code) - len(code.lstrip())]:
             lines = [it[len(indent) :] if it.startswith(indent) else it for it in lines]
         source = "".join(lines)
         ended = [line.rstrip("\n") + "\n" for line in lines]  # Or a caret is a column off.
-        linecache.cache[name] = (len(source), None, ended, name)
+        self._sources[name] = (len(source), None, ended, name)
         if _passes_for_python(source, self._names) and self._has_ipython():
             return self._transformed(source, name)
         try:
@@ -413,10 +428,10 @@ class Interpreter:
                 raise
         return self._transformed(source, name)
 
-    def _transformed(self, source: str, name: str) -> ast.Module:
+    def _transformed(self, source: str, name: str) -> _ast.Module:
         blank = source[: len(source) - len(source.lstrip())].count("\n")  # Which IPython drops.
         python: str = self._ipython.transform_cell(source)
-        return ast.parse("\n" * blank + python, name)
+        return _syntax_tree("\n" * blank + python, name)
 
     def _present(self, value: object) -> tuple[int, bytes]:
         if isinstance(value, _ShellStatus):
@@ -521,11 +536,17 @@ def _reopen_closed_streams() -> None:
             setattr(sys, name, stream)
 
 
-def _parse(lines: list[str], name: str) -> ast.Module:
+def _syntax_tree(source: str, name: str) -> _ast.Module:
+    tree = compile(source, name, "exec", _ast.PyCF_ONLY_AST, dont_inherit=True)
+    assert isinstance(tree, _ast.Module)
+    return tree
+
+
+def _parse(lines: list[str], name: str) -> _ast.Module:
     """Only a line that Python refuses is taken for a command, so strings stay as they are."""
     while True:
         try:
-            return ast.parse("".join(lines), name)
+            return _syntax_tree("".join(lines), name)
         except SyntaxError as error:
             first = last = (error.lineno or 0) - 1
             line = lines[first].lstrip() if 0 <= first < len(lines) else ""
