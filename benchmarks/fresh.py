@@ -1,6 +1,7 @@
 """A fresh sandbox that runs a line of Python, beside no sandbox and beside the peers.
 
-bubblewrap, llm-sandbox and sandlock are optional: each is measured if it is installed.
+bubblewrap, llm-sandbox and sandlock are optional: each is measured if it is installed. forkbox is
+not among them: its package is only the client of a daemon, which is published only as Rust source.
 """
 
 import json
@@ -66,10 +67,29 @@ def native():
     # Apart, since it forks this process, whose every page then faults in its next rival's turn.
     apart = {name: rivals.pop(name) for name in rivals.keys() & {"sandlock"}}
     times = race(rivals, 200, SETTLE) | race(apart, 200, SETTLE)
-    report("One run on native", times, BARE, {"fumehood": 0.25})
+    report("One run on native", times, BARE, {"fumehood": 0.2})
     # Apart, since a run that wants no spare would use up the one made for its rival.
     rivals = {BARE: bare(), "fumehood, `spares=0`": ours(backend="native", spares=0)}
     report("One run on native, with no spare", race(rivals, 200, SETTLE), BARE)
+
+
+def shell():
+    peer, code = "no sandbox: `bash -c`", "echo 1"
+    rivals = {
+        peer: command("/bin/bash", "-c", code, expect="1", env={}),
+        "fumehood": ours(code, backend="native", language="bash"),
+    }
+    report("A shell command on native", race(rivals, 200, SETTLE), peer)
+
+
+def first_cell():
+    def in_a_sandbox(code, **options):
+        with fumehood.Sandbox(**options) as box:
+            return box.run(code)
+
+    peer, cell = "`fumehood.run`", "start, one cell, close"
+    rivals = {peer: ours(backend="native"), cell: ours(run=in_a_sandbox, backend="native")}
+    report("A new sandbox's first cell", race(rivals, 200, SETTLE), peer, {cell: 2})
 
 
 def back_to_back():
@@ -126,7 +146,7 @@ def docker():
             "docker, cold": ours(backend="docker"),
             whole: command(program, "run", "-c", CODE, expect="1", input=b""),
         }
-        report("Beside Docker", race(rivals, 20, 0.3), peer, {"docker, cold": 0.9, whole: 0.5})
+        report("Beside Docker", race(rivals, 20, 0.3), peer, {"docker, cold": 0.8, whole: 0.5})
         # Apart, since the pool refills on both cores after each run.
         with fumehood.Pool(size=2, backend="docker") as pool:
             rivals = {peer: hardened, "from a pool": ours(run=pool.run)}
@@ -140,6 +160,7 @@ def docker():
 
 if __name__ == "__main__":
     start()
-    for name in sys.argv[1:] or ("native", "back_to_back", "preloaded", "docker"):
+    parts = ("native", "shell", "first_cell", "back_to_back", "preloaded", "docker")
+    for name in sys.argv[1:] or parts:
         globals()[name]()
         time.sleep(1)

@@ -11,6 +11,9 @@ from harness import command, race, report
 WORKER = """
 import sys, fumehood
 box = fumehood.Sandbox(backend="native")
+def first_cell():
+    with fumehood.Sandbox(backend="native") as new:
+        return new.run("1").ok
 for line in sys.stdin:
     print(eval(line) is not False, flush=True)
 """
@@ -18,6 +21,7 @@ CALLS = {
     "A run from a spare": ("fumehood.run('print(1)').ok", 150, 0.05),
     "A run with no spare": ("fumehood.run('print(1)', spares=0).ok", 100, 0.05),
     "100 runs back to back": ("all(fumehood.run('print(1)').ok for _ in range(100))", 4, 0.2),
+    "A new sandbox's first cell": ("first_cell()", 100, 0.05),
     "A command": ("box.exec(['true']).ok", 200, 0.005),
     "A cell": ("box.run('1').ok", 200, 0.005),
     "A file, written and read": ("box.files.write('f', 'x') or box.files.read('f')", 200, 0.005),
