@@ -5,12 +5,30 @@ from typing import Any
 
 from aiohttp import web
 
-from fumehood.server.api import account, archives, changes, routes, running, sandboxes, schemas
+from fumehood.server.api import (
+    account,
+    archives,
+    changes,
+    history,
+    routes,
+    running,
+    sandboxes,
+    schemas,
+)
 from fumehood.server.api.routes import Declared
 from fumehood.server.gateway import Surface, public
 from fumehood.supervisor.entrance import offered
 
-__all__ = ["SURFACES", "account", "archives", "changes", "document", "running", "sandboxes"]
+__all__ = [
+    "SURFACES",
+    "account",
+    "archives",
+    "changes",
+    "document",
+    "history",
+    "running",
+    "sandboxes",
+]
 
 _public = partial(Declared, "GET", security=[{}])
 _PUBLIC = (
