@@ -1,4 +1,7 @@
-"""Many native sandboxes at once, and what work costs inside one."""
+"""Many native sandboxes at once, and what work costs inside one.
+
+`density.py ten_times` goes on to 5,000 live sandboxes, or as many as fit in half of the memory.
+"""
 
 import asyncio
 import os
@@ -104,9 +107,50 @@ async def crowd():
     )
 
 
-def live():
+def machines_mib(key):
+    return read_counter("/proc/meminfo", key) / 1024
+
+
+async def throng():
+    """In steps. The memory is the whole machine's, so it has the kernel's share too."""
+    await fumehood.arun("", backend="native")
+    boxes, starts, commands, sizes = [], [], [], []
+    try:
+        while len(boxes) < 10 * LIVE:
+            free = machines_mib(b"MemAvailable:")
+            if free - LIVE * max(sizes, default=MOST_MIB) < machines_mib(b"MemTotal:") / 2:
+                break
+            for _ in range(LIVE):
+                began = time.perf_counter()
+                boxes.append(await fumehood.AsyncSandbox(backend="native", spares=0).start())
+                starts.append(time.perf_counter() - began)
+            await asyncio.sleep(1)
+            sizes.append((free - machines_mib(b"MemAvailable:")) / LIVE)
+            for box in boxes[-100:]:
+                began = time.perf_counter()
+                assert (await box.exec(["true"])).ok
+                commands.append(time.perf_counter() - began)
+    finally:
+        closes = []
+        for box in reversed(boxes):
+            began = time.perf_counter()
+            await box.close()
+            closes.insert(0, time.perf_counter() - began)
+    few, many = f"among {LIVE}", f"among {len(boxes):,}"
+    for title, times in (("A start", starts), ("A command", commands), ("A close", closes)):
+        step = len(times) // len(sizes)
+        report(title, {few: times[:step], many: times[-step:]}, few, {many: 1.5})
+    each = ", ".join(f"{it:.1f}" for it in sizes)
+    print(f"The machine's MiB for a live sandbox, in each step of {LIVE}: {each}.")
+
+
+def live(work=crowd):
     resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
-    asyncio.run(crowd())
+    asyncio.run(work())
+
+
+def ten_times():
+    live(throng)
 
 
 def overhead():
