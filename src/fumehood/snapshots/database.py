@@ -60,7 +60,10 @@ COMMIT;
 """
 _EXPIRES = "CASE WHEN number NOT IN (SELECT snapshot FROM pins) THEN used + expiry END"
 _ROWS = f"SELECT *, {_EXPIRES} AS expires FROM snapshots WHERE"
-_UNWANTED = f"(state != 'ready' OR {_EXPIRES} < :now)"
+_DUE = "CASE state WHEN 'ready' THEN used + expiry ELSE 0 END"
+_UNWANTED = f"{_DUE} < :now AND (state != 'ready' OR {_EXPIRES} < :now)"
+# Each new snapshot tidies up, which must not read every row. Older stores get it at their next one.
+INDEX = f"CREATE INDEX IF NOT EXISTS snapshots_by_due ON snapshots ({_DUE})"
 
 Row = dict[str, Any]
 

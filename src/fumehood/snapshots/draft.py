@@ -9,7 +9,7 @@ import zstandard
 
 from fumehood.errors import ConfigError
 from fumehood.options.values import format_size
-from fumehood.snapshots.database import Database, Row, Snapshot, digest_of, snapshot_of
+from fumehood.snapshots.database import INDEX, Database, Row, Snapshot, digest_of, snapshot_of
 from fumehood.wire import listing
 from fumehood.wire.frames import ProtocolError
 
@@ -55,6 +55,7 @@ class Draft:
         database.lease(self.id)
         now, noted = time.time(), json.dumps(origin) if origin else None
         with database.transaction(durable=False) as sql:
+            sql.execute(INDEX)
             self._number = sql.execute(
                 "INSERT INTO snapshots (id, state, source, storage, created, used, expiry, backend,"
                 " origin) VALUES (?, 'draft', ?, ?, ?, ?, ?, ?, ?)",
