@@ -15,10 +15,10 @@ from fumehood.errors import ConfigError
 from fumehood.options import resolve
 from fumehood.supervisor.admission import recorder_for
 from fumehood.workspace import apply, store
-from fumehood.workspace.baseline import baseline_of
 from fumehood.workspace.changes import paired, path_names
 from fumehood.workspace.commits import Commits
 from fumehood.workspace.patch import patch
+from fumehood.workspace.stored_baseline import baseline_of
 
 
 @click.command("diff")

@@ -88,7 +88,7 @@ def _at_most(lines: list[str]) -> list[str]:
 def apply_and_say(changes: ChangeSet, recorder: "Recorder | None") -> str | None:
     """Returns the id that undoes it. A named sandbox then no longer offers these changes."""
     from fumehood.workspace.apply import apply
-    from fumehood.workspace.baseline import baseline_of
+    from fumehood.workspace.stored_baseline import baseline_of
 
     with baseline_of(changes) as baseline:
         rebased = baseline.rebased(changes) if baseline else changes

@@ -14,8 +14,9 @@ from fumehood.options import Options
 from fumehood.options.values import quoted
 from fumehood.supervisor.admission import recorder_for
 from fumehood.supervisor.review import BaseReview
-from fumehood.workspace.baseline import Baseline, StoredBaseline
+from fumehood.workspace.baseline import Baseline
 from fumehood.workspace.folder import checked_root
+from fumehood.workspace.stored_baseline import StoredBaseline
 from fumehood.workspace.withheld import Withheld
 
 if TYPE_CHECKING:

@@ -1,23 +1,16 @@
 """What the sandbox was given. A diff needs it even after the user's own files have moved on.
 
 The baseline is recorded from the very stream that goes in, so the two cannot differ.
-
-`contents` only grows and `baseline.json` is replaced in one step, so reading needs no lock.
 """
 
-import hashlib
-import json
 import os
-import shutil
 import stat
 import time
-from collections.abc import Collection, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
-from fumehood import durable, locks
 from fumehood.errors import ConfigError
-from fumehood.home import state_folder
 from fumehood.options import Options
 from fumehood.options.values import format_size
 from fumehood.wire import tree
@@ -33,7 +26,8 @@ from fumehood.workspace.withheld import Sieve, Withheld
 # Adding up sizes would slow every start, so it waits until this much has been sent.
 _MEASURE_AFTER = 128 << 20
 
-VERSION = 1
+Place = Sequence[int]
+"""A file's mode, offset and size, as they are stored. A `Version` of each would slow every load."""
 
 
 class Mark(NamedTuple):
@@ -58,7 +52,7 @@ class Baseline:
         assert options.workspace is not None
         self.root = checked_root(options.workspace)
         self.ignored = Ignored(self.root)
-        self.files: dict[str, dict[str, Version]] = {}
+        self.files: dict[str, dict[str, Place]] = {}
         """By folder and name. Of git's own folders, only the top and the hooks are here."""
         self.lacks_ignored = False
         """Whether it was stored with no record of the files that git ignores."""
@@ -84,8 +78,8 @@ class Baseline:
         self._options = options
         self._sent = 0
         self._spool = Spool.temporary()
-        self._open_folders: list[tuple[str, dict[str, Version] | None]] = []
-        self._unfinished: tuple[dict[str, Version], str, int] | None = None
+        self._open_folders: list[tuple[str, dict[str, Place] | None]] = []
+        self._unfinished: tuple[dict[str, Place], str, int] | None = None
 
         sieve = Sieve(options.workspace, options.withhold)
         self._survey(sieve)
@@ -104,10 +98,7 @@ class Baseline:
         """All but `contents`, once the copy has gone in."""
         return {
             "root": self.root,
-            "files": {
-                folder: {name: (it.mode, it.offset, it.size) for name, it in files.items()}
-                for folder, files in self.files.items()
-            },
+            "files": self.files,
             "lacks_ignored": self.lacks_ignored,
             "rewritten": sorted(self.rewritten),
             "commits": sorted(self.commits),
@@ -133,11 +124,9 @@ class Baseline:
         """It reads nothing of the folder, which may have moved on."""
         self = cls.__new__(cls)
         self.root, self._spool = str(stored["root"]), spool
-        self.files = {
-            folder: {name: Version(it[0], spool, it[1], it[2]) for name, it in files.items()}
-            for folder, files in stored["files"].items()
-        }
-        if any(it.offset + it.size > spool.size for f in self.files.values() for it in f.values()):
+        self.files = {folder: dict(files) for folder, files in stored["files"].items()}
+        ends = [at + size for files in self.files.values() for _, at, size in files.values()]
+        if max(ends, default=0) > spool.size:
             raise ValueError("the contents are shorter than the list says")
         self.lacks_ignored, self.origin = stored.get("lacks_ignored", True), None
         self.rewritten, self.commits = set(stored["rewritten"]), set(stored["commits"])
@@ -189,14 +178,13 @@ class Baseline:
         )
 
     def version(self, path: str) -> Version | None:
-        folder, _, name = path.rpartition("/")
-        return self.files.get(folder, {}).get(name)
+        return self._version_at(place) if (place := self._place(path)) else None
 
     def links(self) -> Iterator[tuple[str, Version]]:
         for folder, files in self.files.items():
-            for name, version in files.items():
-                if version.mode >= stat.S_IFLNK:
-                    yield join(folder, name), version
+            for name, place in files.items():
+                if place[0] >= stat.S_IFLNK:
+                    yield join(folder, name), self._version_at(place)
 
     def record(self, batch: bytes) -> None:
         """Take in the next batch of the tree stream."""
@@ -211,7 +199,7 @@ class Baseline:
                     files, name, start = self._unfinished
                     pieces.append(payload)
                     offset += len(payload)
-                    files[name] = Version(stat.S_IFREG | mode, spool, start, offset - start)
+                    files[name] = stat.S_IFREG | mode, start, offset - start
                 continue
             self._unfinished = None
             if kind == tree.FOLDER:
@@ -228,7 +216,7 @@ class Baseline:
                     continue
                 self._unfinished = kept, name, offset
             mode |= stat.S_IFLNK if kind == tree.LINK else stat.S_IFREG
-            kept[name] = Version(mode, spool, offset, len(payload))
+            kept[name] = mode, offset, len(payload)
             pieces.append(payload)
             offset += len(payload)
         spool.append(b"".join(pieces))
@@ -239,7 +227,7 @@ class Baseline:
         for path, data in found.items():
             folder, _, name = path.rpartition("/")
             if folder in self.files:
-                self.files[folder][name] = self._spool.add(stat.S_IFREG | 0o644, [data])
+                self.files[folder][name] = self._add(stat.S_IFREG | 0o644, [data])
         return found
 
     def rebased(self, changes: ChangeSet) -> ChangeSet:
@@ -268,9 +256,8 @@ class Baseline:
     def synced(
         self, edits: list[Edit], refs: dict[str, str], branch: str | None, bases: list[str]
     ) -> None:
-        held = {edit.path: self.version(edit.path) for edit in edits}
         before = {
-            "files": {path: it and (it.mode, it.offset, it.size) for path, it in held.items()},
+            "files": {edit.path: self._place(edit.path) for edit in edits},
             "refs": {name: self.refs.get(name) for name, _ in refs.items() ^ self.refs.items()},
             "new_commits": sorted(set(refs.values()) - self.commits),
         }
@@ -284,12 +271,8 @@ class Baseline:
         """For a sandbox that goes back to then, and must not seem to undo the user's edits."""
         while self.syncs and self.syncs[-1]["at"] >= when:
             before = self.syncs.pop()
-            self.advance(
-                [
-                    Edit(path, None, it and Version(it[0], self._spool, it[1], it[2]))
-                    for path, it in before["files"].items()
-                ]
-            )
+            places = before["files"].items()
+            self.advance([Edit(path, None, it and self._version_at(it)) for path, it in places])
             self.unsynced.update(before["files"])
             self.refs = {name: id for name, id in (self.refs | before["refs"]).items() if id}
             self.branch, self.bases = before["on"]
@@ -303,7 +286,7 @@ class Baseline:
             if (new := edit.new) is None:
                 self.files.get(folder, {}).pop(name, None)
             else:
-                self.files.setdefault(folder, {})[name] = self._spool.add(new.mode, new.chunks())
+                self.files.setdefault(folder, {})[name] = self._add(new.mode, new.chunks())
 
     def read_ignored_again(self) -> None:
         self.ignored = Ignored(self.root)
@@ -311,7 +294,19 @@ class Baseline:
             held = {*self.files[folder], *[".git"] * (folder in self.repositories)}
             self.ignored.learn(folder, held)
 
-    def _enter(self, name: str) -> tuple[str, dict[str, Version] | None]:
+    def _place(self, path: str) -> Place | None:
+        folder, _, name = path.rpartition("/")
+        return self.files.get(folder, {}).get(name)
+
+    def _version_at(self, place: Place) -> Version:
+        mode, offset, size = place
+        return Version(mode, self._spool, offset, size)
+
+    def _add(self, mode: int, chunks: Iterable[bytes]) -> Place:
+        added = self._spool.add(mode, chunks)
+        return mode, added.offset, added.size
+
+    def _enter(self, name: str) -> tuple[str, dict[str, Place] | None]:
         if not self._open_folders:
             return "", self.files.setdefault("", {})
         parent, kept = self._open_folders[-1]
@@ -353,110 +348,3 @@ def too_large(root: str, options: Options) -> ConfigError:
         f"the workspace {root!r} does not fit in a `disk` of {format_size(options.disk)}; "
         "raise `disk`, or leave large folders out with `withhold`"
     )
-
-
-class StoredBaseline:
-    """One baseline's folder, which several processes may share."""
-
-    def __init__(self, key: str, whose: dict[str, str] | None = None) -> None:
-        self._folder = state_folder() / "baselines" / key
-        self._whose = whose or {"name": "a named sandbox"}
-        self._held: tuple[bytes, Baseline] | None = None
-
-    @classmethod
-    def of(cls, server: str, name: str, id: str) -> Self:
-        """The server chooses the id, so it must not be able to name another's baseline by it."""
-        key = hashlib.sha256(json.dumps([server, name, id]).encode()).hexdigest()[:32]
-        return cls(key, {"server": server, "name": name, "id": id})
-
-    def exists(self) -> bool:
-        return self._folder.exists()
-
-    def about(self) -> tuple[str, tuple[str, ...], list[tuple[str, str]]]:
-        """The folder, `withhold` and what was withheld, without the cost of a `load`."""
-        with self._reading():
-            about = self._parsed((self._folder / "about.json").read_bytes())
-            withheld = [(str(path), str(reason)) for path, reason in about["withheld"]]
-            return str(about["root"]), tuple(about["withhold"]), withheld
-
-    def create(self, baseline: Baseline) -> None:
-        """Store a copy of `baseline`, whole or not at all."""
-        self._folder.parent.mkdir(exist_ok=True)
-        about: dict[str, Any] = {
-            **self._whose,
-            "root": baseline.root,
-            "withhold": baseline.withhold,
-        }
-        about["withheld"] = [(it.path, it.reason) for it in baseline.withheld]
-        try:
-            with durable.drafted(self._folder) as draft:
-                draft.mkdir()
-                durable.create(draft / "about.json", [_encoded(about)])
-                durable.create(draft / "baseline.json", [_encoded(baseline.as_json())])
-                durable.create(draft / "contents", baseline.contents())
-        except OSError as error:
-            raise ConfigError(
-                f"cannot keep the workspace's baseline in {str(self._folder.parent)!r}:"
-                f" {error.strerror}; make room there, or move FUMEHOOD_HOME"
-            ) from None
-
-    def load(self) -> Baseline:
-        """As the last apply or undo left it, whoever made that."""
-        with self._reading():
-            text = (self._folder / "baseline.json").read_bytes()
-            if not self._held or self._held[0] != _digest(text):
-                stored = self._parsed(text)
-                spool = Spool(os.open(self._folder / "contents", os.O_RDWR))
-                self._held = _digest(text), Baseline.from_json(stored, spool)
-                self._held[1].origin = self._folder.name
-            return self._held[1]
-
-    @contextmanager
-    def changing(self) -> Iterator[Baseline]:
-        """Wait for any other process's change, and store this one."""
-        with ExitStack() as stack:
-            with self._reading():
-                stack.enter_context(locks.holding_folder(self._folder))
-            baseline, self._held = self.load(), None
-            yield baseline
-            baseline.flush()
-            durable.replace(self._folder / "baseline.json", text := _encoded(baseline.as_json()))
-            self._held = _digest(text), baseline
-
-    def remove(self) -> None:
-        self._held = None
-        shutil.rmtree(self._folder, ignore_errors=True)
-
-    def _parsed(self, text: bytes) -> dict[str, Any]:
-        stored: dict[str, Any] = json.loads(text)
-        if stored["version"] != VERSION:
-            raise ConfigError(
-                f"the baseline of {self._whose['name']!r} is from a newer fumehood; upgrade it"
-            )
-        return stored
-
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except ConfigError:
-            raise
-        except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            raise ConfigError(
-                f"the baseline of {self._whose['name']!r}, in {str(self._folder)!r}, is missing or"
-                " damaged; get the sandbox's files with files.download"
-            ) from None
-
-
-def baseline_of(changes: ChangeSet) -> AbstractContextManager[Baseline | None]:
-    """For changing it, if these are changes of a named sandbox that still exists."""
-    stored = StoredBaseline(changes.origin) if changes.origin else None
-    return stored.changing() if stored and stored.exists() else nullcontext()
-
-
-def _encoded(document: dict[str, Any]) -> bytes:
-    return json.dumps({"version": VERSION, **document}, separators=(",", ":")).encode()
-
-
-def _digest(text: bytes) -> bytes:
-    return hashlib.sha256(text).digest()

@@ -227,17 +227,17 @@ class Comparison:
         if known.keys() != listing.files:
             self._differing.add(top)
         for name, state in listing.touched.items():
-            size = _size(state)
+            size, old = _size(state), self._baseline.version(prefix + name)
             if size in gone_sizes and self._new_paths < MAX_NEW:
                 self._new_paths += name not in known
                 self._want(prefix + name, state)
             elif size in gone_sizes:  # Too many to read, and the deleted file could be any.
                 self._unread_sizes[prefix + name] = size
                 self._differing.add(top)
-            elif name not in known or state[:1] == "?" or size not in (None, known[name].size):
+            elif not old or state[:1] == "?" or size not in (None, old.size):
                 self._differing.add(top)
             else:
-                self._doubts[prefix + name] = known[name].size
+                self._doubts[prefix + name] = old.size
         if gone_sizes or top not in self._differing:
             for name in sorted(listing.folders):
                 self._enter(prefix + name)

@@ -107,7 +107,7 @@ class Ignored:
         return {
             "rules": {folder: os.fsdecode(text) for folder, text in self._texts.items()},
             "repositories": sorted(self._repositories),
-            "tracked": sorted(self._tracked_files),
+            "tracked": self._tracked_files,
             "object_format": self.object_format,
         }
 
@@ -118,7 +118,7 @@ class Ignored:
         self._texts = {folder: os.fsencode(text) for folder, text in stored["rules"].items()}
         self._patterns, self._folders = {}, {"": False}
         self._repositories = set(stored["repositories"])
-        self._tracked_files = set(stored["tracked"])
+        self._tracked_files = list(stored["tracked"])
         self.object_format = stored["object_format"]
         return self
 
@@ -162,17 +162,17 @@ class Ignored:
     @cached_property
     def _tracked(self) -> set[str]:
         folders = {path.rpartition("/")[0] for path in self._tracked_files}
-        return self._tracked_files.union(*(parents(f"{folder}/") for folder in folders))
+        return set(self._tracked_files).union(*(parents(f"{folder}/") for folder in folders))
 
     @cached_property
-    def _tracked_files(self) -> set[str]:
+    def _tracked_files(self) -> list[str]:
         paths: set[str] = set()
         for index, object_format, outer, inner in self._indexes:
             # To take a tracked file for an ignored one only makes its change more often risky.
             with suppress(ValueError):
                 found = gitfiles.tracked_paths(index, object_format)
                 paths.update(inner + path[len(outer) :] for path in found if path.startswith(outer))
-        return paths
+        return sorted(paths)
 
     def _add_rules(self, folder: str, text: bytes) -> None:
         before = self._texts.get(folder, b"")
