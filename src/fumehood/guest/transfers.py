@@ -27,8 +27,9 @@ async def put(channel: Channel, request: dict[str, Any]) -> dict[str, Any]:
         unpacker = Unpacker(place.folder, place.name, file_name=request["name"], umask=_umask())
         try:
             while (piece := await channel.receive()) and piece[1]:
-                room.take(len(piece[1]) + BLOCK * sum(1 for _ in tree.records(piece[1])))
-                unpacker.feed(piece[1])
+                records = list(tree.records(piece[1]))
+                room.take(len(piece[1]) + BLOCK * len(records))
+                unpacker.write(records)
                 await loop.sleep(0)
             unpacker.finish()
         except OSError as error:

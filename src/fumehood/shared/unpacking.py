@@ -14,6 +14,10 @@ from ..wire import tree
 from ..wire.frames import ProtocolError
 from .new_file import ENTERING, NewFile, temporary_name
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
 # The list of what was skipped must fit in one frame, however its characters are escaped.
 _MAX_SKIPPED, _SKIPPED_LENGTH = 100, 200
 
@@ -70,8 +74,11 @@ class Unpacker:
         self._name = b""
 
     def feed(self, batch: bytes) -> None:
+        self.write(tree.records(batch))
+
+    def write(self, records: Iterable[tuple[int, int, int, int, bytes, memoryview]]) -> None:
         try:
-            for kind, depth, mode, mtime, name, payload in tree.records(batch):
+            for kind, depth, mode, mtime, name, payload in records:
                 if (kind >= tree.MIDDLE) != (self._file is not None):
                     raise ProtocolError("a file's pieces were out of order")
                 if kind < tree.MIDDLE:
