@@ -11,14 +11,13 @@ import time
 from pathlib import Path
 
 import harness
-from workspace import make_project
+from workspace import EDITED, GIT, commit_all, make_project
 
 from fumehood.home import state_folder
 
 FILES = 50_000
 ROUNDS = 5
 COMMAND = [sys.executable, "-m", "fumehood"]
-GIT = ["git", "-c", "user.name=A", "-c", "user.email=a@example.com", "-c", "gc.auto=0"]
 
 
 def until_it_starts(root: Path) -> float:
@@ -51,15 +50,14 @@ if __name__ == "__main__":
         os.environ["FUMEHOOD_CONFIG"] = str(config)
         make_project(large, FILES)
         empty.mkdir()
-        for words in (["init", "-q"], ["add", "."], ["commit", "-qm", "Begin"]):
-            subprocess.run([*GIT, *words], cwd=large, check=True)
+        commit_all(large)
         try:
             for round in range(2 + ROUNDS):
                 times["git status"].append(status(large))
                 own = until_it_starts(empty)
                 times["its own start"].append(own)
                 times["beyond that, with no edit"].append(until_it_starts(large) - own)
-                (large / "package0/part0/module0.py").write_text(f"{round}\n")
+                (large / EDITED).write_text(f"{round}\n")
                 times["beyond that, after one edit"].append(until_it_starts(large) - own)
         finally:
             names = ("benchmark-large", "benchmark-empty")

@@ -1,4 +1,4 @@
-"""The firewall: requests with a credential, a download through a tunnel, and a sandbox's start.
+"""The firewall: requests with a credential, a download, `pip install`, and a sandbox's start.
 
 mitmproxy is an optional peer. Install it in an environment of its own, and put `mitmdump` on the
 PATH or name it in MITMDUMP.
@@ -6,7 +6,9 @@ PATH or name it in MITMDUMP.
 
 import multiprocessing
 import os
+import random
 import resource
+import shlex
 import shutil
 import socket
 import socketserver
@@ -18,16 +20,18 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from harness import BACKENDS, race, report, start
+from harness import BACKENDS, command, race, report, start
 
 import fumehood
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from network_servers import Web, host_network_variables, serving
+from package_servers import PUBLIC, Index, add_wheel
 
 HOST = "api.example.test"
 KEY = "sk-benchmark-0123456789"
 MEGABYTES = 256
+WHEELS = 20
 
 CLIENT = """
 import http.client, os, ssl, sys, time
@@ -62,8 +66,13 @@ class Flood(socketserver.BaseRequestHandler):
 
 def serve(pipe):
     """In a process of its own, so as not to share the firewall's interpreter lock."""
-    with serving(Web) as web, serving(Flood) as flood:
-        pipe.send((web.port, flood.port, web.authority.certificate))
+    with serving(Web) as web, serving(Flood) as flood, serving(Index) as index:
+        index.authority, index.files = web.authority, {}
+        for number in range(WHEELS):
+            data = {f"part{number}.bin": random.Random(number).randbytes(1 << 20)}
+            add_wheel(index, f"part{number}", more=data)
+        add_wheel(index, "whole", requires=[f"part{number}" for number in range(WHEELS)])
+        pipe.send((web.port, flood.port, index.port, web.authority.certificate))
         pipe.recv()
 
 
@@ -128,6 +137,26 @@ def download(name, box, port):
     print(f"On {name}, the host's peak grew {grown >> 10} MiB.")
 
 
+def installing(port, folder):
+    """The same Python and pip on both sides, which a container would not have."""
+    for variable in [it for it in os.environ if it.startswith(("PIP_", "UV_"))]:
+        del os.environ[variable]
+    os.environ.update(PIP_CONFIG_FILE=os.devnull, PIP_INDEX_URL=f"https://{PUBLIC}:{port}/simple")
+    outside = {"PIP_INDEX_URL": f"https://127.0.0.1:{port}/simple", "PIP_CERT": f"{folder}/ca.pem"}
+    options = {"allow": ["@pip"], "hosts": {PUBLIC: "127.0.0.1"}, "trust": [f"{folder}/ca.pem"]}
+    install = "-m pip install -q --no-cache-dir --disable-pip-version-check --target new whole"
+    script = f"rm -rf new && {shlex.quote(sys.executable)} {install} && ls new/*.bin | wc -l"
+    with fumehood.Sandbox(backend="native", **options) as box:
+
+        def ours():
+            assert (result := box.exec(script)).stdout == f"{WHEELS}\n", (result, result.network)
+
+        peer = command("sh", "-c", script, expect=str(WHEELS), cwd=folder, env=os.environ | outside)
+        times = race({"directly": peer, "`@pip`, native": ours}, 10)
+    title = f"`pip install` of {WHEELS} wheels of 1 MiB"
+    report(title, times, "directly", {"`@pip`, native": 1.15})
+
+
 def starting(name):
     def rival(**options):
         return lambda: fumehood.run("pass", **BACKENDS[name], **options).ok or sys.exit("it failed")
@@ -149,7 +178,7 @@ def main(backends):
     with ExitStack() as stack:
         ours, theirs = multiprocessing.Pipe()
         multiprocessing.Process(target=serve, args=(theirs,), daemon=True).start()
-        web, flood, certificate = ours.recv()
+        web, flood, index, certificate = ours.recv()
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         Path(folder, "ca.pem").write_bytes(certificate)
         options = {
@@ -165,6 +194,8 @@ def main(backends):
         requests(boxes, web, start_mitmproxy(stack, folder))
         for name, box in boxes.items():
             download(name, box, flood)
+        if "native" in backends:
+            installing(index, folder)
     starting(backends[0])  # Beside a container's start, the firewall's is lost in the noise.
 
 
