@@ -193,7 +193,7 @@ class Sandbox:
             "host_path": self._request["sandbox"]["guest"].get("host_path"),
         }
         try:
-            self._guards_pid = os.fork()
+            self._guards_pid = self._monitor.fork()
             if self._guards_pid == 0:
                 try:
                     signal.set_wakeup_fd(-1)
@@ -239,7 +239,7 @@ class Sandbox:
     def _remove_folder(self, folder: str) -> None:
         """In a child, since it can take long. The child holds the leash until it is done."""
         try:
-            if os.fork() == 0:
+            if self._monitor.fork() == 0:
                 try:
                     os.dup2(self._leash.fileno(), 0)
                     linux.close_above(2)
@@ -348,6 +348,20 @@ class Monitor:
     def end_zygote(self) -> None:
         if self._zygote_process is not None:
             kernel.kill_process(self._zygote_process)
+
+    def fork(self) -> int:
+        """The child's end wakes the loop, or it would stay a zombie until the next sandbox."""
+
+        def ended() -> None:
+            self.forget(child)
+            os.close(child)
+
+        if pid := os.fork():
+            try:
+                self.watch(child := kernel.open_process(pid), ended)
+            except OSError:
+                pass  # Out of descriptors. It is reaped later.
+        return pid
 
     def watch(self, fd: int, handler: Callable[[], None]) -> None:
         self._handlers[fd] = handler
