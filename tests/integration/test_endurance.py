@@ -19,7 +19,7 @@ def test_a_short_soak(backend):
     runs = {"native": 0, "docker": 0} | {backend: 100 if backend == "native" else 6}
     flags = [f"--{name}={count}" for name, count in runs.items()]
     done = subprocess.run(
-        [sys.executable, "-m", "soak", *flags, "--at-once=3"],
+        [sys.executable, "-m", "soak", *flags, "--at-once=3", "--plain"],
         env={**os.environ, "PYTHONPATH": str(TESTS)},
         capture_output=True,
         text=True,

@@ -25,6 +25,7 @@ def main():
     parser.add_argument("--at-once", type=int, default=12, metavar="JOBS")
     parser.add_argument("--minutes", type=float, default=math.inf, help="end each part early")
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--plain", action="store_true", help="no sudo, layers or gVisor on native")
     arguments = parser.parse_args()
     if min(arguments.native, arguments.docker, arguments.at_once - 1) < 0:
         parser.error("runs cannot be negative, and --at-once is at least 1")
@@ -32,6 +33,11 @@ def main():
         parser.error(
             "the Docker part needs root, dockerd, and an engine that has fumehood's image; "
             "run `scripts/engines start` as root, or give --docker 0"
+        )
+    if arguments.native and not (arguments.plain or (shutil.which("runsc") and _has_our_image())):
+        parser.error(
+            "layers and gVisor need runsc, and an engine that has fumehood's image; "
+            "run `scripts/engines start` as root, or give --plain"
         )
     statuses = []
     for backend in ("native", "docker"):
@@ -46,19 +52,25 @@ def main():
 def _can_start_an_engine():
     if os.geteuid() or not shutil.which("dockerd", path=f"{os.environ['PATH']}:/usr/sbin:/sbin"):
         return False
+    return _has_our_image()
+
+
+def _has_our_image():
     look = ["docker", "image", "inspect", our_image()]
-    return subprocess.run(look, capture_output=True).returncode == 0
+    return shutil.which("docker") and subprocess.run(look, capture_output=True).returncode == 0
 
 
 def _soak(backend, arguments, folder):
     with ExitStack() as stack:
-        engine = None
+        engine, is_layered = None, backend == "native" and not arguments.plain
+        if is_layered:
+            subprocess.run(["docker", "save", "-o", folder / "image.tar", our_image()], check=True)
         if backend == "docker":
             engine = stack.enter_context(Engine(folder))
             engine.copy_in(our_image())
         _keep_to(folder, engine)
         runs = getattr(arguments, backend)
-        crowd = Crowd(backend, arguments.seed, arguments.at_once)
+        crowd = Crowd(backend, arguments.seed, arguments.at_once, is_layered)
         work = trial.soak(crowd, runs, arguments.minutes, folder, engine)
         return 0 if asyncio.run(work) else 1
 

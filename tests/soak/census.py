@@ -7,6 +7,7 @@ import re
 import sys
 from pathlib import Path
 
+from fumehood.storage import collection, kinds, layers
 from soak import family
 
 SLACK = {"memory KiB": 16 << 10, "Python blocks": 5000}
@@ -14,8 +15,9 @@ SLACK = {"memory KiB": 16 << 10, "Python blocks": 5000}
 
 
 class Census:
-    def __init__(self, folder, engine, owners):
+    def __init__(self, folder, engine, owners, is_layered):
         self.folder, self.engine, self._owners = folder, engine, owners
+        self._is_layered = is_layered
 
     def take(self):
         sys._clear_type_cache()  # It holds up to 4,096 names.
@@ -24,7 +26,7 @@ class Census:
         everyone = family.below(os.getppid())
         engine = self.engine.processes() if self.engine else []
         ours = [pid for pid in everyone if pid not in engine]
-        return {
+        counts = {
             "descriptors": sum(len(_listed(f"/proc/{pid}/fd")) for pid in ours),
             "threads": sum(len(_listed(f"/proc/{pid}/task")) for pid in ours),
             "memory KiB": sum(map(memory_of, ours)),
@@ -33,7 +35,16 @@ class Census:
             "cgroups": len(self.cgroups()),
             "mounts": self._mounts(everyone),
             "files": len(self.files()),
-        } | self._in_engine()
+        }
+        if self._is_layered:
+            counts["layers"] = len(self.layers())
+            counts["layers in use"] = len(collection.in_use(collection.listing()))
+        return counts | self._in_engine()
+
+    def layers(self):
+        """With their drafts and pins."""
+        folders = (layers.pins_folder(), *(kind.folder for kind in kinds.ALL))
+        return [str(path) for folder in folders for path in folder.glob("[!.]*")]
 
     def cgroups(self):
         """A native sandbox's have their owner's pid in their name."""

@@ -17,14 +17,16 @@ _SPAN = {"native": 0.3, "docker": 4}
 
 
 class Crowd:
-    def __init__(self, backend, seed, width):
-        self.backend, self.seed, self.width = backend, seed, width
+    def __init__(self, backend, seed, width, is_layered=False):
+        self.backend, self.seed, self.width, self.is_layered = backend, seed, width, is_layered
+        self.shares = jobs.SHARES | (jobs.LAYERED if is_layered else {})
         self.options = {"backend": backend, "timeout": 120}
         self.outcomes = Counter()
         self.failures = []
         self.done = 0
         self.deadline = math.inf
         self._next = 0
+        self._gvisor_turn = asyncio.Lock()
         self._faults_begun = self._faults_ended = 0
 
     @property
@@ -56,7 +58,7 @@ class Crowd:
 
     def mix(self, count):
         chance = random.Random(f"{self.seed} mix")
-        return chance.choices(list(jobs.SHARES), list(jobs.SHARES.values()), k=count)
+        return chance.choices(list(self.shares), list(self.shares.values()), k=count)
 
     def fail(self, what):
         self.failures.append(what)
@@ -67,7 +69,8 @@ class Crowd:
         # A job's choices depend on the seed and its number, and not on how the jobs interleave.
         chance = random.Random(f"{self.seed} {number}")
         api = chance.choice([apis.Async(), apis.Blocking(threads)])
-        job = jobs.Job(chance, api, self.options, canaries.token(chance), _SPAN[self.backend])
+        token, span = canaries.token(chance), _SPAN[self.backend]
+        job = jobs.Job(chance, api, self.options, token, span, self._gvisor_turn)
         calm_since = self._faults_ended
         outcome = "right"
         try:

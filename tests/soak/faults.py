@@ -74,6 +74,7 @@ class Faults:
     def _start_owner(self, runs):
         seed = str(self._chance.getrandbits(32))
         command = [sys.executable, "-m", "soak.owner", self._crowd.backend, seed, str(runs)]
+        command += ["layered"] * self._crowd.is_layered
         owner = subprocess.Popen(command, stdout=subprocess.PIPE, bufsize=0)
         self.owners.append(owner.pid)
         return owner

@@ -33,6 +33,8 @@ class Job:
     token: str
     span: float
     """About the longest that a start and a short run take: the range of a random moment."""
+    gvisor_turn: asyncio.Lock
+    """Each gVisor sandbox costs the machine much, so only one such job runs at a time."""
 
     async def run(self, code, **more):
         options = self.options | {"env": {self.token: "1"}} | more
@@ -174,6 +176,84 @@ async def every_step(job):
     await live(job, _STEPS)
 
 
+async def snapshot(job):
+    """What is written to the root reaches a copy, and nothing else does."""
+    box, taken = await job.sandbox(), None
+    try:
+        await _sudo(job, box)
+        if job.chance.random() < 0.5:
+            copy = await box.fork()
+        else:
+            taken = await box.snapshot()
+            copy = await job.api.sandbox(**job.options, snapshot=taken.id)
+        try:
+            expect(await copy.exec("echo /etc/canary*"), stdout=f"/etc/{job.token}\n")
+            await _sudo(job, copy)
+        finally:
+            await copy.close()
+    finally:
+        await box.close()
+        if taken:
+            await asyncio.to_thread(taken.delete)
+
+
+async def as_root(job):
+    await live(job, [_sudo, *job.chance.choices([_sudo_timeout, _command, _files, _pause], k=2)])
+
+
+async def with_sudo(job):
+    await _one_of(job, [as_root] * 4 + [plain, crash, snapshot], sudo=True)
+
+
+async def in_an_image(job):
+    if job.chance.random() < 0.5:
+        await _one_of(job, [plain, crash, timeout, stored_disk], image=image_path())
+    else:
+        await _one_of(job, [as_root] * 3 + [snapshot], image=image_path(), sudo=True)
+
+
+async def in_gvisor(job):
+    kinds, sudo = job.chance.choice([([plain, crash, timeout], False), ([as_root, snapshot], True)])
+    async with job.gvisor_turn:
+        await _one_of(replace(job, span=3), kinds, backend="gvisor", sudo=sudo, spares=0)
+
+
+async def _one_of(job, kinds, **options):
+    job, kind = replace(job, options=job.options | options), job.chance.choice(kinds)
+    if job.chance.random() < 0.2:
+        job = replace(job, api=apis.Async())
+        await cancel_soon(job, kind(job))
+    else:
+        await kind(job)
+
+
+def image_path():
+    return os.path.join(os.environ["FUMEHOOD_HOME"], "image.tar")
+
+
+def layered_options():
+    """Each sort of sandbox that the jobs of `LAYERED` make."""
+    places = ({}, {"image": image_path()}, {"backend": "gvisor"})
+    return [place | {"sudo": sudo} for place in places for sudo in (False, True)]
+
+
+async def every_layer(job):
+    for options in layered_options():
+        kind = snapshot if options["sudo"] else plain
+        await kind(replace(job, options=job.options | options | {"spares": 0}))
+
+
+async def _sudo(job, box):
+    script = f"touch /etc/{job.token}; echo /etc/canary*; setsid sleep 600 >/dev/null 2>&1 &"
+    expect(await box.exec(["sudo", "sh", "-c", script]), stdout=f"/etc/{job.token}\n")
+
+
+async def _sudo_timeout(job, box):
+    script = "sudo setsid sleep 600 & sudo -u nobody sleep 600"
+    result = await box.exec(script, timeout=job.chance.uniform(0.01, 0.3))
+    expect(result, status="timeout", exit_code=124, limit="timeout")
+
+
 async def _command(job, box):
     expect(
         await box.exec(f"echo ${job.token} $(cat); exit 3", stdin="a"), stdout="1 a\n", exit_code=3
@@ -257,4 +337,5 @@ _STEPS |= {_cells: 2, _memory_kill: 1, _port: 1}
 SHARES = {plain: 60, cancelled: 14, live: 8, timeout: 6, memory_kill: 3, crash: 3, flood: 2}
 SHARES |= {stored_disk: 2, pool: 1, network: 0.5, workspace: 0.5}
 """Of each hundred jobs."""
-WARM_UP = [every_step, *SHARES]
+LAYERED = {with_sudo: 5, in_an_image: 4, in_gvisor: 1}
+"""More, unless the soak is plain."""

@@ -19,7 +19,7 @@ _SETTLE_SECONDS = 60
 async def soak(crowd, runs, minutes, folder, engine):
     """Print a report, and return whether all was well."""
     faults = Faults(crowd, engine)
-    counter = census.Census(folder, engine, faults.owners)
+    counter = census.Census(folder, engine, faults.owners, crowd.is_layered)
     _fail_on_noise(crowd)
     os.environ["canary_of_the_host"] = "1"  # noqa: SIM112 - the probe looks for this prefix
 
@@ -38,18 +38,23 @@ async def soak(crowd, runs, minutes, folder, engine):
     seconds = time.monotonic() - began
     if engine:
         await faults.next_owner()
+    # A snapshot is meant to outlast an owner that is killed, or a call that is cancelled.
+    orphans = await asyncio.to_thread(_delete_snapshots) if crowd.is_layered else 0
 
-    after = await _count_at_rest(crowd, counter, before)
-    if leaks := census.leaks(before, after):
-        left = [family.read(pid, "stat")[:40] for pid in family.below(os.getppid())]
-        crowd.fail(
-            f"leaked {sorted(leaks)}; processes {left}; cgroups {counter.cgroups()[:20]};"
-            f" files {counter.files()[:20]}"
-        )
+    after = await _look_for_leaks(crowd, counter, before)
     _report(crowd, faults, seconds, before, after)
     if engine:
         print(f"The engine forgot {len(engine.strays)} half-started containers as it stopped.")
+    if orphans:
+        print(f"Kills and cancellations left {orphans} snapshots, which were deleted.")
     return not crowd.failures
+
+
+def _delete_snapshots():
+    left = fumehood.list_snapshots()
+    for snapshot in left:
+        snapshot.delete()
+    return len(left)
 
 
 def _fail_on_noise(crowd):
@@ -73,13 +78,16 @@ async def _warm_up(crowd):
         await asyncio.gather(*(asyncio.to_thread(time.sleep, 0.2) for _ in range(32)))
 
     await asyncio.gather(fill_executor(), asyncio.to_thread(background.call, fill_executor()))
-    await crowd.work(jobs.WARM_UP)
+    await crowd.work([jobs.every_layer] * crowd.is_layered)
+    await crowd.work([jobs.every_step, *crowd.shares])
 
 
 async def _count_at_rest(crowd, counter, before=None):
     """Removal goes on after a call has returned, so wait for `before`, or for no more change."""
     deadline = time.monotonic() + _SETTLE_SECONDS
     last = None
+    for options in jobs.layered_options() * crowd.is_layered:  # Each with its zygote, and no spare.
+        await fumehood.arun("", **crowd.options | options, pids=99, spares=0)
     while True:
         if counter.engine:
             counter.engine.remove_strays()
@@ -97,16 +105,34 @@ async def _count_at_rest(crowd, counter, before=None):
         last = now
 
 
+async def _look_for_leaks(crowd, counter, before):
+    after = await _count_at_rest(crowd, counter, before)
+    if leaks := census.leaks(before, after):
+        grown = {name: after[name] - before[name] for name in sorted(leaks)}
+        left = [family.read(pid, "stat")[:40] for pid in family.below(os.getppid())]
+        crowd.fail(
+            f"leaked {grown}; processes {left}; cgroups {counter.cgroups()[:20]};"
+            f" files {counter.files()[:20]}; layers {counter.layers()[:40]}"
+        )
+    return after
+
+
 async def _prove_the_detectors(crowd, counter, before):
-    """Hold a sandbox and some memory, as a leak would: every counter must object."""
-    async with fumehood.AsyncSandbox(**crowd.options, disk="2g") as box:
-        await canaries.prove_the_probe_sees(box)
-        held = [b"x" * (32 << 20), *([] for _ in range(10_000))]
-        (stray := counter.folder / "tmp/stray").touch()
-        blind = before.keys() - census.leaks(before, counter.take())
-        assert not blind, f"a leak of {blind} would go unnoticed"
-        stray.unlink()
-        del held
+    """Hold a sandbox of each sort and some memory, as a leak would: every counter must object."""
+    sorts = [it for it in jobs.layered_options() if it["sudo"]] if crowd.is_layered else [{}]
+    for options in sorts:
+        async with fumehood.AsyncSandbox(**crowd.options | options, disk="2g", spares=0) as box:
+            await canaries.prove_the_probe_sees(box)
+            held = [b"x" * (32 << 20), *([] for _ in range(10_000))]
+            (stray := counter.folder / "tmp/stray").touch()
+            snapshot = await box.snapshot() if options else None
+            blind = before.keys() - census.leaks(before, counter.take())
+            assert not blind, f"a leak of {blind} would go unnoticed, with {options}"
+            stray.unlink()
+            del held
+        if snapshot:
+            await asyncio.to_thread(snapshot.delete)
+            await _look_for_leaks(crowd, counter, before)
 
 
 async def _show_progress(crowd, runs):
@@ -122,7 +148,7 @@ def _report(crowd, faults, seconds, before, after):
     endings = ["right", "SandboxGone", "BackendUnavailable", "failed"]
     rows = {
         kind.__name__: [crowd.outcomes[kind.__name__, ending] for ending in endings]
-        for kind in jobs.SHARES
+        for kind in crowd.shares
     }
     _table(["Job", *endings], rows | {"all": list(map(sum, zip(*rows.values(), strict=True)))})
     _table(["Count", "before", "after"], {name: [before[name], after[name]] for name in before})
