@@ -9,7 +9,7 @@ from fuzz._inputs import assert_one_line
 from fumehood import ConfigError
 from fumehood.options import layers, resolve
 
-COVERS = ["options.config_file", "options.presets", "options.layers"]
+COVERS = ["options.layers"]
 _PRESET = 'resources = "mine"\n[presets.mine]\nmemory = "2g"\ncpus = 2\n'
 SEEDS = [
     b'version = 1\nmemory = "512m"\nMax-Output = 0x400\ntimeout = 1.5\nallow = ["@pip"]\n',

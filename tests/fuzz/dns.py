@@ -6,7 +6,7 @@ from unittest import mock
 
 from fumehood.guest import network
 
-COVERS = ["guest.names"]
+COVERS = ["guest.network"]
 _ADDRESS = "127.77.1.2"
 SEEDS = [
     struct.pack("!6H", 7, 0x100, 1, 0, 0, 0) + name + b"\0" + struct.pack("!2H", kind, 1)

@@ -9,7 +9,7 @@ import struct
 from fumehood.workspace import gitfiles
 from fumehood.workspace.ignored import Patterns
 
-COVERS = ["workspace.gitfiles", "workspace.patterns"]
+COVERS = ["workspace.gitfiles", "workspace.ignored"]
 _ENTRY = bytes(62)
 SEEDS = [
     struct.pack("!4sII", b"DIRC", 2, 2) + _ENTRY + b"a\0" + _ENTRY + b"b\0",

@@ -22,7 +22,7 @@ from fumehood.supervisor.core import Supervisor
 from fumehood.supervisor.functions import Offer
 from fumehood.wire import frames
 
-COVERS = [f"supervisor.{it}" for it in ("answers", "files", "interpreters", "outcome")]
+COVERS = [f"supervisor.{it}" for it in ("files", "interpreters", "outcome")]
 COVERS += [f"supervisor.{it}" for it in ("functions", "guest_connection", "processes")]
 
 _OPTIONS = Options(max_output=100, max_file=100)

@@ -17,7 +17,7 @@ from fuzz._inputs import assert_one_line, fenced
 from fumehood.images import archives, cache, manifests
 from fumehood.images.work import BadImage, Work
 
-COVERS = ["images.archives", "images.manifests", "images.assembly"]
+COVERS = ["images.archives", "images.manifests"]
 _LAYER = _tars.member("0", "a", b"text") + bytes(1024)
 
 

@@ -12,8 +12,8 @@ from fumehood.options import parse_option
 from fumehood.options.layers import complete
 from fumehood.options.table import OPTIONS
 
-COVERS = [f"options.{it}" for it in ("values", "table", "mounts", "services", "images", "packages")]
-COVERS += [f"options.{it}" for it in ("network", "network_credentials", "kubernetes", "remote")]
+COVERS = [f"options.{it}" for it in ("values", "table", "mounts", "services", "images", "python")]
+COVERS += [f"options.{it}" for it in ("network", "network_credentials", "parsers", "remote")]
 COVERS += ["manager.codec"]
 _SECRET = "0123456789abcdef" * 2
 EXAMPLES = {

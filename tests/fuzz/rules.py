@@ -11,7 +11,7 @@ from fumehood.firewall.policy import Policy
 from fumehood.options import network_rules, parse_option
 from fumehood.options.network_hosts import address_of, canonical_host, closed_block, destination
 
-COVERS = [f"options.network_{it}" for it in ("rules", "hosts", "addresses")] + ["firewall.policy"]
+COVERS = [f"options.network_{it}" for it in ("rules", "hosts")] + ["firewall.policy"]
 SEEDS = [
     b"*.example.com, db.internal:5432 @pip\nbad.example.com\nAPI.Example.com.",
     b"GET|POST api.example.com/v1/*\nDELETE *.example.com/v1/keys\napi.example.com",

@@ -1,6 +1,6 @@
 """The fuzzers' checks, with no fuzzer: on the kept inputs, and on seeded mutations of the seeds."""
 
-import importlib
+import importlib.util
 import random
 
 import pytest
@@ -24,6 +24,12 @@ def test_an_input_that_once_showed_a_fault(path):
 def test_every_seed_is_accepted(name):
     """Or the fuzzer would explore only the first refusal."""
     assert [seed for seed in target(name).SEEDS if not target(name).check(seed)] == []
+
+
+@pytest.mark.parametrize("name", _inputs.TARGETS)
+def test_what_it_covers_exists(name):
+    """Or its campaign could not start."""
+    assert all(importlib.util.find_spec(f"fumehood.{module}") for module in target(name).COVERS)
 
 
 @pytest.mark.parametrize("name", _inputs.TARGETS)

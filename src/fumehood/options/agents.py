@@ -223,12 +223,13 @@ def _parsed(key: str, value: Any) -> Any:
         value = shlex.join(value) if key == "command" else "\n".join(value)
     if not isinstance(value, str) or "\0" in value:
         raise ValueError("must be text, or a list of it")
+    value = value.strip()
     try:
         if key == "command" and not shlex.split(value):
             raise ValueError
     except ValueError:
         raise ValueError("must name a program, with every quote closed") from None
-    return value.strip()
+    return value
 
 
 def _is_api(api: object) -> bool:

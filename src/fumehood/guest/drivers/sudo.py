@@ -42,8 +42,15 @@ def parse(words: list[str]) -> tuple[dict[str, str], list[str], list[str]]:
     return {SHORT.get(flag, flag): it for flag, it in pairs}, kept, words[len(words) - len(rest) :]
 
 
+def id_in(name: str) -> int | None:
+    """Of `#ID`. The kernel takes the last of 32 bits for "leave it as it is"."""
+    digits = name[1:]
+    is_number = name[:1] == "#" and digits.isascii() and digits.isdigit() and len(digits) <= 10
+    return int(digits) if is_number and int(digits) < (1 << 32) - 1 else None
+
+
 def account(name: str) -> pwd.struct_passwd:
-    number = int(name[1:]) if name[:1] == "#" and name[1:].isdigit() else None
+    number = id_in(name)
     try:
         return pwd.getpwnam(name) if number is None else pwd.getpwuid(number)
     except KeyError:
@@ -54,8 +61,8 @@ def account(name: str) -> pwd.struct_passwd:
 
 def group_id(name: str) -> int:
     try:
-        return int(name[1:]) if name[:1] == "#" else grp.getgrnam(name).gr_gid
-    except (KeyError, ValueError):
+        return grp.getgrnam(name).gr_gid if (number := id_in(name)) is None else number
+    except KeyError:
         sys.exit(f"sudo: unknown group {name}")
 
 

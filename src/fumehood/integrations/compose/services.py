@@ -14,6 +14,7 @@ from fumehood import Mount
 from fumehood.integrations.compose.reading import read_variables
 from fumehood.options import resolve, values
 from fumehood.options.network_hosts import address_of, canonical_host
+from fumehood.options.table import parse_option
 from fumehood.options.values import quoted, suggestion
 
 _MOST_SERVICES = 32
@@ -218,7 +219,8 @@ def _mount(service: Service, given: dict[str, Any], folder: Path) -> set[str]:
             is_read_only = _switch(terms, "read_only")
         if kind == "bind" and is_read_only:
             mount = Mount(folder / os.path.expanduser(source), target)
-            service.options["mounts"] = [*service.options.get("mounts", ()), mount]
+            others = parse_option("mounts", service.options.get("mounts") or [])
+            service.options["mounts"] = [*others, mount]
         elif kind == "bind":
             raise ValueError(
                 f"every sample could write to your {quoted(source)}; make it read-only"
