@@ -1,6 +1,6 @@
 """A second snapshot after one small change, against the first, in time and in space.
 
-With `--count 10000`, it times snapshots in a store that grows to that many instead.
+With `--count 10000`, it times a store with that many snapshots, against one with a tenth.
 """
 
 import argparse
@@ -8,6 +8,7 @@ import asyncio
 import resource
 import tempfile
 import time
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -50,34 +51,28 @@ async def measure(keywords, mib, files):
     return times, sizes[1], sizes[2] - sizes[1]
 
 
-async def many(keywords, count):
-    tenth, takes, lists, sizes = count // 10, [], [], []
-    with tempfile.TemporaryDirectory(prefix="fumehood-benchmark-") as folder:
-        supervisor = await Supervisor.start(replace(resolve(keywords), snapshot_store=folder))
-        box = Handle.around(supervisor).as_a(AsyncSandbox)
-        try:
-            for number in range(1, count + 1):
-                await box.files.write("file", str(number))
-                began = time.perf_counter()
-                await take(supervisor)
-                takes.append(time.perf_counter() - began)
-                if number in (tenth, count):
-                    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
-                    stored = sum(it.stat().st_size for it in Path(folder).rglob("*.sqlite*"))
-                    sizes.append(f"{number:,} take {stored >> 10} KiB of disk and {peak} MiB here")
-                    lists.append([await listing(SnapshotStore(folder)) for _ in range(5)])
-        finally:
-            await supervisor.close()
-    few, all_ = f"among {tenth:,}", f"among {count:,}"
-    harness.report("A small snapshot", {few: takes[:tenth], all_: takes[-tenth:]}, few, {all_: 1.5})
-    harness.report("Listing snapshots", {few: lists[0], all_: lists[1]}, few, {all_: 12.5})
+def many(keywords, count):
+    """Two stores are filled, and then take turns."""
+    takes, lists, sizes = {}, {}, []
+    with ExitStack() as stack:
+        run = stack.enter_context(asyncio.Runner()).run
+        for size in (count // 10, count):
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="fumehood-benchmark-"))
+            supervisor = run(Supervisor.start(replace(resolve(keywords), snapshot_store=folder)))
+            stack.callback(lambda it=supervisor: run(it.close()))
+            box = Handle.around(supervisor).as_a(AsyncSandbox)
+            for number in range(size):
+                run(box.files.write("file", str(number)))
+                run(take(supervisor))
+            takes[f"among {size:,}"] = lambda it=supervisor: run(take(it))
+            lists[f"among {size:,}"] = lambda it=folder: run(SnapshotStore(it).list())
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+            stored = sum(it.stat().st_size for it in Path(folder).rglob("*.sqlite*"))
+            sizes.append(f"{size:,} take {stored >> 10} KiB of disk, and the caller {peak} MiB")
+        few, most = takes
+        harness.report("Listing snapshots", harness.race(lists, 9), few, {most: 12.5})
+        harness.report("A small snapshot", harness.race(takes, 100), few, {most: 1.5})
     print(f"Of small snapshots, {'; '.join(sizes)}.")
-
-
-async def listing(store):
-    began = time.perf_counter()
-    await store.list()
-    return time.perf_counter() - began
 
 
 def main():
@@ -90,7 +85,7 @@ def main():
     harness.start()
     keywords = harness.BACKENDS[arguments.backend]
     if arguments.count:
-        asyncio.run(many(keywords, arguments.count))
+        many(keywords, arguments.count)
         return
     for files in arguments.files:
         times, first, second = asyncio.run(measure(keywords, arguments.mib, files))
