@@ -1,12 +1,16 @@
 """A writable root on native: a fresh one beside `docker run`, and snapshots beside `cp -a`.
 
 As an ordinary account, which has no engine: scripts/test-accounts -- benchmarks/native_root.py
+`--large` gives only the growth of time and memory from a layer of 1 GiB to 10, and needs 25 GiB.
 """
 
 import os
+import resource
 import shutil
 import subprocess
+import sys
 import tempfile
+import time
 import warnings
 from pathlib import Path
 
@@ -76,9 +80,37 @@ def compiling(folder):
         report("A compile", race(rivals, 5), "outside", {"inside": 1.05})
 
 
+def at_scale(gibibytes):
+    options = {"backend": "native", "sudo": True, "disk": "12g", "timeout": None}
+    fill = FILL.format("/srv/data").replace("seq 64", f"seq {64 * gibibytes}")
+    with fumehood.Sandbox(**options) as box:
+        assert box.exec(["sudo", "sh", "-c", fill]).ok
+        os.sync()
+        began = time.perf_counter()
+        snapshot = box.snapshot()
+        taking = time.perf_counter() - began
+    try:
+        began = time.perf_counter()
+        with fumehood.Sandbox(**options, snapshot=snapshot) as box:
+            assert box.exec(f"test -s /srv/data/{64 * gibibytes}").ok
+            starting = time.perf_counter() - began
+    finally:
+        snapshot.delete()
+    whose = (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
+    peak = max(resource.getrusage(it).ru_maxrss for it in whose)
+    print(
+        f"A layer of {gibibytes} GiB takes {taking:.1f} s to make, and a sandbox on it"
+        f" {starting:.2f} s. The host's peak is {peak >> 10} MiB."
+    )
+
+
 if __name__ == "__main__":
     start()
     warnings.simplefilter("ignore", fumehood.ProtectionWarning)
+    if "--large" in sys.argv:
+        at_scale(1)
+        at_scale(10)
+        sys.exit()
     if "FUMEHOOD_TEST_BASE_IMAGE" in os.environ:
         fresh(os.environ["FUMEHOOD_TEST_BASE_IMAGE"])
     with tempfile.TemporaryDirectory(dir="/var/tmp") as name:
