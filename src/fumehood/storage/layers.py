@@ -208,8 +208,12 @@ def pins_folder() -> Path:
 
 
 def unpin(holder: str) -> None:
-    for path in list(pins_folder().glob(f"{holder}.*")):
-        path.unlink(missing_ok=True)
+    folder = pins_folder()
+    # A glob would compile a pattern for each holder, and fill the caches of `re`.
+    with suppress(FileNotFoundError):
+        for name in os.listdir(folder):
+            if name.startswith(f"{holder}."):
+                (folder / name).unlink(missing_ok=True)
 
 
 def read_json(path: Path) -> dict[str, Any]:
