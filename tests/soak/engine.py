@@ -37,25 +37,25 @@ class Engine:
         (folder / "daemon.json").write_text(json.dumps(settings))
 
     def __enter__(self):
-        self._daemon = subprocess.Popen(
+        self._namespaces = subprocess.Popen(
             ["unshare", "--net", "--mount", "sh", "-ec", _HOLD],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=self._env,
         )
-        assert self._daemon.stdout.readline(), "cannot make namespaces for the engine"
+        assert self._namespaces.stdout.readline(), "cannot make namespaces for the engine"
         self.start()
         return self
 
     def __exit__(self, *_):
         self.stop(signal.SIGTERM)
-        self._daemon.communicate()
+        self._namespaces.communicate()
         for path in self._cgroups("/*") + self._cgroups(""):
             with suppress(OSError):
                 os.rmdir(path)
 
     def start(self):
-        enter = ["nsenter", "--target", str(self._daemon.pid), "--net", "--mount"]
+        enter = ["nsenter", "--target", str(self._namespaces.pid), "--net", "--mount"]
         log = self._folder / "dockerd.log"
         with log.open("a") as output:
             self._daemon = subprocess.Popen(
@@ -110,7 +110,7 @@ class Engine:
         """Its own, without those of its containers."""
         children = [pid for pid, parent in family.parents().items() if parent == self._daemon.pid]
         helpers = [pid for pid in children if family.read(pid, "comm") == "containerd\n"]
-        return [self._daemon.pid, self._daemon.pid, *helpers]
+        return [self._namespaces.pid, self._daemon.pid, *helpers]
 
     def copy_in(self, image):
         """From the engine that the environment names, since this one can reach no registry."""
