@@ -32,8 +32,8 @@ _ZYGOTE_MODULES = [
     f"backends.native.{it}"
     for it in ("zygote", "confine", "folders", "identity", "kernel", "messages", "set_ids", "sizes")
 ]
-_RETRY_MILLISECONDS = 2
-_THAW_MILLISECONDS = 200
+_RETRY_SECONDS = 0.002
+_THAW_SECONDS = 0.2
 _MAX_RETRIES = 5000
 _BATCH = 128  # As many descriptors as `messages.receive` takes.
 
@@ -265,7 +265,7 @@ class Monitor:
         self.host_id: int | None = None
         self._owner: _socket.socket | None = owner
         self._zygote_process: int | None = None
-        self._poll = select.poll()
+        self._poll = select.epoll()  # `poll` would visit every live sandbox at each event.
         self._handlers: dict[int, Callable[[], None]] = {}
         self._turn = linux.libc.sched_getcpu()  # The kernel put us on a core that had room.
 
@@ -316,9 +316,7 @@ class Monitor:
 
     def serve(self) -> None:
         while self._owner or self.sandboxes:
-            waits = (
-                _RETRY_MILLISECONDS if self.retry else _THAW_MILLISECONDS if self.dying else None
-            )
+            waits = _RETRY_SECONDS if self.retry else _THAW_SECONDS if self.dying else None
             events = self._poll.poll(waits)
             for sandbox in () if events else self.dying:
                 sandbox.thaw()  # The owner may have frozen it just as we killed it.
@@ -365,7 +363,7 @@ class Monitor:
 
     def watch(self, fd: int, handler: Callable[[], None]) -> None:
         self._handlers[fd] = handler
-        self._poll.register(fd, select.POLLIN)
+        self._poll.register(fd, select.EPOLLIN)
 
     def forget(self, fd: int) -> None:
         if self._handlers.pop(fd, None):
