@@ -95,6 +95,7 @@ def test_a_fork_has_its_own_clients_surroundings_and_no_others(home, tmp_path):
         'exec setpriv --no-new-privs "$@" true',
         'ulimit -f 9999; exec "$@" true',
         'umask 061; exec "$@" true',
+        'exec env =nameless "$@" true',
         'exec "$@" --file <(echo 1):one test -s one',
     ],
 )
@@ -139,6 +140,22 @@ def test_what_is_typed_reaches_the_code():
         output, errors = client.communicate()
     os.close(terminal), os.close(inner)
     assert output == b"typed\n" and b" click\n" not in errors
+
+
+@pytest.mark.parametrize(("group", "answer"), [(None, b"y\n"), (0, b"")])
+def test_a_fork_takes_no_answer_while_its_client_is_in_the_background(group, answer):
+    code = f"""if True:
+        import os, subprocess
+        from fumehood.cli import terminal
+        with subprocess.Popen("cat", stdin=subprocess.PIPE, process_group={group}) as client:
+            terminal.client = client.pid
+            os.write(1, terminal.read_answer())"""
+    terminal, inner = pty.openpty()
+    os.write(terminal, b"y\n")
+    words = ["setsid", "--ctty", "--wait", sys.executable, "-c", code]
+    done = subprocess.run(words, stdin=inner, stdout=PIPE, check=True)
+    os.close(terminal), os.close(inner)
+    assert done.stdout == answer
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])

@@ -62,6 +62,8 @@ def hand_over() -> None:
 
 
 def _is_suitable() -> bool:
+    if "" in os.environ:  # The fork could not set it.
+        return False
     command = "".join(sys.argv[1:2])
     settings = [value for name, value in os.environ.items() if name.startswith("FUMEHOOD_")]
     return (

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from fumehood.cli import showing
 from fumehood.cli.execution import say_withheld
-from fumehood.cli.terminal import escaped, is_foreground, say, write_all
+from fumehood.cli.terminal import escaped, is_foreground, read_answer, say, write_all
 from fumehood.client.background import call
 from fumehood.client.handle import Handle
 from fumehood.errors import ConfigError, FumehoodError, SandboxGone
@@ -226,4 +226,4 @@ def _line(question: str) -> str:
 
     termios.tcflush(0, termios.TCIFLUSH)  # What was typed for the command is no answer.
     write_all(2, question.encode())
-    return os.read(0, 256).decode(errors="replace").strip()
+    return read_answer().decode(errors="replace").strip()

@@ -30,6 +30,15 @@ def is_foreground() -> bool:
     return group == foreground
 
 
+def read_answer() -> bytes:
+    """The kernel would not stop a stand-in from taking what is typed for the shell, after `bg`."""
+    if client is not None:
+        select.select([0], [], [])
+        if os.isatty(0) and not is_foreground():
+            return b""
+    return os.read(0, 256)
+
+
 def printable(text: str) -> str:
     """`text` as one line, with control characters spelled out."""
     line = " ".join(text.splitlines())
