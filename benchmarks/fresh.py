@@ -138,15 +138,9 @@ def docker():
     with tempfile.NamedTemporaryFile("w") as profile:
         json.dump(seccomp.engine_profile(), profile)
         profile.flush()
-        program = Path(sys.executable).with_name("fumehood")
         hardened = docker_run(profile.name)
-        whole = "the whole `fumehood run -c`, native"
-        rivals = {
-            peer: hardened,
-            "docker, cold": ours(backend="docker"),
-            whole: command(program, "run", "-c", CODE, expect="1", input=b""),
-        }
-        report("Beside Docker", race(rivals, 20, 0.3), peer, {"docker, cold": 0.8, whole: 0.5})
+        rivals = {peer: hardened, "docker, cold": ours(backend="docker")}
+        report("Beside Docker", race(rivals, 20, 0.3), peer, {"docker, cold": 0.8})
         # Apart, since the pool refills on both cores after each run.
         with fumehood.Pool(size=2, backend="docker") as pool:
             rivals = {peer: hardened, "from a pool": ours(run=pool.run)}
