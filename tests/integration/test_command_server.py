@@ -172,3 +172,4 @@ def test_commands_go_on_without_the_helper(home):
     os.kill(helpers(home)[0], signal.SIGKILL)
     assert run(*EXEC, "echo", "1")[:3] == (0, "1\n", [])
     assert (home / "state/holder/log").read_text() == ""
+    stop_daemon(home)  # It starts no other helper.

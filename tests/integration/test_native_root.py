@@ -18,6 +18,7 @@ from support import python_output
 import fumehood
 from fumehood import Sandbox
 from fumehood.backends.native import folders, garbage, host_system
+from fumehood.backends.native.stack import _find_user
 from fumehood.firewall import presets
 from fumehood.storage import collection
 from fumehood.storage.kinds import BASES, CAPTURES
@@ -356,3 +357,13 @@ def test_an_ordinary_accounts_root_drops_setuid_bits_beside_a_mount(as_nobody):
         **as_nobody,
     )
     assert output == "timeout True\n0o100751\n"
+
+
+def test_a_user_is_found_in_hostile_account_tables():
+    passwd = f"big:x:{'0' * 9}{'9' * 10}:1::/:\nme:x:7:8::/home/me:\n"
+    group = f"long:x:{'9' * 5000}:me\nstaff:x:50:me\nfar:x:70000:me\n"
+    assert _find_user("me", passwd, group) == ("me", 7, 8, [50], "/home/me")
+    assert _find_user("9", passwd, group) == ("9", 9, 9, [], "/")
+    for wanted in ("big", "me:long", "me:far", "70000"):
+        with pytest.raises(fumehood.ConfigError, match="has no user"):
+            _find_user(wanted, passwd, group)

@@ -14,6 +14,12 @@ def find(wanted: str, passwd: str, group: str) -> tuple[int, int, list[int], str
     return int(row[2]), gid, list(dict.fromkeys([gid, *more])), row[5] or "/"
 
 
+def name_of(user: str, passwd: str) -> str | None:
+    """None for a number with no row."""
+    row = _named(_rows(passwd, 6), user, "user")
+    return row[0] if row else None
+
+
 def find_group(name: str, group: str) -> int:
     row = _named(_rows(group, 3), name, "group")
     return int(row[2] if row else name)

@@ -15,6 +15,7 @@ import os
 import shlex
 import shutil
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,7 +35,7 @@ from fumehood.backends.native import (
 from fumehood.errors import BackendUnavailable, ConfigError
 from fumehood.images.cache import Image
 from fumehood.options import Options
-from fumehood.shared import linux
+from fumehood.shared import accounts, linux
 from fumehood.storage.kinds import CAPTURES
 from fumehood.storage.layers import Layer
 
@@ -264,25 +265,14 @@ def _check(options: Options) -> None:
 
 
 def _find_user(wanted: str, passwd: str, group: str) -> User:
-    def find(table: str, key: str, width: int) -> list[str] | None:
-        rows = (line.split(":") for line in table.splitlines())
-        valid = (
-            it for it in rows if len(it) >= width and "".join(it[2 : width // 2 + 1]).isdecimal()
-        )
-        return next((it for it in valid if key in (it[0], it[2])), None)
-
-    name, _, group_name = wanted.partition(":")
-    row = find(passwd, name, 7) or [name, "", name, name, "", "/"]
-    gid = (find(group, group_name, 4) or [group_name] * 3)[2] if group_name else row[3]
-    if not all(it.isdecimal() and int(it[:9]) < identity.RANGE for it in (row[2], gid)):
-        raise ConfigError(
-            f"the sandbox's system has no user {wanted!r}; give one that it has, or a number under"
-            f" {identity.RANGE}"
-        )
-    rows = (line.split(":") for line in ("" if group_name else group).splitlines())
-    groups = [
-        int(it[2])
-        for it in rows
-        if len(it) > 3 and row[0] in it[3].split(",") and it[2].isdecimal()
-    ]
-    return User(row[0], int(row[2]), int(gid), [it for it in groups if it < identity.RANGE], row[5])
+    with suppress(LookupError):
+        uid, gid, (_, *groups), home = accounts.find(wanted, passwd, group)
+        given, _, group_name = wanted.partition(":")
+        name = accounts.name_of(given, passwd)
+        gid = gid if name or group_name else uid
+        if max(uid, gid) < identity.RANGE:
+            return User(name or given, uid, gid, [it for it in groups if it < identity.RANGE], home)
+    raise ConfigError(
+        f"the sandbox's system has no user {wanted!r}; give one that it has, or a number under"
+        f" {identity.RANGE}"
+    )
