@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from fumehood.backends.native.stack import Stack
     from fumehood.images.cache import Image
 
-_STOCK_DELAY = 0.016  # Time for a short cell, and for the close that waits on the monitor.
+_STOCK_DELAY = 0.008
 _BUSY_SECONDS = 0.025
 _MAX_BINDS_BYTES = 100 << 10  # A request is one message, of 128k at most.
 
