@@ -13,7 +13,7 @@ import fumehood
 from fumehood import AsyncSandbox, ConfigError, PolicyDenied, SandboxGone
 from fumehood.client import endpoints
 from fumehood.client.handle import Handle
-from fumehood.daemon import sockets
+from fumehood.daemon import peers, sockets
 from fumehood.manager import Manager, codec
 from fumehood.ops.files import Write
 from fumehood.options import Options
@@ -302,3 +302,12 @@ def test_a_write_is_checked_as_it_is_made_like_any_other_path():
     for path in ("", "a\0b"):
         with pytest.raises(fumehood.ConfigError, match="a path"):
             Write({path: b""})
+
+
+def test_only_this_users_process_is_ours(monkeypatch):
+    near, far = socket.socketpair()
+    with near, far:
+        assert peers.is_ours(near)
+        other = os.geteuid() + 1
+        monkeypatch.setattr(os, "geteuid", lambda: other)
+        assert not peers.is_ours(near)

@@ -22,6 +22,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from fumehood.cli import handover
+from fumehood.daemon import peers
 
 IDLE_SECONDS = 300
 _LOADED = """backends.docker.endpoint cli.listing cli.steps client.blocking client.lifecycle
@@ -48,7 +49,7 @@ def main(listening: int) -> None:
     while dict(waiting.poll(1000 * IDLE_SECONDS)).keys() == {listening}:
         with suppress(OSError):  # The client then runs the command itself.
             connection, _ = listener.accept()
-            if handover.is_ours(connection) and os.fork() == 0:
+            if peers.is_ours(connection) and os.fork() == 0:
                 break
             connection.close()
     else:

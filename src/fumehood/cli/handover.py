@@ -10,6 +10,7 @@ import os
 import sys
 
 from fumehood.cli.contents import SECTIONS
+from fumehood.daemon import peers
 
 _GREETING_SECONDS = 5.0
 _FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGTSTP")
@@ -87,17 +88,12 @@ def _meet(server: _socket.socket) -> int | None:
         server.connect(f"/proc/self/fd/{folder}/commands")  # A socket's path has little room.
     finally:
         os.close(folder)
-    if not is_ours(server):
+    if not peers.is_ours(server):
         return None
     ours = circumstances()
     pid, _, theirs = server.recv(1 << 16).partition(b" ")
     server.settimeout(None)
     return int(pid) if theirs == ours else None
-
-
-def is_ours(sock: _socket.socket) -> bool:
-    credentials = sock.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)
-    return int.from_bytes(credentials[4:8], sys.byteorder) == os.geteuid()
 
 
 def _send_request(server: _socket.socket, descriptors: list[int]) -> None:

@@ -16,7 +16,7 @@ from weakref import WeakSet
 from fumehood.backends import registry
 from fumehood.backends.base import container_options
 from fumehood.backends.providers.settings import own_keys
-from fumehood.daemon import sockets
+from fumehood.daemon import peers, sockets
 from fumehood.errors import BackendUnavailable, ProtectionWarning
 from fumehood.options import Options, python
 from fumehood.rpc.line import Transport
@@ -116,7 +116,7 @@ async def _dial(folder: Path) -> Transport:
             continue
         if sock is None:
             await asyncio.to_thread(_start, folder)
-        elif sockets.is_ours(sock):
+        elif peers.is_ours(sock):
             _sockets.add(sock)
             return await sockets.transport(sock)
         else:

@@ -14,7 +14,7 @@ from typing import Any
 
 from fumehood import locks
 from fumehood.backends.providers import settings
-from fumehood.daemon import commands, sockets
+from fumehood.daemon import commands, peers, sockets
 from fumehood.errors import BackendUnavailable, FumehoodError, ProtectionWarning
 from fumehood.manager import Manager
 from fumehood.options import Options
@@ -138,7 +138,7 @@ async def _serve(folder: Path) -> None:
 
 async def _serve_one(service: Service, sock: socket.socket) -> None:
     with suppress(OSError):
-        if sockets.is_ours(sock):
+        if peers.is_ours(sock):
             await service.serve(await sockets.transport(sock), _TERMS)
             return
     sock.close()

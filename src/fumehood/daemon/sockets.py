@@ -1,10 +1,8 @@
-"""The daemon's Unix socket: where it is, and who may be at its other end."""
+"""The daemon's Unix socket: where it is, and how to connect to it."""
 
 import asyncio
 import os
 import socket
-import struct
-import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -55,15 +53,6 @@ def reach(inside: Path) -> socket.socket | None:
             return None
         raise
     return sock
-
-
-def is_ours(sock: socket.socket) -> bool:
-    """Whether the process at the other end is this user's."""
-    if sys.platform == "linux":
-        _, uid, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-    else:
-        _, uid = struct.unpack_from("II", sock.getsockopt(0, 1, 76))  # SOL_LOCAL, LOCAL_PEERCRED
-    return bool(uid == os.geteuid())
 
 
 async def transport(sock: socket.socket) -> SocketPipe:
